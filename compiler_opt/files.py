@@ -1,0 +1,128 @@
+"""File operations that never leave half a result and never touch the user's own files."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from compiler_opt import errors
+
+TYPE_CHECKING = False  # The launcher imports this module, and `typing` costs it 5 ms.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def cache_dir(*parts: str) -> str:
+    """Returns a path in the user's cache, whose content can be deleted at any time."""
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("COMPILER_OPT_CACHE") or os.path.join(base, "compiler-opt")
+    return os.path.join(root, *parts)
+
+
+def read_bytes(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def write_atomically(path: str, data: bytes, *, durable: bool = False) -> None:
+    """Replaces `path` in one step. With `durable`, the result also survives a power cut."""
+    directory = os.path.dirname(path) or "."
+    os.makedirs(directory, exist_ok=True)
+    temporary = os.path.join(directory, f".tmp-{os.urandom(8).hex()}")
+    try:
+        with open(temporary, "wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        error.filename, error.filename2 = path, None
+        raise
+    finally:
+        if os.path.exists(temporary):
+            os.unlink(temporary)
+    if durable:
+        sync(directory)
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: str, value: Any) -> None:
+    write_atomically(path, (json.dumps(value, indent=1) + "\n").encode())
+
+
+def read_text(path: str, error: type[errors.Error]) -> str:
+    """Reads text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    if not os.path.isfile(path):
+        raise error(f"{path} {'is not a file' if os.path.exists(path) else 'does not exist'}.")
+    try:
+        data = read_bytes(path)
+        if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            return data.decode("utf-16")
+    except (OSError, UnicodeError) as cause:
+        raise error(f"cannot read {path}: {cause}") from None
+    # Paths and defines need not be UTF-8, and must reach the compiler unchanged.
+    return data.removeprefix(b"\xef\xbb\xbf").decode("utf-8", "surrogateescape")
+
+
+def read_json(path: str, error: type[errors.Error]) -> Any:
+    try:
+        return json.loads(read_text(path, error))
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path} is not valid JSON: {cause}. Repair it or make it again.") from None
+
+
+def check_version(record: Any, newest: int, path: str, error: type[errors.Error]) -> None:
+    """Refuses a record of ours that has no format version, or one from a later release."""
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise error(f"{path} is damaged: it has no format_version.")
+    if version > newest:
+        raise error(
+            f"{path} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade compiler-opt."
+        )
+
+
+def is_inside(name: object) -> bool:
+    """Whether `name` is a relative path that cannot leave the directory it is joined to."""
+    return (
+        isinstance(name, str)
+        and name != ""
+        and "\0" not in name
+        and not name.startswith("/")
+        and ".." not in name.split("/")
+    )
+
+
+def claim_directory(path: str, kind: str, is_ours: Callable[[str], bool]) -> None:
+    """Makes an output directory. One that exists must be empty or hold an entry of ours."""
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise errors.Error(f"{path} is a file, and a {kind} is a directory. Choose another path.")
+    os.makedirs(path, exist_ok=True)
+    entries = [name for name in os.listdir(path) if not name.startswith((".tmp-", ".DS_Store"))]
+    if entries and not any(map(is_ours, entries)):
+        raise errors.Error(
+            f"{path} holds other files (such as {min(entries)}) and is not a {kind}. "
+            "Choose a new or empty directory."
+        )
+
+
+def digest(*paths: str) -> str:
+    """Returns the SHA-256 of the files' contents, one after another."""
+    import hashlib
+
+    result = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 20):
+                result.update(chunk)
+    return result.hexdigest()

@@ -1,0 +1,1 @@
+"""Talks to the compiler. Knows nothing of learning."""

@@ -1,0 +1,67 @@
+"""Reads object files and binaries: ELF and Mach-O in full, WebAssembly for its size.
+
+Tuning reads an object after every compile. pyelftools takes longer over one with a section
+per function than clang takes to make it, so these readers unpack only what is needed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator
+
+from compiler_opt import errors, files
+from compiler_opt.llvm import process
+from compiler_opt.llvm.objects import elf, macho, wasm
+from compiler_opt.llvm.objects.pieces import Image, Piece
+
+_READERS = {b"\x7fELF": elf.Elf, b"\xcf\xfa\xed\xfe": macho.MachO, b"\xce\xfa\xed\xfe": macho.MachO}
+
+
+def is_object(data: bytes) -> bool:
+    return data[:4] in _READERS or data[:4] == wasm.MAGIC
+
+
+@contextlib.contextmanager
+def _parsing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (struct.error, IndexError, KeyError, ValueError):
+        raise errors.ObjectError(f"{name} is cut short or damaged. Build it again.") from None
+
+
+def _open(data: bytes, name: str) -> elf.Elf | macho.MachO:
+    if data[:4] not in _READERS:
+        raise errors.ObjectError(f"{name} is not an ELF or Mach-O file, which this needs.")
+    return _READERS[data[:4]](data)  # type: ignore[return-value]
+
+
+def text_size(path: str, llvm_size_path: str | None = None) -> int:
+    """The first column of llvm-size, from that tool if it is given and else read here."""
+    if llvm_size_path:
+        tool = process.run([llvm_size_path, path])
+        try:
+            return int(tool.stdout.splitlines()[1].split()[0])
+        except (IndexError, ValueError):
+            raise tool.failure(f"printed no size: {bytes(tool.stdout[:200])!r}", 1) from None
+    data = files.read_bytes(path)
+    with _parsing(path):
+        return wasm.text_size(data) if data[:4] == wasm.MAGIC else _open(data, path).text_size()
+
+
+def embedded_module(data: bytes, name: str) -> tuple[bytes, bytes] | None:
+    """The bitcode and the command that -fembed-bitcode=all left in an object."""
+    with _parsing(name):
+        return _open(data, name).embedded_module()
+
+
+def pieces(path: str) -> dict[str, Piece]:
+    """Splits an object into what a linker keeps or drops, by name."""
+    with _parsing(path):
+        return _open(files.read_bytes(path), path).pieces()
+
+
+def image(path: str) -> Image:
+    """Describes a linked binary."""
+    with _parsing(path):
+        return _open(files.read_bytes(path), path).image()

@@ -1,0 +1,245 @@
+"""ELF, in either width and byte order."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from compiler_opt.llvm.objects import pieces, wasm
+
+_WRITE, _ALLOC, _EXECUTE, _LINK_ORDER, _RETAIN = 0x1, 0x2, 0x4, 0x80, 0x200000
+_SYMTAB, _RELA, _REL, _DYNSYM, _SYMTAB_SHNDX, _ADDRSIG = 2, 4, 9, 11, 18, 0x6FFF4C03
+_OBJECT, _FUNCTION, _SECTION, _TLS = 1, 2, 3, 6
+_ARM = 40
+_RETAINED = (".init", ".fini", ".ctors", ".dtors", ".preinit_array", ".note")
+_LINKAGES = {0: pieces.LOCAL, 1: pieces.STRONG}
+_UNWIND_INDEX_BYTES = 8  # An entry of .eh_frame_hdr.
+
+
+class _Section(NamedTuple):
+    name_offset: int
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.flags & _ALLOC and (self.flags & _EXECUTE or not self.flags & _WRITE))
+
+
+class _Symbol(NamedTuple):
+    name: str
+    value: int
+    size: int
+    type: int
+    binding: int
+    section: int  # 0 if undefined, -1 if absolute or common.
+
+
+class Elf:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._wide = data[4] == 2
+        self._order = "<" if data[5] == 1 else ">"
+        word = "Q" if self._wide else "I"
+        header = struct.unpack_from(f"{self._order}HHI3{word}I6H", data, 16)
+        self._machine, table = header[1], header[5]
+        entry_size, count, names = header[10:]
+        entry = struct.Struct(f"{self._order}II4{word}II{word}")
+        first = _Section(*entry.unpack_from(data, table))
+        count = (count or first.size) if table else 0
+        if table + count * max(entry_size, 1) > len(data):
+            raise ValueError("the section table is cut short")
+        self._sections = [
+            _Section(*entry.unpack_from(data, table + index * entry_size)) for index in range(count)
+        ]
+        self._names = first.link if names == 0xFFFF else names
+
+    def text_size(self) -> int:
+        return sum(section.size for section in self._sections if section.is_text)
+
+    def embedded_module(self) -> tuple[bytes, bytes] | None:
+        found = {self._name(section): section for section in self._sections}
+        if ".llvmbc" not in found or ".llvmcmd" not in found:
+            return None
+        return self._content(found[".llvmbc"]), self._content(found[".llvmcmd"])
+
+    def image(self) -> pieces.Image:
+        symbols = collections.defaultdict(list)
+        functions = collections.defaultdict(list)
+        for symbol in self._symbols(_SYMTAB):
+            if symbol.section > 0 and symbol.type in (_OBJECT, _FUNCTION, _TLS):
+                symbols[symbol.name].append((symbol.value, symbol.size))
+                if symbol.type == _FUNCTION:
+                    functions[symbol.value].append(symbol.name)
+        dynamic = self._symbols(_DYNSYM)
+        return pieces.Image(
+            self.text_size(),
+            dict(symbols),
+            frozenset(symbol.name for symbol in dynamic if symbol.section),
+            frozenset(symbol.name for symbol in dynamic if symbol.name and not symbol.section),
+            {name: min(names) for names in functions.values() if len(names) > 1 for name in names},
+        )
+
+    def pieces(self) -> dict[str, pieces.Piece]:
+        symbols = self._symbols(_SYMTAB)
+        layouts, aliases = self._split_sections(symbols)
+
+        def target(symbol: _Symbol, addend: int) -> pieces.Draft | None:
+            layout = layouts.get(symbol.section)
+            return layout and layout.at(symbol.value + addend * (symbol.type == _SECTION))
+
+        for section in self._sections:
+            if section.type in (_REL, _RELA) and section.info in layouts:
+                layout = layouts[section.info]
+                for offset, index, addend in self._relocations(section):
+                    symbol = symbols[index]
+                    found = None if symbol.binding else target(symbol, addend)
+                    if name := found.name if found else symbol.name:
+                        layout.at(offset).references.append(name)
+            elif section.type == _ADDRSIG:
+                for index in wasm.read_varints(self._content(section)):
+                    if index < len(symbols) and (found := target(symbols[index], 0)):
+                        found.foldable = False
+        self._add_unwind_data(symbols, layouts)
+        drafts = [draft for layout in layouts.values() for draft in layout.drafts]
+        return pieces.finish(drafts + aliases)
+
+    def _split_sections(
+        self, symbols: list[_Symbol]
+    ) -> tuple[dict[int, pieces.Layout], list[pieces.Draft]]:
+        """Cuts each allocated section at its symbols. A second name for a piece is an alias."""
+        defined = collections.defaultdict(list)
+        for symbol in symbols:
+            if symbol.type in (_OBJECT, _FUNCTION, _TLS) and not symbol.name.startswith(".L"):
+                defined[symbol.section].append(symbol)
+        layouts, aliases, taken = {}, [], set()
+        for index, section in enumerate(self._sections):
+            name = self._name(section)
+            if not section.flags & _ALLOC or name == ".eh_frame":
+                continue
+            drafts: list[pieces.Draft] = []
+            for symbol in sorted(defined[index], key=lambda symbol: (symbol.value, symbol.name)):
+                linkage = _LINKAGES.get(symbol.binding, pieces.WEAK)
+                draft = pieces.Draft(symbol.name, symbol.value, 0, linkage)
+                if drafts and drafts[-1].start == draft.start:
+                    draft.references.append(drafts[-1].name)
+                    aliases.append(draft)
+                else:
+                    drafts.append(draft)
+            if not drafts or drafts[0].start:
+                unique = name if name not in taken else f"{name}#{index}"
+                taken.add(unique)
+                drafts.insert(0, pieces.Draft(unique, 0, 0))
+            ends = [draft.start for draft in drafts[1:]] + [section.size]
+            for draft, end, following in zip(drafts, ends, drafts[1:] + drafts[:1], strict=True):
+                draft.size = (end - draft.start) * section.is_text
+                draft.retained = bool(section.flags & _RETAIN) or name.startswith(_RETAINED)
+                if following is not draft:
+                    # A linker keeps or drops a section whole.
+                    draft.references.append(following.name)
+                elif section.flags & _EXECUTE:
+                    draft.foldable, draft.code = True, self._content(section)
+                    draft.link_overhead = (section.alignment - 1) // 2 if draft.size else 0
+            layouts[index] = pieces.Layout(drafts)
+        return layouts, aliases
+
+    def _add_unwind_data(self, symbols: list[_Symbol], layouts: dict[int, pieces.Layout]) -> None:
+        """Charges each function for its frame description and its exception table."""
+        tables = collections.defaultdict(list)  # By section: (offset, function).
+        for function, size, table, offset in self._frames(symbols, layouts):
+            function.size += size
+            function.link_overhead += _UNWIND_INDEX_BYTES
+            if table in layouts:
+                function.foldable = False
+                tables[table].append((offset, function))
+        for index, section in enumerate(self._sections):
+            if section.flags & _LINK_ORDER and section.link in layouts and index in layouts:
+                tables[index].append((0, layouts[section.link].drafts[0]))  # ARM's unwind index.
+        for index, users in tables.items():
+            rest = layouts[index].drafts[0]
+            users.sort(key=lambda user: user[0])
+            ends = [offset for offset, _ in users[1:]] + [rest.size]
+            for (offset, function), end in zip(users, ends, strict=True):
+                function.size += end - offset
+                rest.size -= end - offset
+                function.references.append(rest.name)
+
+    def _frames(
+        self, symbols: list[_Symbol], layouts: dict[int, pieces.Layout]
+    ) -> Iterator[tuple[pieces.Draft, int, int, int]]:
+        """Yields (function, entry size, exception table's section, its offset) from .eh_frame."""
+        for section in self._sections:
+            if section.type not in (_REL, _RELA):
+                continue
+            frames = self._sections[section.info]
+            if self._name(frames) != ".eh_frame":
+                continue
+            content = self._content(frames)
+            pending = collections.deque(sorted(self._relocations(section), key=lambda r: r[0]))
+            start = 0
+            while start + 8 <= len(content):
+                length, parent = struct.unpack_from(self._order + "II", content, start)
+                start += length + 4
+                targets = []
+                while pending and pending[0][0] < start:
+                    _, index, addend = pending.popleft()
+                    targets.append((symbols[index].section, symbols[index].value + addend))
+                if parent and targets and targets[0][0] in layouts:
+                    code, offset = targets[0]
+                    others = (t for t in targets if t[0] not in (code, section.info))
+                    yield layouts[code].at(offset), length + 4, *next(others, (0, 0))
+
+    def _relocations(self, section: _Section) -> Iterator[tuple[int, int, int]]:
+        """Yields (offset, symbol index, addend). An addend stored in place counts as 0."""
+        fields = ("QQq" if self._wide else "IIi")[: 3 if section.type == _RELA else 2]
+        shift = 32 if self._wide else 8
+        for offset, info, *addend in struct.iter_unpack(
+            self._order + fields, self._content(section)
+        ):
+            yield offset, info >> shift, addend[0] if addend else 0
+
+    def _symbols(self, kind: int) -> list[_Symbol]:
+        table = next((section for section in self._sections if section.type == kind), None)
+        if table is None:
+            return []
+        extended = next((s for s in self._sections if s.type == _SYMTAB_SHNDX), None)
+        large = struct.iter_unpack(self._order + "I", self._content(extended) if extended else b"")
+        rows = struct.iter_unpack(
+            self._order + ("IBBHQQ" if self._wide else "IIIBBH"), self._content(table)
+        )
+        strings, symbols = self._sections[table.link].offset, []
+        for row, large_index in zip(rows, itertools.chain(large, itertools.repeat((0,)))):  # noqa: B905
+            if self._wide:
+                name, info, _, index, value, size = row
+            else:
+                name, value, size, info, _, index = row
+            if index >= 0xFF00:
+                index = large_index[0] if index == 0xFFFF else -1
+            if self._machine == _ARM and info & 15 == _FUNCTION:
+                value &= ~1  # The Thumb bit.
+            name = self._string(strings + name)
+            symbols.append(_Symbol(name, value, size, info & 15, info >> 4, index))
+        return symbols
+
+    @functools.cached_property
+    def _names_offset(self) -> int:
+        return self._sections[self._names].offset
+
+    def _name(self, section: _Section) -> str:
+        return self._string(self._names_offset + section.name_offset)
+
+    def _string(self, offset: int) -> str:
+        return self._data[offset : self._data.index(0, offset)].decode(errors="replace")
+
+    def _content(self, section: _Section) -> bytes:
+        return self._data[section.offset : section.offset + section.size]

@@ -1,0 +1,71 @@
+"""An object file as a linker sees it, whatever its format."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import zlib
+from typing import NamedTuple
+
+LOCAL, WEAK, STRONG = "local", "weak", "strong"
+
+
+class Piece(NamedTuple):
+    """A function with its unwind data, a variable, or the unnamed rest of a section."""
+
+    size: int  # What it adds to llvm-size's first column: 0 for writable data.
+    linkage: str
+    references: tuple[str, ...]
+    retained: bool = False  # Kept even if nothing refers to it, as constructors are.
+    content: int = 0  # A hash of the code, if identical code folding may apply.
+    link_overhead: int = 0  # What the linker adds: padding and an unwind index entry.
+
+
+class Image(NamedTuple):
+    """A linked binary."""
+
+    text_size: int
+    symbols: dict[str, list[tuple[int, int]]]  # (address, size); static names may repeat.
+    exported: frozenset[str]
+    imported: frozenset[str]
+    folded: dict[str, str]  # Each function that shares its code, with the first name for it.
+
+
+@dataclasses.dataclass
+class Draft:
+    """A piece while its object is being read."""
+
+    name: str
+    start: int
+    size: int
+    linkage: str = LOCAL
+    retained: bool = False
+    foldable: bool = False
+    code: bytes = b""
+    link_overhead: int = 0
+    references: list[str] = dataclasses.field(default_factory=list)
+
+
+class Layout:
+    """The drafts of one section, in order. The first starts at offset 0."""
+
+    def __init__(self, drafts: list[Draft]) -> None:
+        self.drafts = drafts
+        self._starts = [draft.start for draft in drafts]
+
+    def at(self, offset: int) -> Draft:
+        return self.drafts[max(bisect.bisect_right(self._starts, offset) - 1, 0)]
+
+
+def finish(drafts: list[Draft]) -> dict[str, Piece]:
+    return {
+        draft.name: Piece(
+            draft.size,
+            draft.linkage,
+            tuple(draft.references if draft.foldable else dict.fromkeys(draft.references)),
+            draft.retained,
+            zlib.crc32(draft.code) + 1 if draft.foldable else 0,
+            draft.link_overhead,
+        )
+        for draft in drafts
+    }

@@ -1,0 +1,161 @@
+"""Reads LLVM's interactive protocol, which its training logs share.
+
+    {"features": [SPEC...], "advice": SPEC, "score": SPEC}\\n     once; SPEC is name, type, shape
+    {"context": NAME}\\n                                          before a module or function
+    {"observation": N}\\n  raw tensors in header order  \\n        then clang waits for raw advice
+    {"outcome": N}\\n  the raw score  \\n                          in training logs only
+
+The reader does no I/O: feed it bytes as they come and take the finished records.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import math
+
+from compiler_opt import errors
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+MAX_LINE_BYTES = 1 << 20
+MAX_OBSERVATION_BYTES = 64 << 20
+
+# LLVM's element types, as NumPy writes them.
+DTYPES = {
+    "float": "f4",
+    "double": "f8",
+    **{f"int{bits}_t": f"i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}_t": f"u{bits // 8}" for bits in (8, 16, 32, 64)},
+}
+
+
+class TensorSpec(collections.namedtuple("TensorSpec", "name type shape")):
+    """One tensor's name, C type and shape."""
+
+    @classmethod
+    def from_json(cls, value: Any) -> TensorSpec:
+        try:
+            spec = cls(value["name"], value["type"], tuple(value["shape"]))
+            valid = isinstance(spec.name, str) and spec.type in DTYPES and len(spec.shape) <= 32
+        except (KeyError, TypeError):
+            valid = False
+        if not valid or not all(type(size) is int and size > 0 for size in spec.shape):
+            raise errors.ProtocolError(f"{str(value)[:200]} does not describe a tensor")
+        if spec.nbytes > MAX_OBSERVATION_BYTES:
+            raise errors.ProtocolError(f"tensor {spec.name} has an absurd shape, {spec.shape}")
+        return spec
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "type": self.type, "shape": list(self.shape)}
+
+    @property
+    def dtype(self) -> str:
+        return DTYPES[self.type]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(self.dtype[1])
+
+
+class Header:
+    """What a compiler says it will send and expects back."""
+
+    def __init__(
+        self,
+        features: Iterable[TensorSpec],
+        advice: TensorSpec | None = None,
+        score: TensorSpec | None = None,
+    ) -> None:
+        self.features = tuple(features)
+        self.advice = advice
+        self.score = score
+        self.spans: dict[str, slice] = {}  # Where each feature lies in a raw observation.
+        self.nbytes = 0
+        for spec in self.features:
+            self.spans[spec.name] = slice(self.nbytes, self.nbytes + spec.nbytes)
+            self.nbytes += spec.nbytes
+        if len(self.spans) != len(self.features):
+            raise errors.ProtocolError("the header names a feature twice")
+        if self.nbytes > MAX_OBSERVATION_BYTES:
+            raise errors.ProtocolError(f"an observation of {self.nbytes} bytes is absurd")
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> Header:
+        if not isinstance(value.get("features"), list):
+            raise errors.ProtocolError("the header has no list of features")
+        advice, score = (
+            TensorSpec.from_json(value[key]) if key in value else None
+            for key in ("advice", "score")
+        )
+        return cls(map(TensorSpec.from_json, value["features"]), advice, score)
+
+
+class Reader:
+    """Turns bytes into (kind, raw tensors) records, where kind is "observation" or "outcome"."""
+
+    def __init__(self) -> None:
+        self.header: Header | None = None
+        self.context: str | None = None
+        self._buffer = b""
+        self._position = 0
+
+    def feed(self, data: bytes) -> None:
+        self._buffer = self._buffer[self._position :] + data
+        self._position = 0
+
+    def next_record(self) -> tuple[str, bytes] | None:
+        """Returns the next record, or None if more bytes are needed."""
+        buffer = self._buffer
+        while self._position < len(buffer):
+            start = self._position
+            if buffer[start] != ord("{"):
+                raise errors.ProtocolError(f"expected a JSON line, got {buffer[start:][:40]!r}")
+            end = buffer.find(b"\n", start, start + MAX_LINE_BYTES) + 1
+            if not end:
+                if len(buffer) - start >= MAX_LINE_BYTES:
+                    raise errors.ProtocolError(f"a line is longer than {MAX_LINE_BYTES} bytes")
+                break
+            if self.header is not None and buffer.startswith(b'{"observation":', start):
+                kind, size = "observation", self.header.nbytes
+            else:
+                kind, size = self._read_line(buffer[start:end])
+                if not kind:
+                    self._position = end
+                    continue
+            if len(buffer) <= end + size:
+                break
+            if buffer[end + size] != ord("\n"):
+                raise errors.ProtocolError(f"an {kind} does not have the size in the header")
+            self._position = end + size + 1
+            return kind, buffer[end : end + size]
+        return None
+
+    def finish(self) -> None:
+        if self._position < len(self._buffer):
+            raise errors.ProtocolError("the output ends in the middle of a record")
+
+    def _read_line(self, line: bytes) -> tuple[str, int]:
+        """Returns the kind and size of the tensors after a line; no kind if none follow."""
+        try:
+            value = json.loads(line.decode(errors="replace"))
+        except (ValueError, RecursionError):
+            raise errors.ProtocolError(f"expected a JSON line, got {line[:40]!r}") from None
+        if self.header is None:
+            self.header = Header.from_json(value)
+        elif "context" in value:
+            self.context = str(value["context"])
+        elif "observation" in value:
+            return "observation", self.header.nbytes
+        elif "outcome" in value and self.header.score is not None:
+            return "outcome", self.header.score.nbytes
+        else:
+            raise errors.ProtocolError(f"unknown record {line[:40]!r}")
+        return "", 0

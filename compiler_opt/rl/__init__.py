@@ -1,0 +1,1 @@
+"""Episodes and rewards: runners, policies and collection."""

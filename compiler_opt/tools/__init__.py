@@ -1,0 +1,1 @@
+"""Flags and main(), one file per command."""

@@ -1,0 +1,1 @@
+"""The search for one code base's best decisions."""

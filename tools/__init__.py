@@ -1,0 +1,1 @@
+"""Scripts that do not ship."""

@@ -1,0 +1,245 @@
+"""Fetches Debian source packages and builds them for size, with their own build systems."""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import os
+import pathlib
+import re
+import shlex
+import shutil
+import struct
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from compiler_opt.data import compile_database
+from compiler_opt.data.snapshot import records
+from compiler_opt.llvm import objects
+
+CC, CXX, LLVM_SIZE = "clang-22", "clang++-22", "llvm-size-22"
+COMPILE_FLAGS = "-Oz -ffunction-sections -fdata-sections -w"
+LINK_FLAGS = "-fuse-ld=lld -Wl,--gc-sections -Wl,--icf=safe"
+LAUNCHER = os.path.join(os.path.dirname(sys.executable), "compiler-opt-cc")
+WORKERS = os.cpu_count() or 1
+_WHOLE_LIBRARY = "whole-library"
+
+
+@dataclasses.dataclass(frozen=True)
+class Project:
+    package: str
+    options: str = ""  # For CMake.
+    targets: str = ""
+    # A library has no program, so all its objects are linked into one that keeps its whole API.
+    programs: Sequence[str] = (_WHOLE_LIBRARY,)
+    language: str = "C++"
+    cmake_dir: str = "."
+
+
+_SAMPLES = [f"sample{number}_unittest" for number in range(1, 11)]
+BENCHMARK = (
+    Project(
+        "googletest",
+        "-Dgtest_build_samples=ON -DBUILD_GMOCK=OFF",
+        programs=[f"googletest/{sample}" for sample in _SAMPLES],
+    ),
+    Project(
+        "leveldb",
+        "-DLEVELDB_BUILD_TESTS=OFF -DLEVELDB_BUILD_BENCHMARKS=OFF -DHAVE_SNAPPY=0",
+        programs=["leveldbutil"],
+    ),
+    Project("yaml-cpp", "-DYAML_CPP_BUILD_TESTS=OFF", programs=["util/parse"]),
+    Project("tinyxml2", "-Dtinyxml2_BUILD_TESTING=ON", programs=["xmltest"]),
+    Project("lua5.4", programs=["lua"], language="C"),
+)
+# With the benchmark's projects, what the builtin policy is trained on.
+LIBRARIES = (
+    Project("benchmark", "-DBENCHMARK_ENABLE_TESTING=OFF -DBENCHMARK_ENABLE_WERROR=OFF"),
+    Project("box2d", "-DBOX2D_BUILD_UNIT_TESTS=OFF -DBOX2D_BUILD_TESTBED=OFF"),
+    Project("google-glog", "-DWITH_GFLAGS=OFF -DWITH_GTEST=OFF -DWITH_UNWIND=OFF"),
+    Project("taglib", "-DBUILD_BINDINGS=OFF"),
+    Project("pugixml"),
+    Project("fmtlib", "-DFMT_TEST=OFF -DFMT_DOC=OFF"),
+    Project("lerc"),
+    Project("gflags"),
+    Project("double-conversion"),
+    Project("libuv1", "-DLIBUV_BUILD_TESTS=OFF", "uv_a", language="C"),
+    Project("c-ares", "-DCARES_STATIC=ON -DCARES_SHARED=OFF -DCARES_BUILD_TOOLS=OFF", language="C"),
+    Project("libogg", language="C"),
+)
+# Never trained on, and never used to choose a setting.
+HELD_OUT = (
+    Project("re2", "-DRE2_BUILD_TESTING=OFF"),
+    Project("muparser", "-DENABLE_OPENMP=OFF -DENABLE_SAMPLES=OFF"),
+    Project("libebml"),
+    Project("snappy", "-DSNAPPY_BUILD_TESTS=OFF -DSNAPPY_BUILD_BENCHMARKS=OFF"),
+    Project("cmark", "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF", programs=["src/cmark"], language="C"),
+    Project("lz4", programs=["lz4"], targets="lz4cli", language="C", cmake_dir="build/cmake"),
+)
+
+
+def run(
+    command: Sequence[object],
+    cwd: pathlib.Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: str = "",
+) -> str:
+    """Returns a command's stdout, or exits with all that it printed."""
+    words = [str(word) for word in command]
+    done = subprocess.run(
+        words,
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        input=stdin,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        sys.exit(f"failed: {shlex.join(words)}\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def tool(name: str, *arguments: object) -> list[object]:
+    return [sys.executable, "-m", f"compiler_opt.tools.{name}", *arguments]
+
+
+def _apt_options(work: pathlib.Path) -> list[str]:
+    """Points apt at a private deb-src twin of the machine's Debian sources."""
+    root = work / "apt"
+    places = {"Etc::sourceparts": "parts", "State::lists": "lists", "Cache": "cache"}
+    options = [f"-oDir::{key}={root / name}" for key, name in places.items()]
+    options.append("-oDir::Etc::sourcelist=/dev/null")
+    if not glob.glob(f"{glob.escape(str(root))}/lists/*Sources*"):
+        for name in ("parts", "lists/partial", "cache"):
+            (root / name).mkdir(parents=True, exist_ok=True)
+        etc = pathlib.Path("/etc/apt")
+        for path in [*etc.glob("sources.list"), *etc.glob("sources.list.d/*")]:
+            if "debian" in (text := path.read_text()):
+                text = re.sub(r"^(Types: )?deb(?=\s)", r"\1deb-src", text, flags=re.M)
+                (root / "parts" / path.name).write_text(text)
+        run(["apt-get", *options, "update"])
+    return options
+
+
+class Checkout:
+    """One project's source, build and corpus under the benchmark's directory."""
+
+    def __init__(self, project: Project, work: pathlib.Path) -> None:
+        self.project, self.name, self._work = project, project.package, work
+        self.root = work / project.package
+        self.source, self.corpus = self.root / "source", self.root / "corpus"
+        self.baseline = self.root / "build"
+
+    def prepare(self) -> Checkout:
+        if not self.source.exists():
+            self.root.mkdir(parents=True, exist_ok=True)
+            fetch = ["source", "--download-only", self.name]
+            run(["apt-get", *_apt_options(self._work), *fetch], self.root)
+            # Debian's patches replace Lua's makefile with one that needs libtool.
+            patches = ["--skip-patches"] if self.name == "lua5.4" else []
+            run(["dpkg-source", *patches, "-x", next(self.root.glob("*.dsc")), self.source])
+        if not (self.corpus / "corpus_description.json").exists():
+            self.configure(self.baseline)
+            self.build(self.baseline, record=True)
+            binaries = [f"--binary={path}" for path in self.programs(self.baseline)]
+            # Leaves out targets that were configured but not built.
+            built = "|".join(
+                re.escape(os.path.relpath(path, self.baseline)) + "$" for path in self._objects()
+            )
+            arguments = [f"--input={self.baseline}", f"--output_dir={self.corpus}"]
+            run(tool("extract", *arguments, f"--module_filter={built}", *binaries))
+        return self
+
+    @property
+    def version(self) -> str:
+        return next(self.root.glob("*.dsc")).stem.partition("_")[2]
+
+    def configure(self, build: pathlib.Path, *, launcher: bool = False, flags: str = "") -> None:
+        shutil.rmtree(build, ignore_errors=True)
+        flags = f"{COMPILE_FLAGS} {flags}"
+        if self.name == "lua5.4":
+            shutil.copytree(self.source / "src", build)
+            compiler = f"{LAUNCHER} {CC}" if launcher else CC
+            (build / "make-arguments").write_text(
+                f"CC={compiler} -std=gnu99\nCFLAGS={flags} -DLUA_COMPAT_5_3 -DLUA_USE_LINUX\n"
+                f"CMCFLAGS=\nMYLDFLAGS={LINK_FLAGS}\nSYSLIBS=-ldl"
+            )
+            return
+        settings = {
+            "CMAKE_BUILD_TYPE": "None",
+            "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
+            "CMAKE_EXE_LINKER_FLAGS": LINK_FLAGS,
+            "BUILD_SHARED_LIBS": "OFF",
+            "BUILD_TESTING": "OFF",
+        }
+        for language, compiler in (("C", CC), ("CXX", CXX)):
+            settings[f"CMAKE_{language}_COMPILER"] = compiler
+            settings[f"CMAKE_{language}_FLAGS"] = f"{flags} -DNDEBUG"
+            settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = LAUNCHER if launcher else ""
+        defines = [f"-D{key}={value}" for key, value in settings.items()]
+        source = self.source / self.project.cmake_dir
+        run(["cmake", "-GNinja", "-S", source, "-B", build, *defines, *self.project.options.split()])
+
+    def build(
+        self, build: pathlib.Path, env: Mapping[str, str] | None = None, *, record: bool = False
+    ) -> None:
+        if self.name == "lua5.4":
+            arguments = (build / "make-arguments").read_text().split("\n")
+            make = ["make", f"-j{WORKERS}", "lua", *arguments]
+            run(["bear", "--", *make] if record else make, build, env)
+            return
+        run(["ninja", f"-j{WORKERS}", *self.project.targets.split()], build, env)
+        if _WHOLE_LIBRARY in self.project.programs:
+            relative = [os.path.relpath(path, self.baseline) for path in self._objects()]
+            # Every non-inline function is a root, as if a program called the whole API.
+            roots = {
+                f"--undefined={name}\n"
+                for path in relative
+                for name, piece in objects.pieces(str(build / path)).items()
+                if piece.linkage == "strong"
+            }
+            (build / "roots.rsp").write_text("".join(sorted(roots)))
+            lenient = "-Wl,--unresolved-symbols=ignore-all,--allow-multiple-definition,@roots.rsp"
+            run([CXX, *LINK_FLAGS.split(), lenient, *relative, "-o", _WHOLE_LIBRARY], build)
+
+    def _objects(self) -> list[str]:
+        jobs = compile_database.read(str(self.baseline / compile_database.FILE_NAME))
+        outputs = (job.output for job in jobs if isinstance(job, compile_database.Job))
+        return sorted(set(filter(os.path.exists, outputs)))
+
+    def programs(self, build: pathlib.Path) -> list[pathlib.Path]:
+        return [build / program for program in self.project.programs]
+
+    def linked_size(self, build: pathlib.Path) -> int:
+        return sum(objects.text_size(str(path), LLVM_SIZE) for path in self.programs(build))
+
+    def behaviour(self, build: pathlib.Path) -> str:
+        """Runs a benchmark project's programs. Each must succeed; returns what they print."""
+        programs = self.programs(build)
+        if self.name == "googletest":
+            return "".join(run([program, "--gtest_print_time=0"]) for program in programs)
+        if self.name == "tinyxml2":
+            (self.source / "resources/out").mkdir(exist_ok=True)
+            return run(programs, self.source).splitlines()[-1]
+        if self.name == "yaml-cpp":
+            return run(programs, stdin="a: &x [1, {b: 'c'}]\nd: *x\ne: |\n  text\n? [f]\n: !!str 2\n")
+        if self.name == "leveldb":
+            batch = struct.pack("<QI", 7, 2) + b"\x01\x03key\x05value\x00\x03old"
+            checksum = records.masked_crc(b"\x01" + batch)
+            log = self.root / "000001.log"
+            log.write_bytes(checksum + struct.pack("<HB", len(batch), 1) + batch)
+            return run([*programs, "dump", log])
+        return run([*programs, "-"], stdin=_LUA_SCRIPT)
+
+
+_LUA_SCRIPT = """
+local t = {}
+for i = 1, 20000 do t[i] = ("%05d"):format(i * 7919 % 10007) end
+table.sort(t)
+local next_square = coroutine.wrap(function() for i = 1, 9 do coroutine.yield(i * i) end end)
+collectgarbage()
+print(#table.concat(t):gsub("0+", "x"), next_square(), next_square(), pcall(error, "e"))
+print(load(string.dump(function(x) return x // 3, math.floor(x ^ 0.5), utf8.char(x) end))(955))
+"""
