@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from compiler_opt import errors, files
+from compiler_opt import errors, files, settings
 
 DESCRIPTION = "corpus_description.json"
 ORIGIN = "compiler_opt.json"
@@ -38,7 +38,7 @@ class Local(str):
     __slots__ = ()
 
 
-@dataclasses.dataclass(frozen=True)
+@settings.group
 class FlagEdits:
     """Changes to every module's -cc1 command.
 
@@ -67,9 +67,6 @@ class FlagEdits:
                 result += arguments[index : index + 1 + separate]
             index += 1 + separate
         return result + list(self.additional_flags)
-
-
-NO_EDITS = FlagEdits()
 
 
 def read_command(path: str) -> list[str]:

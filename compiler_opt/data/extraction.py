@@ -25,7 +25,6 @@ def extract(
     *,
     module_filter: str | None = None,
     clang_path: str | None = None,
-    edits: corpus.FlagEdits = corpus.NO_EDITS,
     binaries: Sequence[str] = (),
     num_workers: int = 1,
 ) -> Result:
@@ -40,7 +39,7 @@ def extract(
     files.claim_directory(output_dir, "corpus", {corpus.DESCRIPTION, corpus.ORIGIN}.__contains__)
     result = build.result
     with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=output_dir) as staging:
-        levels = _write_all(candidates, staging, edits, num_workers, result)
+        levels = _write_all(candidates, staging, corpus.FlagEdits(), num_workers, result)
         if not result.names:
             reasons = "".join(f"\n  {what}: {why}" for what, why in result.skipped[:20])
             raise errors.CorpusError(

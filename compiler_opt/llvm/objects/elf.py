@@ -105,7 +105,10 @@ class Elf:
                     symbol = symbols[index]
                     found = None if symbol.binding else target(symbol, addend)
                     if name := found.name if found else symbol.name:
-                        layout.at(offset).references.append(name)
+                        source = layout.at(offset)
+                        source.references.append(name)
+                        if found and source.foldable:  # Two strings of a section differ.
+                            source.code += b"%d" % (symbol.value + addend)
             elif section.type == _ADDRSIG:
                 for index in wasm.read_varints(self._content(section)):
                     if index < len(symbols) and (found := target(symbols[index], 0)):
@@ -130,7 +133,7 @@ class Elf:
             drafts: list[pieces.Draft] = []
             for symbol in sorted(defined[index], key=lambda symbol: (symbol.value, symbol.name)):
                 linkage = _LINKAGES.get(symbol.binding, pieces.WEAK)
-                draft = pieces.Draft(symbol.name, symbol.value, 0, linkage)
+                draft = pieces.Draft(symbol.name, symbol.value, 0, linkage, symbol_size=symbol.size)
                 if drafts and drafts[-1].start == draft.start:
                     draft.references.append(drafts[-1].name)
                     aliases.append(draft)

@@ -19,6 +19,7 @@ class Piece(NamedTuple):
     retained: bool = False  # Kept even if nothing refers to it, as constructors are.
     content: int = 0  # A hash of the code, if identical code folding may apply.
     link_overhead: int = 0  # What the linker adds: padding and an unwind index entry.
+    symbol_size: int = 0  # As a binary's symbol table gives it.
 
 
 class Image(NamedTuple):
@@ -43,6 +44,7 @@ class Draft:
     foldable: bool = False
     code: bytes = b""
     link_overhead: int = 0
+    symbol_size: int = 0
     references: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -62,10 +64,11 @@ def finish(drafts: list[Draft]) -> dict[str, Piece]:
         draft.name: Piece(
             draft.size,
             draft.linkage,
-            tuple(draft.references if draft.foldable else dict.fromkeys(draft.references)),
+            tuple(draft.references),
             draft.retained,
             zlib.crc32(draft.code) + 1 if draft.foldable else 0,
             draft.link_overhead,
+            draft.symbol_size,
         )
         for draft in drafts
     }

@@ -1,0 +1,73 @@
+"""A trace as arrays, and its encoding as a `tf.train.SequenceExample`, without TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from compiler_opt.data import wire
+from compiler_opt.llvm import protocol
+
+DECISION = "inlining_decision"
+REWARD = "reward"
+LOGITS = "CategoricalProjectionNetwork_logits"
+HISTORY = "history"  # In traces of flips, whose steps are not consecutive.
+NOT_FEATURES = frozenset((DECISION, REWARD, LOGITS, HISTORY))
+
+# Each feature list as an array with one row per step.
+Trace = dict[str, np.ndarray]
+
+
+def from_observations(header: protocol.Header, observations: Sequence[bytes]) -> Trace:
+    raw = np.frombuffer(b"".join(observations), np.uint8).reshape(len(observations), header.nbytes)
+    return {
+        spec.name: np.ascontiguousarray(raw[:, header.spans[spec.name]]).view(spec.dtype)
+        for spec in header.features
+    }
+
+
+def length(trace: Trace) -> int:
+    return max(map(len, trace.values()), default=0)
+
+
+def encode(trace: Trace, context: Mapping[str, bytes | int]) -> bytes:
+    """Serializes a SequenceExample. Floats become float lists and all else int64 lists."""
+    context_entries = [_entry(name, _scalar(value)) for name, value in context.items()]
+    list_entries = []
+    for name, values in trace.items():
+        rows = values.reshape(len(values), -1 if len(values) else 1)
+        list_entries.append(_entry(name, (_floats if rows.dtype.kind == "f" else _integers)(rows)))
+    return wire.bytes_field(1, b"".join(context_entries)) + wire.bytes_field(
+        2, b"".join(list_entries)
+    )
+
+
+def _entry(name: str, value: bytes) -> bytes:
+    return wire.bytes_field(1, wire.bytes_field(1, name.encode()) + wire.bytes_field(2, value))
+
+
+def _scalar(value: bytes | int) -> bytes:
+    if isinstance(value, bytes):
+        return wire.bytes_field(1, wire.bytes_field(1, value))
+    return wire.bytes_field(3, wire.bytes_field(1, wire.varint(int(value) % (1 << 64))))
+
+
+def _floats(rows: np.ndarray) -> bytes:
+    payload = np.ascontiguousarray(rows, "<f4").view(np.uint8)
+    width = payload.shape[1]
+    feature = wire.bytes_field(1, wire.bytes_field(2, wire.bytes_field(1, bytes(width))))
+    prefix = np.frombuffer(feature[: len(feature) - width], np.uint8)
+    return np.hstack([np.broadcast_to(prefix, (len(rows), prefix.size)), payload]).tobytes()
+
+
+def _integers(rows: np.ndarray) -> bytes:
+    # Tags and lengths are varints too, so a whole feature list is one array of them:
+    # feature { int64_list { value: [...] } }, that is 0x0A n 0x1A n 0x0A n values.
+    table = np.empty((len(rows), 6 + rows.shape[1]), np.uint64)
+    table[:, 6:] = rows.astype(np.int64).view(np.uint64)
+    size = wire.varint_lengths(table[:, 6:]).sum(axis=1)
+    for column, tag in ((4, 0x0A), (2, 0x1A), (0, 0x0A)):
+        table[:, column], table[:, column + 1] = tag, size
+        size = size + wire.varint_lengths(size) + np.uint64(1)
+    return wire.varints(table.ravel())

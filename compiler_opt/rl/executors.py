@@ -1,0 +1,173 @@
+"""Fans work out through `concurrent.futures.Executor`: inline, on local processes, or on Dask."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import itertools
+import math
+import multiprocessing
+import os
+import queue
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, NamedTuple, TypeVar
+
+from compiler_opt import errors
+
+_Key = TypeVar("_Key")
+Task = Callable[[], Any]
+
+
+class Failure(NamedTuple):
+    """Why one task failed. It costs that task only."""
+
+    message: str
+
+
+class Executor(concurrent.futures.Executor):
+    num_workers = 1
+
+    def abandon(self) -> None:
+        """Stops the tasks that are running now, where that is possible."""
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown(cancel_futures=True)
+
+
+class InlineExecutor(Executor):
+    """Runs each task in the caller's own thread, for debugging."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        future: Future = Future()
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def _serve_until_parent_dies() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        if parent is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class _Worker:
+    """A pool of one, so that a process's death fails its own task and no other."""
+
+    def __init__(self) -> None:
+        # Forking is unsafe once TensorFlow has started threads.
+        context = multiprocessing.get_context("spawn")
+        self.pool = concurrent.futures.ProcessPoolExecutor(1, context, _serve_until_parent_dies)
+
+    def kill(self) -> None:
+        for process in list((self.pool._processes or {}).values()):
+            process.kill()
+
+
+class LocalExecutor(Executor):
+    """Worker processes on this machine. A task whose worker dies is tried once more."""
+
+    def __init__(self, num_workers: int) -> None:
+        # One decision's arithmetic is far too small to share between threads.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        self.num_workers = num_workers
+        self._threads = concurrent.futures.ThreadPoolExecutor(num_workers)
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        self._busy: set[_Worker] = set()
+        self._generation = 0
+        self._lock = threading.Lock()
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        return self._threads.submit(self._run, self._generation, fn, args, kwargs)
+
+    def _run(self, generation: int, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        for attempt in range(2):
+            with self._lock:
+                if generation != self._generation:
+                    raise concurrent.futures.CancelledError
+                worker = _Worker() if attempt or self._idle.empty() else self._idle.get()
+                try:
+                    future = worker.pool.submit(fn, *args, **kwargs)
+                except BrokenProcessPool:
+                    continue
+                self._busy.add(worker)
+            died = isinstance(future.exception(), BrokenProcessPool)
+            with self._lock:
+                self._busy.remove(worker)
+                if not died and generation == self._generation:
+                    self._idle.put(worker)
+                    return future.result()
+            worker.pool.shutdown()
+        return Failure("its worker process died twice. Is the machine out of memory?")
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._generation += 1
+            for worker in self._busy:
+                worker.kill()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if cancel_futures:
+            self.abandon()
+        self._threads.shutdown(cancel_futures=cancel_futures)
+        while not self._idle.empty():
+            worker = self._idle.get()
+            worker.kill()
+            worker.pool.shutdown()
+
+
+def _attempt(task: Task) -> Any:
+    try:
+        return task()
+    except (
+        subprocess.CalledProcessError,
+        errors.CorpusError,
+        errors.ObjectError,
+        errors.ProtocolError,
+    ) as error:
+        stderr = getattr(error, "stderr", None) or ""
+        stderr = stderr.decode(errors="replace") if isinstance(stderr, bytes) else stderr
+        return Failure(str(error) if stderr.strip() in str(error) else f"{error}\n{stderr}")
+
+
+def fan_out(
+    executor: Executor,
+    tasks: Iterable[tuple[_Key, Task]],
+    deadline: Callable[[], float] = lambda: math.inf,
+) -> Iterator[tuple[_Key, Any]]:
+    """Yields (key, result or Failure) as tasks finish, with only a few in flight at once.
+
+    Once `time.monotonic()` passes `deadline()`, the rest are abandoned.
+    """
+    waiting = iter(tasks)
+    running: dict[Future, _Key] = {}
+    try:
+        while (left := deadline() - time.monotonic()) > 0:
+            for key, task in itertools.islice(waiting, 2 * executor.num_workers - len(running)):
+                running[executor.submit(_attempt, task)] = key
+            if not running:
+                return
+            done, _ = concurrent.futures.wait(
+                running, min(left, 60), concurrent.futures.FIRST_COMPLETED
+            )
+            for future in [future for future in running if future in done]:
+                yield running.pop(future), future.result()
+    finally:
+        for future in running:
+            future.cancel()
+        if running:
+            with contextlib.suppress(RuntimeError):
+                executor.abandon()

@@ -1,0 +1,72 @@
+"""Runs a policy that MLGO trained, from its model.tflite, without TensorFlow."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import numpy as np
+from ai_edge_litert import interpreter
+
+from compiler_opt import errors, files
+from compiler_opt.llvm import channel, protocol
+from compiler_opt.rl import network
+
+MODEL = "model.tflite"
+OUTPUT_SPEC = "output_spec.json"
+_TIME_STEP_INPUTS = ("discount", "reward", "step_type")
+_TYPES = {dtype: name for name, dtype in protocol.DTYPES.items()}
+
+
+class MlgoPolicy:
+    def __init__(self, path: str) -> None:
+        spec = files.read_json(os.path.join(path, OUTPUT_SPEC), errors.PolicyError)
+        try:
+            self.model = interpreter.Interpreter(
+                os.path.join(path, MODEL),
+                experimental_op_resolver_type=(
+                    interpreter.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+                ),
+            )
+            self.model.allocate_tensors()
+            outputs = {tensor["name"]: tensor["index"] for tensor in self.model.get_output_details()}
+            decision = spec[0]["tensor_spec"]
+            name = f"{decision['name']}:{decision['port']}"
+            self.output = outputs[name if name in outputs else decision["name"]]
+        except (ValueError, RuntimeError, LookupError, TypeError) as error:
+            raise errors.PolicyError(
+                f"{MODEL} or {OUTPUT_SPEC} in {path} is damaged, or they disagree: {error}"
+            ) from None
+        self.inputs: dict[protocol.TensorSpec, int] = {}
+        for tensor in self.model.get_input_details():
+            name = re.sub(r"^action_|:\d+$", "", tensor["name"])
+            dtype, shape = np.dtype(tensor["dtype"]), tuple(tensor["shape"].tolist())
+            self.model.set_tensor(tensor["index"], np.zeros(shape, dtype))
+            if name not in _TIME_STEP_INPUTS:
+                self.inputs[protocol.TensorSpec(name, _TYPES[dtype.str[1:]], shape)] = tensor["index"]
+        self.features = tuple(self.inputs)
+
+    def advisor(self, seed: int | None = None) -> channel.Advisor:
+        """The model itself is greedy or sampling, so the seed is not used."""
+        return _Advisor(self)
+
+
+class _Advisor(channel.Advisor):
+    growth_limit = network.GROWTH_LIMIT
+
+    def __init__(self, policy: MlgoPolicy) -> None:
+        self._policy = policy
+
+    def start(self, header: protocol.Header, stderr: bytearray) -> None:
+        network.check_features(self._policy.features, header.features, "the compiler")
+        self._inputs = [
+            (index, header.spans[spec.name], spec.dtype, spec.shape)
+            for spec, index in self._policy.inputs.items()
+        ]
+
+    def advise(self, observation: bytes) -> int:
+        model = self._policy.model
+        for index, span, dtype, shape in self._inputs:
+            model.set_tensor(index, np.frombuffer(observation[span], dtype).reshape(shape))
+        model.invoke()
+        return int(model.get_tensor(self._policy.output).flat[0] != 0)

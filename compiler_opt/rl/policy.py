@@ -1,0 +1,100 @@
+"""Opens a policy directory, whoever wrote it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import sys
+import tempfile
+from typing import Protocol
+
+from compiler_opt import errors, files
+from compiler_opt.llvm import channel, process, protocol, toolchain
+from compiler_opt.rl import network
+
+BUILTIN = "builtin"
+_MLGO_FILES = ("model.tflite", "output_spec.json")
+# Where a training run, ours or MLGO's, keeps its policy.
+_SUBDIRECTORIES = ("", "policy", "saved_policy")
+
+
+class Policy(Protocol):
+    @property
+    def features(self) -> tuple[protocol.TensorSpec, ...]: ...
+
+    def advisor(self, seed: int | None = None) -> channel.Advisor: ...
+
+
+def resolve(path: str) -> str:
+    """Returns the directory whose files `load` will read."""
+    if path == BUILTIN:
+        return os.path.join(os.path.dirname(os.path.abspath(__file__)), "builtin_policy")
+    for name in _SUBDIRECTORIES:
+        directory = os.path.realpath(os.path.join(path, name))
+        present = os.listdir(directory) if os.path.isdir(directory) else []
+        if network.DESCRIPTION in present or _MLGO_FILES[0] in present:
+            return directory
+        if "saved_model.pb" in present:
+            return _converted(directory)
+    state = f"has no {network.DESCRIPTION}" if os.path.exists(path) else "does not exist"
+    raise errors.PolicyError(
+        f"{path} is not a policy: it {state}. Give ROOT_DIR/policy from a training run, a policy "
+        f'trained by MLGO, or "{BUILTIN}".'
+    )
+
+
+def file_paths(directory: str) -> list[str]:
+    ours = os.path.exists(os.path.join(directory, network.DESCRIPTION))
+    names = (network.DESCRIPTION, network.WEIGHTS) if ours else _MLGO_FILES
+    return [path for name in names if os.path.exists(path := os.path.join(directory, name))]
+
+
+def digest(path: str) -> str:
+    return files.digest(*file_paths(resolve(path)))
+
+
+def load(path: str) -> Policy:
+    directory = resolve(path)
+    statuses = map(os.stat, file_paths(directory))
+    return _load(directory, tuple((status.st_ino, status.st_mtime_ns) for status in statuses))
+
+
+@functools.lru_cache(maxsize=4)
+def _load(directory: str, stamps: object) -> Policy:
+    if os.path.exists(os.path.join(directory, network.DESCRIPTION)):
+        return network.Network.load(directory)
+    from compiler_opt.rl import mlgo_policy
+
+    return mlgo_policy.MlgoPolicy(directory)
+
+
+def check(policy: Policy, compiler: toolchain.Compiler) -> None:
+    """Raises unless the compiler gives all that the policy needs."""
+    compiler.require_channel()
+    if any(spec.name == channel.HEURISTIC_FEATURE for spec in policy.features):
+        compiler.require_heuristic()
+    given = [protocol.TensorSpec.from_json(spec) for spec in compiler.features]
+    network.check_features(policy.features, given, compiler.name)
+
+
+def _converted(directory: str) -> str:
+    """Converts a SavedModel to TFLite, once, in a process that may import TensorFlow."""
+    paths = [os.path.join(base, name) for base, _, names in os.walk(directory) for name in names]
+    target = files.cache_dir("policies", files.digest(*sorted(paths)))
+    if not os.path.isdir(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(target)) as staging:
+            try:
+                process.run([sys.executable, "-m", "compiler_opt.training.tflite", directory, staging])
+            except process.ToolError as error:
+                cause = "".join(error.stderr.strip().splitlines()[-1:])
+                raise errors.PolicyError(
+                    f"the SavedModel in {directory} cannot be converted to TFLite: {cause}"
+                ) from None
+            shutil.copytree(staging, staging + ".done")
+            try:
+                os.rename(staging + ".done", target)
+            except OSError:  # Another process got there first.
+                shutil.rmtree(staging + ".done")
+    return target

@@ -1,0 +1,26 @@
+"""Settings for compiling and collecting. docs/settings.md describes each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from compiler_opt import settings
+from compiler_opt.llvm import process
+
+
+@settings.group
+class Compile:
+    deadline_seconds: float = settings.within(300.0, 0.01)
+    memory_cap_mb: int = settings.within(8192, 1)
+    max_failure_share: float = settings.within(0.2, 0, 1)
+
+    @property
+    def limits(self) -> process.Limits:
+        return process.Limits(self.deadline_seconds, self.memory_cap_mb << 20)
+
+
+@settings.group
+class Collect:
+    moving_average_decay_rate: float = settings.within(0.8, 0, 1)
+    sample: bool = False
+    runner: Callable | None = None

@@ -1,0 +1,59 @@
+"""Groups of settings: frozen records that gin can fill in, checked when they are made."""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+import types
+import typing
+from typing import Any, TypeVar
+
+import gin
+
+from compiler_opt import errors
+
+if typing.TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_):
+        return lambda function: function
+
+
+_T = TypeVar("_T")
+
+
+def within(default: _T, lowest: float, highest: float = float("inf")) -> _T:
+    """Declares a number's default and range."""
+    return dataclasses.field(default=default, metadata={"range": (lowest, highest)})
+
+
+def _matches(value: object, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_matches(value, argument) for argument in arguments)
+    if origin is typing.Literal:
+        return value in arguments
+    if origin is collections.abc.Sequence:
+        return isinstance(value, list | tuple) and all(_matches(v, arguments[0]) for v in value)
+    if origin is collections.abc.Mapping:
+        return isinstance(value, dict) and all(_matches(v, arguments[1]) for v in value.values())
+    return isinstance(value, int | float if hint is float else origin or hint)
+
+
+def _check(self: Any) -> None:
+    hints = typing.get_type_hints(type(self))
+    for field in dataclasses.fields(self):
+        value, label = getattr(self, field.name), f"{type(self).__name__}.{field.name}"
+        if not _matches(value, hints[field.name]):
+            raise errors.Error(f"{label} is {value!r}, and must be of type {field.type}.")
+        lowest, highest = field.metadata.get("range", (None, None))
+        if value is not None and lowest is not None and not lowest <= value <= highest:
+            allowed = f"at least {lowest}" if highest == float("inf") else f"{lowest} to {highest}"
+            raise errors.Error(f"{label} is {value!r}, and must be {allowed}.")
+
+
+@dataclass_transform(frozen_default=True)
+def group(cls: type[_T]) -> type[_T]:
+    cls.__post_init__ = _check  # type: ignore[attr-defined]
+    return gin.configurable(dataclasses.dataclass(frozen=True)(cls))

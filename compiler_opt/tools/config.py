@@ -1,0 +1,107 @@
+"""Reads gin files and bindings, and finds the tools that they choose."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import io
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+
+from compiler_opt import errors, files
+from compiler_opt.llvm import toolchain
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+# In the wheel, and in a checkout.
+_SHIPPED = (_PACKAGE, os.path.dirname(_PACKAGE))
+_MACROS = ("clang_path", "llvm_size_path", "launcher_path")
+# Any command accepts any gin file, so every setting is registered. None of these is slow to import.
+_SETTINGS_MODULES = (
+    "data.corpus",
+    "data.snapshot.options",
+    "rl.settings",
+    "tuning.settings",
+    "training.settings",
+)
+_MAX_INCLUDE_DEPTH = 20
+_INCLUDE = re.compile(r"""^include\s+(['"])(.+?)\1[ \t]*(#.*)?$""", re.M)
+
+
+def apply(gin_files: Sequence[str], bindings: Sequence[str]) -> None:
+    """Applies the files, then the bindings."""
+    if gin_files or bindings:
+        for module in _SETTINGS_MODULES:
+            importlib.import_module(f"compiler_opt.{module}")
+    for name in gin_files:
+        _parse_file(name, "", 0)
+    for binding in bindings:
+        _parse(binding, f"--gin_bindings={binding!r}")
+
+
+def _parse_file(name: str, beside: str, depth: int) -> None:
+    # Includes are followed here, because gin mistakes a relative path for a package.
+    shipped = _SHIPPED if os.path.dirname(os.path.normpath(name)) == "configs" else ()
+    candidates = (os.path.join(base, name) for base in (beside, "", *shipped))
+    path = next(filter(os.path.exists, candidates), name)
+    if depth > _MAX_INCLUDE_DEPTH:
+        raise errors.Error(f"{path} includes itself.")
+    text = re.sub(r"\r\n?", "\n", files.read_text(path, errors.Error))
+    position = 0
+    for include in [*_INCLUDE.finditer(text), None]:
+        end = include.start() if include else len(text)
+        _parse("\n" * text.count("\n", 0, position) + text[position:end], path)
+        if include:
+            _parse_file(include[2], os.path.dirname(path), depth + 1)
+            position = include.end()
+
+
+def _parse(text: str, name: str) -> None:
+    stream = io.StringIO(text.encode(errors="surrogateescape").decode(errors="replace") + "\n")
+    stream.name = name
+    try:
+        gin.parse_config(stream)
+    except Exception as error:  # gin raises many kinds, and so may a module that a file imports.
+        line = re.search(r"line (\d+)", str(error))
+        position = error.args[1] if len(error.args) > 1 else None  # From Python's tokenizer.
+        number = line[1] if line else position[0] if isinstance(position, tuple) else "1"
+        message = str(getattr(error, "msg", None) or (error.args or [error])[0])
+        raise errors.Error(
+            f"{name}, line {number}: {message.partition(chr(10))[0]}\n"
+            "A setting reads Name.key = value, with text in quotes. See docs/settings.md."
+        ) from None
+
+
+def without_gin_suffix(error: Exception) -> str:
+    return str(error).partition("\n  In call to configurable")[0]
+
+
+def macro(name: str) -> str | None:
+    try:
+        value: Any = gin.query_parameter(f"%{name}")
+    except ValueError:
+        return None
+    if value is not None and not isinstance(value, str):
+        raise errors.Error(f"{name} must be a path in quotes, not {value!r}.")
+    return value or None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tools:
+    compiler: toolchain.Compiler
+    llvm_size_path: str | None
+    launcher_path: str | None
+
+
+def tools(extracted_with: str | None = None) -> Tools:
+    """The tools that the macros choose, or else the best that are installed."""
+    clang, size, launcher = map(macro, _MACROS)
+    compiler = toolchain.find_compiler(clang, extracted_with)
+    return Tools(
+        compiler,
+        size and toolchain.locate(size, "llvm_size_path") or toolchain.find_tool("llvm-size", compiler),
+        launcher and toolchain.locate(launcher, "launcher_path"),
+    )

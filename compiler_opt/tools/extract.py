@@ -1,0 +1,46 @@
+"""Makes a corpus from a build, without changing the build.
+
+$ compiler-opt extract --input build --output_dir corpus
+Extracted 39 modules to corpus.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compiler_opt import progress
+from compiler_opt.data import extraction
+from compiler_opt.tools import cli, config
+
+COMMAND = cli.Command("extract", __doc__)
+COMMAND.text(
+    "input",
+    "compile_commands.json or its directory; objects or archives with embedded bitcode; .bc files.",
+    required=True,
+)
+COMMAND.text("output_dir", "Where to write the corpus.", required=True)
+COMMAND.text("module_filter", "Keep modules whose names contain this regular expression.")
+COMMAND.text("binary", "A linked program of the build, for tune and train to use.", repeat=True)
+COMMAND.workers(cluster=False)
+COMMAND.gin()
+
+
+def main(flags: Any) -> None:
+    result = extraction.extract(
+        flags.input,
+        flags.output_dir,
+        module_filter=flags.module_filter,
+        clang_path=config.macro("clang_path"),
+        binaries=flags.binary,
+        num_workers=flags.num_workers,
+    )
+    for what, reason in result.skipped:
+        progress.say(f"skipped {what}: {reason}")
+    for warning in result.warnings:
+        progress.say(f"warning: {warning}")
+    skipped = f" Skipped {len(result.skipped)}." if result.skipped else ""
+    print(f"Extracted {len(result.names)} modules to {flags.output_dir}.{skipped}")
+
+
+if __name__ == "__main__":
+    COMMAND.run(main)

@@ -1,0 +1,352 @@
+"""Counts the bytes that reach a linked binary, without linking.
+
+The model follows references from the roots, as section garbage collection does. It takes one
+copy of each COMDAT function, folds identical code if the binary shows that the linker did, and
+charges for each imported symbol. The binary tells it which modules were linked, in which order,
+and what the roots are.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import zlib
+from collections.abc import Iterable, Mapping
+
+from compiler_opt import errors
+from compiler_opt.llvm import objects
+from compiler_opt.llvm.objects.pieces import LOCAL, STRONG, WEAK, Image, Piece
+
+Pieces = Mapping[str, Piece]
+# A dynamic symbol, its version, its relocation and its stub, less its name.
+_IMPORT_BYTES = 67
+_EXPORT_BYTES = 35
+_SCOPE = "\0"
+
+
+def _scoped(pieces: Pieces, module: str) -> dict[str, Piece]:
+    """Gives local symbols names that no other module has."""
+    renamed = {name: name + _SCOPE + module for name, p in pieces.items() if p.linkage == LOCAL}
+    return {
+        renamed.get(name, name): piece._replace(
+            references=tuple([renamed.get(target, target) for target in piece.references])
+        )
+        for name, piece in pieces.items()
+    }
+
+
+def _plain(name: str) -> str:
+    return name.partition(_SCOPE)[0]
+
+
+@dataclasses.dataclass
+class Bill:
+    """Where a module's bytes go. An account is a piece's name, or a class of folded pieces."""
+
+    accounts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    folds: dict[str, set[str]] = dataclasses.field(default_factory=dict)  # Piece to its accounts.
+    members: dict[str, int] = dataclasses.field(default_factory=dict)  # Size of each class.
+    live: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    @property
+    def total(self) -> int:
+        return sum(self.accounts.values())
+
+
+@dataclasses.dataclass
+class _Rules:
+    """What a binary shows about its link."""
+
+    kept: set[str]  # Roots, for as long as something defines them.
+    exported: frozenset[str]
+    static: set[str] | None  # Defined outside the corpus; None if nothing is imported.
+    folded: Mapping[str, str]
+
+    def cost(self, name: str, piece: Piece | None) -> tuple[str, int]:
+        """The account that a live name is charged to, and its bytes."""
+        if piece is None:
+            imported = self.static is not None and name not in self.static
+            return name, _IMPORT_BYTES + len(name) if imported else 0
+        size = piece.size + piece.link_overhead
+        if name in self.exported:
+            return name, size + _EXPORT_BYTES + len(name)
+        if not self.folded or not piece.content:
+            return name, size
+        targets = " ".join([self.folded.get(target, target) for target in piece.references])
+        return f"={piece.content} {size} {zlib.crc32(targets.encode(errors='replace'))}", size
+
+
+@dataclasses.dataclass
+class _Surroundings:
+    """The part of one binary that a module can change."""
+
+    rules: _Rules
+    needed: set[str]  # Referred to from the rest of the binary.
+    earlier: dict[str, tuple[str, Piece]]  # Other modules' copies that win over this module's.
+    later: dict[str, tuple[str, Piece]]  # And those that take over if it drops its own.
+    paid: set[str]  # Classes of folded code that the rest of the binary has already.
+
+    def live(self, module: str, pieces: Pieces) -> dict[str, tuple[str, Piece | None]]:
+        """Each name that the linker keeps, with the module that supplies it."""
+        defined = (pieces, self.earlier, self.later)
+        pending = [*self.needed, *(name for name, piece in pieces.items() if piece.retained)]
+        pending += [name for names in defined for name in names if name in self.rules.kept]
+        live: dict[str, tuple[str, Piece | None]] = {}
+        while pending:
+            name = pending.pop()
+            if name not in live:
+                own = (module, pieces[name]) if name in pieces else None
+                live[name] = found = self.earlier.get(name) or own or self.later.get(name, ("", None))
+                if found[1] is not None:
+                    pending += found[1].references
+        return live
+
+
+@dataclasses.dataclass
+class Scale:
+    """Weighs one module's object. Small enough to send to a worker."""
+
+    module: str
+    binaries: list[_Surroundings] | None  # None counts object bytes.
+    other_users: dict[str, int]  # For a shared function, how many other modules call it.
+
+    def weigh(self, pieces: Pieces) -> Bill:
+        bill = Bill()
+        if self.binaries is None:
+            bill.accounts.update({name: piece.size for name, piece in pieces.items()})
+            bill.live.update(pieces.keys())
+            return bill
+        scoped = _scoped(pieces, self.module)
+        for binary in self.binaries:
+            members = collections.Counter(binary.paid)
+            for name, (owner, piece) in binary.live(self.module, scoped).items():
+                account, size = binary.rules.cost(name, piece)
+                plain = _plain(name) if owner == self.module else name
+                bill.live[plain] += owner == self.module
+                if account == name:
+                    bill.accounts[plain] += size
+                    continue
+                bill.folds.setdefault(plain, set()).add(account)
+                bill.accounts[account] += 0 if members[account] else size
+                members[account] += 1
+            bill.members.update(members)
+        return bill
+
+
+class Link:
+    """One binary, kept up to date as modules change."""
+
+    def __init__(self, path: str, modules: Mapping[str, Pieces]) -> None:
+        image = objects.image(path)
+        if not image.symbols:
+            raise errors.ObjectError(
+                f"{path} is stripped, and its symbols are needed to tell what was linked. "
+                "Give the binary from before `strip`, or link it without -s."
+            )
+        order = _linked_modules(image, modules)
+        if not order:
+            raise errors.ObjectError(
+                f"{path} has none of the corpus's symbols. Is it from the same build?"
+            )
+        self.size = image.text_size
+        self.rank = {module: index for index, module in enumerate(order)}
+        self._pieces = {module: _scoped(modules[module], module) for module in order}
+        self._definers: dict[str, set[str]] = collections.defaultdict(set)
+        for module, pieces in self._pieces.items():
+            for name in pieces:
+                self._definers[name].add(module)
+        self._live: dict[str, tuple[str, Piece | None]] = {}
+        self._users: dict[str, collections.Counter[str]] = collections.defaultdict(
+            collections.Counter
+        )
+        self._accounts: collections.Counter[str] = collections.Counter()
+        winners = {name: self._copy(name) for name in self._definers}
+        copies = {name: found for name, found in winners.items() if found}
+        self._rules = _infer_rules(image, copies)
+        whole = _Surroundings(self._rules, set(), copies, {}, set())
+        whole.needed = {name for name, (_, piece) in copies.items() if piece.retained}
+        for name, found in whole.live("", {}).items():
+            self._count(name, found, 1)
+        self.size = image.text_size
+
+    def users(self, name: str) -> set[str]:
+        """The modules whose live code refers to a name."""
+        return {module for module, count in self._users.get(name, {}).items() if count}
+
+    def cost(self, name: str) -> int:
+        """What would be saved if a COMDAT function or an import went, or else 0."""
+        if name not in self._live or name in self._rules.kept:
+            return 0
+        return self._rules.cost(name, self._live[name][1])[1]
+
+    def replace(self, module: str, pieces: Pieces) -> None:
+        scoped = _scoped(pieces, module)
+        names, around = self.surroundings(module, _mentioned(scoped))
+        for name in names & self._live.keys():
+            self._count(name, self._live[name], -1)
+        for name, found in around.live(module, scoped).items():
+            if name not in self._live:
+                self._count(name, found, 1)
+        for name in self._pieces[module]:
+            self._definers[name].discard(module)
+        for name in scoped:
+            self._definers[name].add(module)
+        self._pieces[module] = scoped
+
+    def surroundings(self, module: str, also: Iterable[str]) -> tuple[set[str], _Surroundings]:
+        own = self._pieces[module]
+        names: set[str] = set()
+        earlier, later, fixed = {}, {}, set()
+        pending = [*_mentioned(own), *also]
+        while pending:
+            name = pending.pop()
+            if name in names:
+                continue
+            names.add(name)
+            if other := self._copy(name, without=module):
+                if other[1].linkage == STRONG and name in self._live:
+                    # Whatever this module does, that function stays, and so does all it needs.
+                    earlier[name] = other[0], Piece(0, STRONG, ())
+                    fixed.add(name)
+                    continue
+                wins = other[1].linkage == STRONG or self.rank[other[0]] < self.rank[module]
+                overridden = name in own and own[name].linkage == STRONG
+                (earlier if wins and not overridden else later)[name] = other
+                pending += other[1].references
+        inside: collections.Counter[str] = collections.Counter()
+        accounts: collections.Counter[str] = collections.Counter()
+        names -= fixed
+        for name in names & self._live.keys():
+            piece = self._live[name][1]
+            accounts[self._rules.cost(name, piece)[0]] += 1
+            inside.update(piece.references if piece else ())
+        needed = {name for name in names if sum(self._users.get(name, {}).values()) > inside[name]}
+        paid = {account for account, count in accounts.items() if self._accounts[account] > count}
+        rules, known = self._rules, names | earlier.keys()
+        nearby = _Rules(
+            known & rules.kept,
+            rules.exported & known,
+            None if rules.static is None else known & rules.static,
+            rules.folded and {"": "", **{n: rules.folded[n] for n in known if n in rules.folded}},
+        )
+        return names, _Surroundings(nearby, needed, earlier, later, paid)
+
+    def _copy(self, name: str, without: str | None = None) -> tuple[str, Piece] | None:
+        """The definition that the linker would take: a strong one, else the first."""
+        copies = [(m, self._pieces[m][name]) for m in self._definers.get(name, ()) if m != without]
+        return min(copies, key=lambda c: (c[1].linkage == WEAK, self.rank[c[0]]), default=None)
+
+    def _count(self, name: str, found: tuple[str, Piece | None], sign: int) -> None:
+        owner, piece = found
+        if sign > 0:
+            self._live[name] = found
+        else:
+            del self._live[name]
+        account, size = self._rules.cost(name, piece)
+        was_paid = self._accounts[account] > 0
+        self._accounts[account] += sign
+        self.size += size * ((self._accounts[account] > 0) - was_paid)
+        for target in piece.references if piece else ():
+            self._users[target][owner] += sign
+
+
+def _mentioned(pieces: Pieces) -> set[str]:
+    return {*pieces, *(target for piece in pieces.values() for target in piece.references)}
+
+
+def _infer_rules(image: Image, copies: Mapping[str, tuple[str, Piece]]) -> _Rules:
+    present = {name for name in copies if _plain(name) in image.symbols}
+    rules = _Rules(
+        {name for name in present if copies[name][1].linkage == STRONG or name in image.exported},
+        image.exported,
+        image.symbols.keys() - copies.keys() if image.imported else None,
+        {},
+    )
+    retained = {name for name, (_, piece) in copies.items() if piece.retained}
+    reached = _Surroundings(rules, retained, dict(copies), {}, set()).live("", {})
+    # What is there though nothing in the corpus reaches it has a root that the model cannot see.
+    definers = collections.Counter(map(_plain, present))
+    rules.kept |= {
+        name
+        for name in present - reached.keys()
+        if definers[_plain(name)] <= len(image.symbols[_plain(name)])
+    }
+    # Aliases share an address in any binary. Two functions with their own code do only if folded.
+    classes = collections.Counter(
+        image.folded[name] for name in present if name in image.folded and copies[name][1].content
+    )
+    if any(count > 1 for count in classes.values()):
+        rules.folded = {n: image.folded[_plain(n)] for n in present if _plain(n) in image.folded}
+    return rules
+
+
+def _linked_modules(image: Image, modules: Mapping[str, Pieces]) -> list[str]:
+    """The modules that are in the binary, in the order of their code."""
+    definers = collections.Counter(name for pieces in modules.values() for name in pieces)
+    evidence = {}
+    for module, pieces in modules.items():
+        found = [
+            name
+            for name, piece in pieces.items()
+            if name in image.symbols and (piece.linkage == STRONG or definers[name] == 1)
+        ]
+        strong = {name for name in found if pieces[name].linkage == STRONG}
+        # A library outside the corpus may supply a weak symbol, so those alone prove little.
+        if strong or any(pieces[name].linkage == LOCAL for name in found):
+            sizes = {name: {size for _, size in image.symbols[name]} for name in found}
+            exact = sum(pieces[name].symbol_size in sizes[name] for name in found)
+            code = [name for name in found if pieces[name].size and name not in image.folded]
+            addresses = sorted(image.symbols[name][0][0] for name in code or found)
+            evidence[module] = (exact, len(found), strong, addresses[len(addresses) * 3 // 4])
+    # Of several modules that define `main`, say, only the one that fits best was linked.
+    claimed: set[str] = set()
+    linked = []
+    for module in sorted(evidence, key=lambda m: (-evidence[m][0], -evidence[m][1], m)):
+        strong = evidence[module][2]
+        if not strong or not strong <= claimed:
+            claimed |= strong
+            linked.append(module)
+    return sorted(linked, key=lambda module: evidence[module][3])
+
+
+class Model:
+    """The size being minimised: the binaries' text if there are any, else the objects'."""
+
+    def __init__(self, binaries: Iterable[str], modules: Mapping[str, Pieces]) -> None:
+        self.links = [Link(path, modules) for path in binaries]
+        self._object_sizes = {name: _object_size(pieces) for name, pieces in modules.items()}
+
+    @property
+    def size(self) -> int:
+        if self.links:
+            return sum(link.size for link in self.links)
+        return sum(self._object_sizes.values())
+
+    def _links_of(self, module: str) -> list[Link]:
+        return [link for link in self.links if module in link.rank]
+
+    def counts(self, module: str) -> bool:
+        return not self.links or bool(self._links_of(module))
+
+    def users(self, name: str) -> set[str]:
+        return {module for link in self.links for module in link.users(name)}
+
+    def cost(self, name: str) -> int:
+        return sum(link.cost(name) for link in self.links)
+
+    def replace(self, module: str, pieces: Pieces) -> None:
+        self._object_sizes[module] = _object_size(pieces)
+        for link in self._links_of(module):
+            link.replace(module, pieces)
+
+    def scale(self, module: str, callees: set[str]) -> Scale:
+        """`callees` names functions that the module may come to define."""
+        if not self.links:
+            return Scale(module, None, {})
+        found = [link.surroundings(module, callees)[1] for link in self._links_of(module)]
+        shared = {name for around in found for name in around.needed}
+        return Scale(module, found, {name: len(self.users(name) - {module}) for name in shared})
+
+
+def _object_size(pieces: Pieces) -> int:
+    return sum(piece.size for piece in pieces.values())

@@ -1,0 +1,52 @@
+"""Guesses what each flip will save, so that the promising are tried first."""
+
+from __future__ import annotations
+
+import math
+
+from compiler_opt.llvm.objects.pieces import STRONG
+from compiler_opt.tuning import flips, link_model
+
+_BYTES_PER_COST = 0.7  # LLVM counts 5 for an instruction, which takes 3 or 4 bytes.
+_CALL_BYTES = 16  # A call and its arguments, with the callee's prologue and return.
+_FUNCTION_BYTES = 30  # What a function costs besides its body: mostly unwind data.
+_BYTES_PER_LOGIT = 4.0
+
+
+def _expected_excess(mean: float, deviation: float) -> float:
+    """The mean of max(gain, 0) for a normal gain: a flip that loses is simply not kept."""
+    z = mean / deviation
+    return mean * (1 + math.erf(z / 2**0.5)) / 2 + deviation * math.exp(-z * z / 2) / 2.5066
+
+
+def promise(
+    flip: flips.Flip, build: flips.Build, bill: link_model.Bill, scale: link_model.Scale
+) -> float:
+    """The bytes that trying a flip is expected to save."""
+    call = flip.sites[0][1]
+    weight = len(scale.binaries) if scale.binaries else 1
+    piece = build.pieces.get(call.callee)
+    growth = _BYTES_PER_COST * sum(call.cost for _, call in flip.sites) / len(flip.sites)
+    if flip.answer:
+        if piece is not None:
+            growth = piece.symbol_size - _CALL_BYTES
+        freed = 0.0
+        if flip.is_for_callee and (piece is None or piece.linkage != STRONG):
+            folded = piece.size / 2 if piece and call.callee in bill.folds else 0
+            freed = bill.accounts[call.callee] / weight
+            if piece is not None and call.callee in bill.folds:
+                alone = bill.members[next(iter(bill.folds[call.callee]))] <= 1
+                freed = piece.size + piece.link_overhead if alone else folded / 4
+            freed /= 1 + 2 * scale.other_users.get(call.callee, 0)
+        mean = freed - flip.copies * growth
+    else:
+        functions = len({call.callee for _, call in flip.sites} - build.pieces.keys())
+        body = max(growth, 0) + _CALL_BYTES
+        mean = flip.copies * growth - functions * (body + _FUNCTION_BYTES)
+    deviation = 8 + math.sqrt(flip.copies) * (4 + 0.6 * abs(growth) ** 0.7)
+    preference = max(-4.0, min(4.0, call.preference))
+    mean += _BYTES_PER_LOGIT * (preference if flip.answer else -preference)
+    # Heavy tails: a flip that looks hopeless still ranks by how hopeless.
+    return weight * (
+        _expected_excess(mean, deviation) + 0.05 * _expected_excess(mean, 4 * deviation) + 1e-9
+    )

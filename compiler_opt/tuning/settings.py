@@ -1,0 +1,14 @@
+"""Settings for tuning. docs/settings.md describes each."""
+
+from __future__ import annotations
+
+from compiler_opt import settings
+
+
+@settings.group
+class Tune:
+    flips_per_compile: int = settings.within(1000, 1)
+    compiles_per_round: int = settings.within(10, 3)
+    ranked: bool = True
+    default_policy: str = "builtin"
+    build_deadline_seconds: float = settings.within(4 * 3600.0, 1)
