@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 
@@ -9,8 +10,8 @@ from compiler_opt import errors
 
 TYPE_CHECKING = False  # The launcher imports this module, and `typing` costs it 5 ms.
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from collections.abc import Callable, Iterator
+    from typing import Any, BinaryIO
 
 
 def cache_dir(*parts: str) -> str:
@@ -25,26 +26,36 @@ def read_bytes(path: str) -> bytes:
         return file.read()
 
 
-def write_atomically(path: str, data: bytes, *, durable: bool = False) -> None:
-    """Replaces `path` in one step. With `durable`, the result also survives a power cut."""
+@contextlib.contextmanager
+def replacing(path: str, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """Opens a file that replaces `path` in one step, if the block succeeds.
+
+    With `durable`, the result also survives a power cut.
+    """
     directory = os.path.dirname(path) or "."
     os.makedirs(directory, exist_ok=True)
     temporary = os.path.join(directory, f".tmp-{os.urandom(8).hex()}")
     try:
         with open(temporary, "wb") as file:
-            file.write(data)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
-        error.filename, error.filename2 = path, None
+        if error.filename in (None, temporary):
+            error.filename, error.filename2 = path, None
         raise
     finally:
         if os.path.exists(temporary):
             os.unlink(temporary)
     if durable:
         sync(directory)
+
+
+def write_atomically(path: str, data: bytes, *, durable: bool = False) -> None:
+    with replacing(path, durable=durable) as file:
+        file.write(data)
 
 
 def sync(path: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -126,12 +125,6 @@ class Corpus:
 
     def largest_first(self) -> list[Module]:
         return sorted(self.modules, key=lambda module: (-module.size(), module.name))
-
-    def digest(self) -> str:
-        result = hashlib.sha256(repr(self.command_override).encode())
-        for module in self.modules:
-            result.update(os.fsencode(f"{module.name}\0{module.digest()}"))
-        return result.hexdigest()
 
     def source_of(self, module: Module) -> str:
         """The module's source file, as far as it is known."""

@@ -20,6 +20,7 @@ _TYPES = {dtype: name for name, dtype in protocol.DTYPES.items()}
 
 class MlgoPolicy:
     def __init__(self, path: str) -> None:
+        self._path = path
         spec = files.read_json(os.path.join(path, OUTPUT_SPEC), errors.PolicyError)
         try:
             self.model = interpreter.Interpreter(
@@ -29,7 +30,9 @@ class MlgoPolicy:
                 ),
             )
             self.model.allocate_tensors()
-            outputs = {tensor["name"]: tensor["index"] for tensor in self.model.get_output_details()}
+            outputs = {
+                tensor["name"]: tensor["index"] for tensor in self.model.get_output_details()
+            }
             decision = spec[0]["tensor_spec"]
             name = f"{decision['name']}:{decision['port']}"
             self.output = outputs[name if name in outputs else decision["name"]]
@@ -43,12 +46,14 @@ class MlgoPolicy:
             dtype, shape = np.dtype(tensor["dtype"]), tuple(tensor["shape"].tolist())
             self.model.set_tensor(tensor["index"], np.zeros(shape, dtype))
             if name not in _TIME_STEP_INPUTS:
-                self.inputs[protocol.TensorSpec(name, _TYPES[dtype.str[1:]], shape)] = tensor["index"]
+                self.inputs[protocol.TensorSpec(name, _TYPES[dtype.str[1:]], shape)] = tensor[
+                    "index"
+                ]
         self.features = tuple(self.inputs)
 
     def advisor(self, seed: int | None = None) -> channel.Advisor:
         """The model itself is greedy or sampling, so the seed is not used."""
-        return _Advisor(self)
+        return _Advisor(MlgoPolicy(self._path))  # An interpreter serves one thread.
 
 
 class _Advisor(channel.Advisor):

@@ -26,8 +26,18 @@ class Policy(Protocol):
     def advisor(self, seed: int | None = None) -> channel.Advisor: ...
 
 
-def resolve(path: str) -> str:
+class Directory(str):
+    """The path of a policy's files, which a cluster's worker must be sent."""
+
+    __slots__ = ()
+
+
+def resolve(path: str) -> Directory:
     """Returns the directory whose files `load` will read."""
+    return Directory(_find(os.fspath(path)))
+
+
+def _find(path: str) -> str:
     if path == BUILTIN:
         return os.path.join(os.path.dirname(os.path.abspath(__file__)), "builtin_policy")
     for name in _SUBDIRECTORIES:
@@ -86,7 +96,9 @@ def _converted(directory: str) -> str:
         os.makedirs(os.path.dirname(target), exist_ok=True)
         with tempfile.TemporaryDirectory(dir=os.path.dirname(target)) as staging:
             try:
-                process.run([sys.executable, "-m", "compiler_opt.training.tflite", directory, staging])
+                process.run(
+                    [sys.executable, "-m", "compiler_opt.training.tflite", directory, staging]
+                )
             except process.ToolError as error:
                 cause = "".join(error.stderr.strip().splitlines()[-1:])
                 raise errors.PolicyError(

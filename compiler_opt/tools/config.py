@@ -1,8 +1,7 @@
-"""Reads gin files and bindings, and finds the tools that they choose."""
+"""Reads gin files and bindings."""
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import io
 import os
@@ -13,12 +12,10 @@ from typing import Any
 import gin
 
 from compiler_opt import errors, files
-from compiler_opt.llvm import toolchain
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # In the wheel, and in a checkout.
 _SHIPPED = (_PACKAGE, os.path.dirname(_PACKAGE))
-_MACROS = ("clang_path", "llvm_size_path", "launcher_path")
 # Any command accepts any gin file, so every setting is registered. None of these is slow to import.
 _SETTINGS_MODULES = (
     "data.corpus",
@@ -87,21 +84,3 @@ def macro(name: str) -> str | None:
     if value is not None and not isinstance(value, str):
         raise errors.Error(f"{name} must be a path in quotes, not {value!r}.")
     return value or None
-
-
-@dataclasses.dataclass(frozen=True)
-class Tools:
-    compiler: toolchain.Compiler
-    llvm_size_path: str | None
-    launcher_path: str | None
-
-
-def tools(extracted_with: str | None = None) -> Tools:
-    """The tools that the macros choose, or else the best that are installed."""
-    clang, size, launcher = map(macro, _MACROS)
-    compiler = toolchain.find_compiler(clang, extracted_with)
-    return Tools(
-        compiler,
-        size and toolchain.locate(size, "llvm_size_path") or toolchain.find_tool("llvm-size", compiler),
-        launcher and toolchain.locate(launcher, "launcher_path"),
-    )

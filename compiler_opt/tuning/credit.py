@@ -75,15 +75,17 @@ def split(
 
 def _join_edited_bodies(groups: _Groups, before: flips.Build, after: flips.Build) -> set[str]:
     """Returns the functions whose code differs, each joined to those that hold a copy of it."""
+    # A body that is in neither object, not even inlined, joins nothing.
+    present = flips.hosts(before).keys() | flips.hosts(after).keys()
     edited = {
         caller
-        for caller in before.calls.keys() | after.calls.keys()
+        for caller in present
         if _inlined(before.calls.get(caller, ())) != _inlined(after.calls.get(caller, ()))
     }
     holders = collections.defaultdict(set)
     for build in (before, after):
-        for caller, calls in build.calls.items():
-            for callee in _inlined(calls):
+        for caller in present:
+            for callee in _inlined(build.calls.get(caller, ())):
                 holders[callee].add(caller)
     pending = list(edited)
     while pending:
@@ -111,7 +113,8 @@ def _join_consequences(
             for build, bill in zip(builds, bills, strict=True)
         )
         # Sections shared by the whole module, such as its strings, would join everything.
-        targets = {target for target in (old ^ new) & changed if not target.startswith(".")}
+        own = {target for target in old | new if target.startswith(".") and target.endswith(name)}
+        targets = ({target for target in old ^ new if not target.startswith(".")} | own) & changed
         groups.join(name, targets)
         pending += targets - seen
         seen |= targets

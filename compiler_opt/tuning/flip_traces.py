@@ -39,7 +39,9 @@ def encode(
         gain = alone[key].gain
         # After a losing flip's first step, the later ones may be making the best of it.
         indices = indices[:_MAX_STEPS_PER_FLIP] if gain > 0 else indices[:1]
-        rewards |= dict.fromkeys(indices, gain / len(indices) if gain > 0 else gain / len(steps[key]))
+        rewards |= dict.fromkeys(
+            indices, gain / len(indices) if gain > 0 else gain / len(steps[key])
+        )
     if not rewards:
         return []
     flipped = {flip.key for effect in effects for flip in effect.flips}

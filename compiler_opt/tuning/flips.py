@@ -154,6 +154,11 @@ class Flip:
     def is_for_callee(self) -> bool:
         return self.key == self.sites[0][1].callee_key
 
+    @property
+    def depends_on(self) -> set[str]:
+        """Functions that no other flip may change, though others may depend on them too."""
+        return {name for caller, call in self.sites for name in (caller, call.callee)}
+
     def apply(self, rules: dict[str, int]) -> None:
         for _, call in self.sites:
             rules.pop(call.call_key, None)
@@ -167,7 +172,7 @@ class Flip:
 
 def possible(build: Build, live: Mapping[str, int]) -> list[Flip]:
     """Every flip that can change live code: for each callee, and for each of its callers."""
-    hosts = _hosts(build)
+    hosts_of = hosts(build)
     groups: dict[tuple[str, int], list[tuple[str, Call]]] = {}
     for caller, calls in build.calls.items():
         for call in calls:
@@ -178,8 +183,8 @@ def possible(build: Build, live: Mapping[str, int]) -> list[Flip]:
         call = sites[0][1]
         if key == call.call_key and len(sites) == len(groups[call.callee_key, answer]):
             continue
-        footprint = {host for caller, _ in sites for host in hosts.get(caller, ())}
-        copies = _copies(build, sites, hosts, live, answer)
+        footprint = {host for caller, _ in sites for host in hosts_of.get(caller, ())}
+        copies = _copies(build, sites, hosts_of, live, answer)
         if any(live.get(host) for host in footprint):
             # A function that the linker must keep has the same size wherever it is inlined.
             footprint |= {
@@ -207,16 +212,16 @@ def _copies(
     return max(1, sum(t in callees for host in found for t in build.pieces[host].references))
 
 
-def _hosts(build: Build) -> dict[str, set[str]]:
+def hosts(build: Build) -> dict[str, set[str]]:
     """For each caller, the functions in the object that hold a copy of its body."""
-    hosts: dict[str, set[str]] = {}
+    result: dict[str, set[str]] = {}
     for host in build.calls.keys() & build.pieces.keys():
         pending, seen = [host], {host}
         while pending:
             function = pending.pop()
-            hosts.setdefault(function, set()).add(host)
+            result.setdefault(function, set()).add(host)
             for call in build.calls[function]:
                 if call.inlined and call.callee in build.calls and call.callee not in seen:
                     seen.add(call.callee)
                     pending.append(call.callee)
-    return hosts
+    return result

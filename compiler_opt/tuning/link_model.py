@@ -96,7 +96,9 @@ class _Surroundings:
             name = pending.pop()
             if name not in live:
                 own = (module, pieces[name]) if name in pieces else None
-                live[name] = found = self.earlier.get(name) or own or self.later.get(name, ("", None))
+                live[name] = found = (
+                    self.earlier.get(name) or own or self.later.get(name, ("", None))
+                )
                 if found[1] is not None:
                     pending += found[1].references
         return live
@@ -138,17 +140,14 @@ class Link:
 
     def __init__(self, path: str, modules: Mapping[str, Pieces]) -> None:
         image = objects.image(path)
-        if not image.symbols:
-            raise errors.ObjectError(
-                f"{path} is stripped, and its symbols are needed to tell what was linked. "
-                "Give the binary from before `strip`, or link it without -s."
-            )
+        image.require_symbols(path)
         order = _linked_modules(image, modules)
         if not order:
             raise errors.ObjectError(
                 f"{path} has none of the corpus's symbols. Is it from the same build?"
             )
-        self.size = image.text_size
+        self.size = 0  # Only its changes mean anything: the model leaves out what cannot change.
+        self.true_size = image.text_size
         self.rank = {module: index for index, module in enumerate(order)}
         self._pieces = {module: _scoped(modules[module], module) for module in order}
         self._definers: dict[str, set[str]] = collections.defaultdict(set)
@@ -167,7 +166,6 @@ class Link:
         whole.needed = {name for name, (_, piece) in copies.items() if piece.retained}
         for name, found in whole.live("", {}).items():
             self._count(name, found, 1)
-        self.size = image.text_size
 
     def users(self, name: str) -> set[str]:
         """The modules whose live code refers to a name."""
@@ -315,6 +313,7 @@ class Model:
     def __init__(self, binaries: Iterable[str], modules: Mapping[str, Pieces]) -> None:
         self.links = [Link(path, modules) for path in binaries]
         self._object_sizes = {name: _object_size(pieces) for name, pieces in modules.items()}
+        self.true_size = sum(link.true_size for link in self.links) or self.size
 
     @property
     def size(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import random
 import time
 from collections.abc import Mapping, Sequence
@@ -54,6 +55,7 @@ class Job:
     ends_at: float  # By the wall clock, since a worker may be another machine.
     keep_flips: bool = False
     forced: Mapping[str, int] | None = None  # Rules to compile with, in place of a search.
+    explores: bool = False  # Measure random flips of the policy's decisions, and keep none.
 
     def __call__(self) -> tuple[State, list[bytes]]:
         """Returns the new state, and a trace for each compile of flips if they are kept."""
@@ -70,14 +72,19 @@ class _Round:
         self._last_compile = old.compiles + job.compiles
         self._random = random.Random(f"{job.seed} {job.scale.module} {old.compiles}")
         self._traces: list[bytes] = []
+        self._best: float = 0
 
     def run(self) -> tuple[State, list[bytes]]:
         state, job = self._state, self._job
         if job.forced is not None:
-            state.rules = {k: v for k, v in state.rules.items() if k.split(" ")[0] not in job.forced}
+            state.rules = {
+                k: v for k, v in state.rules.items() if k.split(" ")[0] not in job.forced
+            }
             state.rules |= job.forced
             state.build = self._compile(state.rules).build
             return state, []
+        if job.explores:
+            return self._explore()
         first = job.scale.weigh(state.build.pieces).total
         if not state.started and self._has_room(1):
             self._start()
@@ -92,6 +99,14 @@ class _Round:
         state.promise = sum(flip.promise for flip in self._choose(state.build))
         return state, self._traces
 
+    def _explore(self) -> tuple[State, list[bytes]]:
+        state = self._state
+        state.follows_policy, state.started, self._best = True, True, -math.inf
+        state.build = build = self._compile({}).build
+        while self._has_room(1) and (chosen := self._choose(build)):
+            self._try(chosen, {}, build, {})
+        return state, self._traces
+
     def _has_room(self, compiles: int, patience: int = 0) -> bool:
         seconds = (compiles - patience) * self._state.seconds_per_compile
         in_time = time.time() + seconds <= self._job.ends_at
@@ -104,7 +119,10 @@ class _Round:
         if self._job.policy_path and state.follows_policy is None:
             state.follows_policy = True
             found = self._attempt({})
-            if found and scale.weigh(found.build.pieces).total <= scale.weigh(state.build.pieces).total:
+            if (
+                found
+                and scale.weigh(found.build.pieces).total <= scale.weigh(state.build.pieces).total
+            ):
                 state.build = found.build
                 return
             state.follows_policy = False
@@ -138,21 +156,31 @@ class _Round:
             trial = self._state.trials.get(f"{flip.answer} {flip.key}")
             if trial and (trial.count > 3 or trial.situation == flip.situation(build.pieces)):
                 continue
-            flip.promise = ranking.promise(flip, build, bill, scale) if options.ranked else 1.0
+            if self._job.explores:
+                flip.promise = ranking.doubt(flip)
+            else:
+                flip.promise = ranking.promise(flip, build, bill, scale) if options.ranked else 1.0
             if trial:
                 nearness = _NEAR_MISS_BYTES / (_NEAR_MISS_BYTES + abs(min(trial.gain, 0)))
                 flip.promise = min(flip.promise, 10) * (_RETRY_DISCOUNT * nearness) ** trial.count
             candidates.append(flip)
-        noise = 1.1 if options.ranked else 100
-        candidates.sort(
-            key=lambda flip: -flip.promise * self._random.uniform(1, noise) / len(flip.footprint) ** 0.5
-        )
+        if options.ranked and not self._job.explores:
+            candidates.sort(
+                key=lambda flip: (
+                    -flip.promise / len(flip.footprint) ** 0.5 * self._random.uniform(1, 1.1)
+                )
+            )
+        else:  # A weighted shuffle.
+            candidates.sort(key=lambda flip: self._random.expovariate(flip.promise))
         chosen: list[flips.Flip] = []
         taken: set[str] = set()
+        relied_on: set[str] = set()
         for flip in candidates:
-            if len(chosen) < options.flips_per_compile and taken.isdisjoint(flip.footprint):
-                chosen.append(flip)
-                taken |= flip.footprint
+            if taken.isdisjoint(flip.footprint) and relied_on.isdisjoint(flip.footprint):
+                if len(chosen) < options.flips_per_compile and taken.isdisjoint(flip.depends_on):
+                    chosen.append(flip)
+                    taken |= flip.footprint
+                    relied_on |= flip.depends_on
         return chosen
 
     def _try(
@@ -185,7 +213,12 @@ class _Round:
                     flip.apply(rules)
                     callers = len({caller for caller, _ in flip.sites})
                     where = caller if callers == 1 else f"{callers} callers"
-                    wins[flip.key] = call.callee, where, flip.answer, effect.gain // len(effect.flips)
+                    wins[flip.key] = (
+                        call.callee,
+                        where,
+                        flip.answer,
+                        effect.gain // len(effect.flips),
+                    )
                 elif flip.answer and flip.is_for_callee and not entangled:
                     if scale.other_users.get(call.callee):
                         state.offers[call.callee] = -effect.gain

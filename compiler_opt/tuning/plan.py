@@ -76,7 +76,9 @@ class Entry(collections.namedtuple("Entry", "name source answers")):
 def _file_name(source: str) -> str:
     # Lower case, for file systems that ignore it.
     name = os.path.basename(source).lower()[:100]
-    return "".join(c if c.isascii() and (c.isalnum() or c in "._+-") else "_" for c in name) + ".json"
+    return (
+        "".join(c if c.isascii() and (c.isalnum() or c in "._+-") else "_" for c in name) + ".json"
+    )
 
 
 def write(path: str, compiler_version: str, entries: Iterable[Entry]) -> None:
@@ -121,6 +123,9 @@ def look_up(path: str, source: str, output: str) -> tuple[str, Entry | None]:
         raise errors.PlanError(f"{current} is damaged.") from None
     return compiler, max(
         (entry for entry in entries if _shared_ending(entry.source, source)),
-        key=lambda entry: (_shared_ending(entry.source, source), _shared_ending(entry.name, output)),
+        key=lambda entry: (
+            _shared_ending(entry.source, source),
+            _shared_ending(entry.name, output),
+        ),
         default=None,
     )

@@ -50,3 +50,13 @@ def promise(
     return weight * (
         _expected_excess(mean, deviation) + 0.05 * _expected_excess(mean, 4 * deviation) + 1e-9
     )
+
+
+def doubt(flip: flips.Flip) -> float:
+    """How much a flip would teach the policy.
+
+    It looks only at what the policy sees. Choosing by `promise` would hide from the policy the
+    flips that lose for reasons it cannot see, and so teach it that they win.
+    """
+    call = flip.sites[0][1]
+    return (0.2 if call.heuristic else 1.0) / (1 + call.preference**2 / 4)

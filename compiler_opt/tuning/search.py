@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from compiler_opt import errors, progress
@@ -74,9 +74,17 @@ class Search:
         self.targets: dict[str, Target] = {}
         self.curve: list[dict[str, float]] = []
 
-    def survey(self, binaries: Sequence[str]) -> None:
-        """Compiles every module plainly, to learn what the binaries are made of."""
-        modules = self.corpus.largest_first()
+    def survey(
+        self,
+        binaries: Sequence[str],
+        earlier: Mapping[str, tuple[flips.Build, module_search.State]] | None = None,
+    ) -> None:
+        """Compiles every module plainly, to learn what the binaries are made of.
+
+        `earlier` has the plain build and the state of the modules that an earlier run searched.
+        """
+        earlier = earlier or {}
+        modules = [module for module in self.corpus.largest_first() if module.name not in earlier]
         tasks = ((m, functools.partial(_survey, self.runner, m.file_paths)) for m in modules)
         states = {}
         with progress.Progress("baseline", len(modules), "modules") as bar:
@@ -87,20 +95,41 @@ class Search:
                     states[module] = state
                 bar.advance()
         self.failures.check()
-        if len(states) + len(self.failures.records) < len(modules) or not states:
+        if len(states) + len(self.failures.records) < len(modules):
             raise errors.Error(
                 f"only {len(states)} of {len(modules)} modules were compiled once within the time "
                 "budget. Give a longer --time_budget, or choose modules with --module_filter."
             )
+        for module in self.corpus.modules:
+            if module.name in earlier:
+                states[module] = module_search.State(earlier[module.name][0])
+        if not states:
+            raise errors.Error("no module could be compiled.")
         known: dict[object, Target] = {}
         for module, state in sorted(states.items(), key=lambda item: item[0]):
             sizes = frozenset((name, piece.size) for name, piece in state.build.pieces.items())
             key = (self.corpus.source_of(module), sizes) if binaries else module
             known.setdefault(key, Target([], state.build, state)).twins.append(module)
         self.targets = {target.module.name: target for target in known.values()}
-        self.model = link_model.Model(binaries, {n: t.plain.pieces for n, t in self.targets.items()})
-        self.default_size = self.model.size
+        self.model = link_model.Model(
+            binaries, {n: t.plain.pieces for n, t in self.targets.items()}
+        )
+        self.default_size, self._first_size = self.model.true_size, self.model.size
+        self.adopt({name: earlier[name][1] for name in self.targets if name in earlier})
         self._note_progress()
+
+    def resume(self, curve: list[dict[str, float]], default_size: int | None) -> None:
+        self.curve, self.default_size = curve, default_size or self.default_size
+        self._started -= curve[-1]["seconds"]
+
+    def forget_gains(self) -> None:
+        for name, target in self.targets.items():
+            self.model.replace(name, target.plain.pieces)
+            target.state = module_search.State(target.plain, compiles=target.state.compiles)
+
+    @property
+    def saved(self) -> int:
+        return self._first_size - self.model.size
 
     @property
     def compiles(self) -> int:
@@ -123,10 +152,24 @@ class Search:
                 if self.compiles == before:
                     break
 
+    def explore(self, names: Sequence[str], policy_path: str, compiles: int) -> None:
+        """Compiles modules under a policy, and measures random flips of its decisions."""
+        self._policy_path = policy_path
+        jobs = {
+            name: dataclasses.replace(
+                self._job(self.targets[name]), explores=True, compiles=compiles
+            )
+            for name in names
+        }
+        self._bar = progress.Progress("explore", compiles * len(jobs), "compiles")
+        with self._bar:
+            for name, state in self._run(jobs).items():
+                self.model.replace(name, state.build.pieces)
+                self.targets[name].state = state
+
     def _note_progress(self) -> None:
         seconds = round(time.monotonic() - self._started, 1)
-        saved = self.default_size - self.model.size
-        self.curve.append({"compiles": self.compiles, "seconds": seconds, "saved": saved})
+        self.curve.append({"compiles": self.compiles, "seconds": seconds, "saved": self.saved})
 
     def _compiles_left(self, target: Target) -> float:
         return (self._budget.compiles_per_module or math.inf) - target.state.compiles
@@ -181,7 +224,7 @@ class Search:
                 if self._on_trace is not None:
                     for trace in traces:
                         self._on_trace(trace)
-                saved = self.default_size - self.model.size + sum(s.gain for s in states.values())
+                saved = self.saved + sum(s.gain for s in states.values())
                 compiles = states[name].compiles - jobs[name].state.compiles
                 self._bar.advance(compiles, f"{saved:,} bytes saved")
         except KeyboardInterrupt:

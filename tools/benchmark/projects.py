@@ -55,10 +55,12 @@ BENCHMARK = (
 )
 # With the benchmark's projects, what the builtin policy is trained on.
 LIBRARIES = (
-    Project("benchmark", "-DBENCHMARK_ENABLE_TESTING=OFF -DBENCHMARK_ENABLE_WERROR=OFF"),
+    Project(
+        "benchmark",
+        "-DBENCHMARK_ENABLE_TESTING=OFF -DGENERIC_LIB_VERSION=1 -DGENERIC_LIB_SOVERSION=1",
+    ),
     Project("box2d", "-DBOX2D_BUILD_UNIT_TESTS=OFF -DBOX2D_BUILD_TESTBED=OFF"),
     Project("google-glog", "-DWITH_GFLAGS=OFF -DWITH_GTEST=OFF -DWITH_UNWIND=OFF"),
-    Project("taglib", "-DBUILD_BINDINGS=OFF"),
     Project("pugixml"),
     Project("fmtlib", "-DFMT_TEST=OFF -DFMT_DOC=OFF"),
     Project("lerc"),
@@ -70,10 +72,10 @@ LIBRARIES = (
 )
 # Never trained on, and never used to choose a setting.
 HELD_OUT = (
-    Project("re2", "-DRE2_BUILD_TESTING=OFF"),
+    Project("tinyobjloader"),
     Project("muparser", "-DENABLE_OPENMP=OFF -DENABLE_SAMPLES=OFF"),
     Project("libebml"),
-    Project("snappy", "-DSNAPPY_BUILD_TESTS=OFF -DSNAPPY_BUILD_BENCHMARKS=OFF"),
+    Project("octomap", targets="octomap-static", cmake_dir="octomap"),
     Project("cmark", "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF", programs=["src/cmark"], language="C"),
     Project("lz4", programs=["lz4"], targets="lz4cli", language="C", cmake_dir="build/cmake"),
 )
@@ -180,7 +182,9 @@ class Checkout:
             settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = LAUNCHER if launcher else ""
         defines = [f"-D{key}={value}" for key, value in settings.items()]
         source = self.source / self.project.cmake_dir
-        run(["cmake", "-GNinja", "-S", source, "-B", build, *defines, *self.project.options.split()])
+        run(
+            ["cmake", "-GNinja", "-S", source, "-B", build, *defines, *self.project.options.split()]
+        )
 
     def build(
         self, build: pathlib.Path, env: Mapping[str, str] | None = None, *, record: bool = False
@@ -224,7 +228,9 @@ class Checkout:
             (self.source / "resources/out").mkdir(exist_ok=True)
             return run(programs, self.source).splitlines()[-1]
         if self.name == "yaml-cpp":
-            return run(programs, stdin="a: &x [1, {b: 'c'}]\nd: *x\ne: |\n  text\n? [f]\n: !!str 2\n")
+            return run(
+                programs, stdin="a: &x [1, {b: 'c'}]\nd: *x\ne: |\n  text\n? [f]\n: !!str 2\n"
+            )
         if self.name == "leveldb":
             batch = struct.pack("<QI", 7, 2) + b"\x01\x03key\x05value\x00\x03old"
             checksum = records.masked_crc(b"\x01" + batch)

@@ -1,0 +1,46 @@
+"""Snapshots: `tf.data.Dataset.save` shards that are committed whole and checked when read.
+
+Only reading a dataset needs TensorFlow, so it is imported on first use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+
+def read(
+    path: str, *, element_spec: Any = None, share: tuple[int, int] = (0, 1), **options: Any
+) -> Any:
+    """Returns a snapshot as a `tf.data.Dataset`; for `collect`'s, of serialized traces.
+
+    Args:
+      path: The snapshot's directory.
+      element_spec: If given, what the elements must be.
+      share: (i, n) makes this reader i of n. The n shares are disjoint and cover the snapshot.
+      **options: Fields of `options.Snapshot`, which gin can set as well.
+
+    Raises:
+      errors.SnapshotError: The snapshot is missing or damaged. The message names the file.
+    """
+    from compiler_opt.data.snapshot import datasets
+
+    return datasets.read(path, element_spec, share, datasets.options.Snapshot(**options))
+
+
+def snapshot(path: str, **options: Any) -> Callable[[Any], Any]:
+    """Returns a transformation for `dataset.apply` that stores the dataset under `path`.
+
+    The first complete pass over the result writes the snapshot, and later ones read it.
+    """
+    from compiler_opt.data.snapshot import datasets
+
+    chosen = datasets.options.Snapshot(**options)
+    return lambda dataset: datasets.apply(dataset, path, chosen)
+
+
+def statistics(path: str) -> dict[str, dict[str, float]]:
+    """Elements, bytes and seconds of this process's last "read" and "write" under `path`."""
+    from compiler_opt.data.snapshot import meters
+
+    return meters.report(path)

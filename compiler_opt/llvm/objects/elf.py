@@ -131,7 +131,9 @@ class Elf:
             if not section.flags & _ALLOC or name == ".eh_frame":
                 continue
             drafts: list[pieces.Draft] = []
-            for symbol in sorted(defined[index], key=lambda symbol: (symbol.value, symbol.name)):
+            # Of a constructor's names, C2 is the function and C1 the alias.
+            named = sorted(defined[index], key=lambda symbol: symbol.name, reverse=True)
+            for symbol in sorted(named, key=lambda symbol: symbol.value):
                 linkage = _LINKAGES.get(symbol.binding, pieces.WEAK)
                 draft = pieces.Draft(symbol.name, symbol.value, 0, linkage, symbol_size=symbol.size)
                 if drafts and drafts[-1].start == draft.start:

@@ -118,7 +118,9 @@ class MachO:
                 drafts.insert(0, pieces.Draft(f".{section.name.decode()}#{number}", 0, 0))
             ends = [draft.start for draft in drafts[1:]] + [section.size]
             for draft, end in zip(drafts, ends, strict=True):
-                draft.size = draft.symbol_size = end - draft.start if section.flags & _PURE_INSTRUCTIONS else 0
+                draft.size = draft.symbol_size = (
+                    end - draft.start if section.flags & _PURE_INSTRUCTIONS else 0
+                )
                 draft.retained = section.flags & 0xFF == _INITIALISERS or bool(
                     section.flags & _NO_DEAD_STRIP and section.name != b"__eh_frame"
                 )

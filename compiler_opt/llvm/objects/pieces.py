@@ -7,6 +7,8 @@ import dataclasses
 import zlib
 from typing import NamedTuple
 
+from compiler_opt import errors
+
 LOCAL, WEAK, STRONG = "local", "weak", "strong"
 
 
@@ -30,6 +32,13 @@ class Image(NamedTuple):
     exported: frozenset[str]
     imported: frozenset[str]
     folded: dict[str, str]  # Each function that shares its code, with the first name for it.
+
+    def require_symbols(self, path: str) -> None:
+        if not self.symbols:
+            raise errors.ObjectError(
+                f"{path} is stripped, and its symbols are needed to tell what was linked. "
+                "Give the binary from before `strip`, or link it without -s."
+            )
 
 
 @dataclasses.dataclass

@@ -1,0 +1,50 @@
+"""Parses serialized traces, with TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf import message
+
+from compiler_opt.data import trace as traces
+from compiler_opt.data.tf_import import tf
+from compiler_opt.llvm import protocol
+
+_TYPES = {"int64_list": "int64_t", "float_list": "float"}
+
+
+def feature_lists(serialized: bytes) -> list[protocol.TensorSpec]:
+    """The numeric feature lists of one trace, by name. Empty if it is not a trace."""
+    try:
+        lists = tf.train.SequenceExample.FromString(serialized).feature_lists.feature_list
+    except message.DecodeError:
+        return []
+    specs = []
+    for name in sorted(lists):
+        for step in lists[name].feature[:1]:
+            if (kind := step.WhichOneof("kind")) in _TYPES:
+                specs.append(
+                    protocol.TensorSpec(name, _TYPES[kind], (len(getattr(step, kind).value),))
+                )
+    return specs
+
+
+def features(serialized: bytes) -> list[protocol.TensorSpec]:
+    """Those feature lists that came from the compiler."""
+    return [spec for spec in feature_lists(serialized) if spec.name not in traces.NOT_FEATURES]
+
+
+def parse(serialized: Any, specs: Sequence[protocol.TensorSpec]) -> tuple[Any, dict[str, Any]]:
+    """Returns a trace's module name, and each of `specs` with one row per step."""
+    context, lists = tf.io.parse_single_sequence_example(
+        serialized,
+        {"module_name": tf.io.FixedLenFeature([], tf.string, default_value="")},
+        {
+            spec.name: tf.io.FixedLenSequenceFeature(
+                [spec.size], tf.float32 if spec.dtype[0] == "f" else tf.int64
+            )
+            for spec in specs
+        },
+    )
+    return context["module_name"], lists

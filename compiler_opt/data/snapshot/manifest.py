@@ -1,0 +1,170 @@
+"""A snapshot's manifest and journal, and the checks of its files against them.
+
+manifest.json                        names the committed run; renaming it is the commit
+RUN/00000000.shard/00000000.snapshot a shard
+RUN/journal.jsonl                    a line for each block of a shard, as it is written
+RUN/pending.json                     what the run is of, until it is committed
+snapshot.metadata, dataset_spec.pb   so that a bare tf.data.Dataset.load works too
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from compiler_opt import errors, files
+from compiler_opt.data.snapshot import records
+
+NAME = "manifest.json"
+JOURNAL = "journal.jsonl"
+PENDING = "pending.json"
+FORMAT_VERSION = 1
+RUN_PATTERN = re.compile(r"run-[0-9a-f]{16}")
+_ADVICE = "Restore it from a copy, or make the snapshot again."
+
+
+class Shard(NamedTuple):
+    elements: int
+    size: int
+    sha256: str
+
+
+class Block(NamedTuple):
+    """A line of the journal. One with no elements only carries a note."""
+
+    shard: int
+    offset: int
+    size: int
+    elements: int
+    checksum: int
+    note: Any = None
+
+
+def shard_path(run_path: str, index: int) -> str:
+    return os.path.join(run_path, f"{index:08d}.shard", "00000000.snapshot")
+
+
+def read_block(run_path: str, block: Block) -> bytes:
+    path = shard_path(run_path, block.shard)
+    with open(path, "rb") as file:
+        data = os.pread(file.fileno(), block.size, block.offset)
+    if len(data) != block.size or records.checksum(data) != block.checksum:
+        raise damaged(path)
+    return data
+
+
+def _seal(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    path: str
+    run: str
+    identity: str
+    compression: str
+    element_spec: str  # A StructuredValue, in hex.
+    dtypes: list[int]
+    shards: list[Shard]
+    journal_sha256: str
+    created: str
+    write_seconds: float
+    metadata: dict[str, Any]
+
+    @property
+    def run_path(self) -> str:
+        return os.path.join(self.path, self.run)
+
+    @property
+    def elements(self) -> int:
+        return sum(shard.elements for shard in self.shards)
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    def commit(self) -> None:
+        record = {"format_version": FORMAT_VERSION, **vars(self)}
+        record["shards"] = [shard._asdict() for shard in self.shards]
+        del record["path"]
+        record = json.loads(json.dumps(record))
+        text = json.dumps({**record, "sha256": _seal(record)}, indent=1)
+        files.write_atomically(os.path.join(self.path, NAME), text.encode(), durable=True)
+
+    def check_size(self, index: int) -> str:
+        """Returns the path of a shard that is there and has the right length."""
+        path, expected = shard_path(self.run_path, index), self.shards[index].size
+        if not os.path.isfile(path):
+            raise errors.SnapshotError(f"shard {path} is missing. {_ADVICE}")
+        if (size := os.path.getsize(path)) != expected:
+            raise errors.SnapshotError(
+                f"shard {path} has {size} bytes, and should have {expected}. {_ADVICE}"
+            )
+        return path
+
+    def check_shard(self, index: int) -> None:
+        path = self.check_size(index)
+        if files.digest(path) != self.shards[index].sha256:
+            raise damaged(path)
+
+    def blocks(self) -> Iterator[Block]:
+        path = os.path.join(self.run_path, JOURNAL)
+        if not os.path.isfile(path) or files.digest(path) != self.journal_sha256:
+            raise damaged(path)
+        with open(path, "rb") as journal:
+            for line in journal:
+                yield Block(*json.loads(line))
+
+    def notes(self) -> Iterator[Any]:
+        return (block.note for block in self.blocks() if block.note is not None)
+
+    def verify(self) -> None:
+        for index in range(len(self.shards)):
+            self.check_shard(index)
+        next(self.blocks(), None)
+
+
+def damaged(path: str) -> errors.SnapshotError:
+    return errors.SnapshotError(f"{path} is damaged: it does not match its checksum. {_ADVICE}")
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(os.path.join(path, NAME))
+
+
+def locate(path: str) -> str:
+    """Returns `path`, or the only snapshot directly inside it."""
+    if exists(path):
+        return path
+    entries = sorted(os.listdir(path)) if os.path.isdir(path) else []
+    inside = [name for name in entries if exists(os.path.join(path, name))]
+    if len(inside) == 1:
+        return os.path.join(path, inside[0])
+    if inside:
+        raise errors.SnapshotError(f"{path} holds several snapshots. Name one: {', '.join(inside)}")
+    unfinished = any(map(RUN_PATTERN.fullmatch, entries))
+    raise errors.SnapshotError(
+        f"there is no finished snapshot: {os.path.join(path, NAME)} is missing. "
+        + ("Run its writer again to finish it." if unfinished else "Make one with `collect`.")
+    )
+
+
+def load(path: str) -> Manifest:
+    file = os.path.join(path, NAME)
+    record = files.read_json(file, errors.SnapshotError)
+    files.check_version(record, FORMAT_VERSION, file, errors.SnapshotError)
+    if record.pop("sha256", None) != _seal(record):
+        raise damaged(file)
+    del record["format_version"]
+    try:
+        record["shards"] = [Shard(**shard) for shard in record["shards"]]
+        if not RUN_PATTERN.fullmatch(record["run"]):
+            raise errors.SnapshotError(f"{file} names a directory that is not one of its runs.")
+        return Manifest(path, **record)
+    except (KeyError, TypeError):
+        raise damaged(file) from None

@@ -1,0 +1,51 @@
+"""Divides a snapshot between readers, so that none touches more of it than it needs."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from compiler_opt.data.snapshot import manifest, records
+
+
+def whole_shards(found: manifest.Manifest, index: int, count: int) -> list[int]:
+    """Reader `index`'s shards, when there is at least one for each reader."""
+    loads = [(0, reader) for reader in range(count)]
+    mine = []
+    for shard in sorted(range(len(found.shards)), key=lambda shard: -found.shards[shard].size):
+        load, reader = loads[0]
+        heapq.heapreplace(loads, (load + found.shards[shard].size, reader))
+        if reader == index:
+            mine.append(shard)
+    return sorted(mine)
+
+
+def part_of_shards(found: manifest.Manifest, index: int, count: int) -> Iterator[list[bytes]]:
+    """Reader `index`'s elements, when shards are too few: a run of about 1/count of the bytes."""
+    blocks = [block for block in found.blocks() if block.elements]
+    if not blocks:
+        return
+    counts = [block.elements for block in blocks]
+    ends = np.cumsum(np.repeat([block.size / block.elements for block in blocks], counts))
+    bounds = [0]
+    for reader in range(1, count):
+        even = int(np.searchsorted(ends, ends[-1] * reader / count * (1 + 1e-9), side="right"))
+        # Every reader gets an element, for as long as they last.
+        bounds.append(min(max(min(even, len(ends) - (count - reader)), bounds[-1] + 1), len(ends)))
+    start, stop = [*bounds, len(ends)][index : index + 2]
+    for block, end in zip(blocks, itertools.accumulate(counts), strict=True):
+        first = end - block.elements
+        if max(first, start) < min(end, stop):
+            yield from list(elements_of(found, block))[max(start - first, 0) : stop - first]
+
+
+def elements_of(found: manifest.Manifest, block: manifest.Block) -> Iterator[list[bytes]]:
+    """Each element of a block, as the serialized TensorProto of each component."""
+    found.check_size(block.shard)
+    data = records.decompress(manifest.read_block(found.run_path, block), found.compression)
+    tensors = records.unframe(data)
+    while element := list(itertools.islice(tensors, len(found.dtypes))):
+        yield element

@@ -1,0 +1,198 @@
+"""Runs tasks on a Dask cluster whose workers share no files with us.
+
+A task is pickled with each input file replaced by its hash. A worker that lacks one says so, is
+sent it, and keeps it. The compiler is replaced by its version, and each worker uses its own copy.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import io
+import logging
+import os
+import pickle
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import distributed
+
+from compiler_opt import errors, files
+from compiler_opt.data import corpus
+from compiler_opt.llvm import toolchain
+from compiler_opt.rl import environment, executors, policy
+
+_PATIENCE_SECONDS = 60  # With no worker at all.
+_ATTEMPTS = 6
+Bundles = dict[str, dict[str, bytes]]  # By hash, the content of each file by name.
+
+
+class _Missing(NamedTuple):
+    hashes: list[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _hash(paths: tuple[str, ...], stamps: object) -> str:
+    return environment.fingerprint([os.path.splitext(p)[1] for p in paths], files.digest(*paths))
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.inputs: dict[str, dict[str, str]] = {}  # By hash, the path of each file by name.
+
+    def persistent_id(self, value: object) -> tuple[str, ...] | None:
+        if isinstance(value, environment.CompilerPath):
+            return "compiler", str(value), toolchain.inspect(value).version
+        if isinstance(value, environment.SizeToolPath):
+            return "size", str(value)
+        if isinstance(value, policy.Directory):
+            return (
+                "input",
+                self._add({os.path.basename(p): p for p in policy.file_paths(value)}),
+                "",
+            )
+        if isinstance(value, corpus.Local) and os.path.isfile(value):
+            name = "module" + os.path.splitext(value)[1]
+            return "input", self._add({name: value}), name
+        return None
+
+    def _add(self, paths: dict[str, str]) -> str:
+        stamps = tuple((s.st_ino, s.st_mtime_ns) for s in map(os.stat, paths.values()))
+        key = _hash(tuple(paths.values()), stamps)
+        self.inputs[key] = paths
+        return key
+
+
+class _Unpacker(pickle.Unpickler):
+    """Reads tasks from the client, which Dask already lets run any code here."""
+
+    def __init__(self, task: bytes, store: str) -> None:
+        super().__init__(io.BytesIO(task))
+        self._store = store
+
+    def persistent_load(self, value: tuple[str, ...]) -> str | None:
+        kind, *fields = value
+        if kind == "compiler":
+            return _own_compiler(*fields)
+        return toolchain.which(fields[0]) if kind == "size" else os.path.join(self._store, *fields)
+
+
+def _own_compiler(path: str, version: str) -> str:
+    chosen = os.environ.get("COMPILER_OPT_CLANG")
+    if not chosen and toolchain.which(path) and toolchain.inspect(path).version == version:
+        return path
+    paths = [chosen] if chosen else [*toolchain.installed("clang"), toolchain.bundled_clang()]
+    found = [toolchain.inspect(candidate) for candidate in paths if candidate]
+    for compiler in found:
+        if compiler.version == version:
+            return compiler.path
+    worker = distributed.get_worker()
+    raise errors.ToolchainError(
+        f"worker {worker.name} ({worker.address}) has "
+        f"{' and '.join(compiler.version for compiler in found) or 'no clang'}, and this run uses "
+        f"{version}. Install that there, name it in COMPILER_OPT_CLANG, or remove the worker."
+    )
+
+
+def _on_worker(task: bytes, hashes: list[str], bundles: Bundles) -> tuple[str, bytes]:
+    worker = distributed.get_worker()
+    store = os.path.join(worker.local_directory, "compiler-opt")
+    os.makedirs(store, exist_ok=True)
+    for key, contents in bundles.items():
+        staging = tempfile.mkdtemp(dir=store)
+        for name, content in contents.items():
+            files.write_atomically(os.path.join(staging, name), content)
+        try:
+            os.rename(staging, os.path.join(store, key))
+        except OSError:  # Another thread stored it first.
+            shutil.rmtree(staging)
+    missing = [key for key in hashes if not os.path.isdir(os.path.join(store, key))]
+    try:
+        result = _Missing(missing) if missing else _Unpacker(task, store).load()()
+    except errors.Error as error:
+        result = error
+    # As bytes, because Dask would walk through a large result looking for arrays.
+    return worker.address, pickle.dumps(result)
+
+
+class DaskExecutor(executors.Executor):
+    def __init__(self, address: str) -> None:
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        try:
+            self._client = distributed.Client(address, timeout=10, set_as_default=False)
+            self._client.wait_for_workers(1, _PATIENCE_SECONDS)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise errors.Error(
+                f"cannot use the Dask cluster at {address}: {error}. "
+                "Check that `dask scheduler` and at least one `dask worker` are running."
+            ) from None
+        self.num_workers = sum(self._client.nthreads().values())
+        self._threads = concurrent.futures.ThreadPoolExecutor(2 * self.num_workers)
+        self._sent: set[str] = set()
+        self._abandoned = threading.Event()
+
+    def submit(
+        self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future:
+        return self._threads.submit(
+            self._run, functools.partial(fn, *args, **kwargs), self._abandoned
+        )
+
+    def _run(self, task: executors.Task, abandoned: threading.Event) -> Any:
+        packer = _Packer(packed := io.BytesIO())
+        packer.dump(task)
+        needed, worker = [key for key in packer.inputs if key not in self._sent], None
+        self._sent.update(needed)
+        for _ in range(_ATTEMPTS):
+            bundles = {
+                key: {name: files.read_bytes(path) for name, path in packer.inputs[key].items()}
+                for key in needed
+            }
+            future = self._client.submit(
+                functools.partial(_on_worker, packed.getvalue(), list(packer.inputs), bundles),
+                key=f"compile-{os.urandom(8).hex()}",
+                workers=worker and [worker],
+                allow_other_workers=worker is not None,
+            )
+            try:
+                worker, answer = self._wait(future, abandoned)
+            except distributed.KilledWorker:
+                break
+            result = pickle.loads(answer)
+            if isinstance(result, errors.Error):
+                raise result
+            if not isinstance(result, _Missing):
+                return result
+            needed = list({*needed, *result.hashes})
+        return executors.Failure("every worker that took it died. Are they out of memory?")
+
+    def _wait(self, future: Any, abandoned: threading.Event) -> tuple[str, bytes]:
+        last_seen = time.monotonic()
+        while not abandoned.is_set():
+            try:
+                return future.result(timeout=1)
+            except (TimeoutError, distributed.TimeoutError):
+                if self._client.status == "running" and self._client.nthreads():
+                    last_seen = time.monotonic()
+                elif time.monotonic() - last_seen > _PATIENCE_SECONDS:
+                    raise errors.Error("the Dask cluster has lost all its workers.") from None
+            except (OSError, concurrent.futures.CancelledError):
+                raise errors.Error("the connection to the Dask scheduler was lost.") from None
+        future.cancel()
+        raise concurrent.futures.CancelledError
+
+    def abandon(self) -> None:
+        """A compile that has started runs on to its end, and its result is dropped."""
+        self._abandoned.set()
+        self._abandoned = threading.Event()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if cancel_futures:
+            self.abandon()
+        self._threads.shutdown(cancel_futures=cancel_futures)
+        self._client.close(timeout=5)

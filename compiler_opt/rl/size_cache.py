@@ -1,0 +1,39 @@
+"""Default sizes, kept between runs. The cache only saves time, so its faults are ignored."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+
+from compiler_opt import files
+
+
+class SizeCache:
+    def __init__(self, enabled: bool = True) -> None:
+        self._database: sqlite3.Connection | None = None
+        path = files.cache_dir("sizes-1.sqlite")
+        if enabled:
+            with contextlib.suppress(OSError, sqlite3.Error):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                self._database = sqlite3.connect(path, timeout=1, isolation_level=None)
+                self._database.execute("PRAGMA journal_mode = WAL")
+                self._database.execute("PRAGMA synchronous = NORMAL")
+                self._database.execute("CREATE TABLE IF NOT EXISTS sizes (key PRIMARY KEY, size)")
+
+    def get(self, key: str) -> int | None:
+        rows = self._execute("SELECT size FROM sizes WHERE key = ?", key)
+        return rows[0][0] if rows else None
+
+    def put(self, key: str, size: float) -> None:
+        self._execute("INSERT OR REPLACE INTO sizes VALUES (?, ?)", key, size)
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
+
+    def _execute(self, statement: str, *values: object) -> list[tuple[int]]:
+        with contextlib.suppress(sqlite3.Error):
+            if self._database is not None:
+                return self._database.execute(statement, values).fetchall()
+        return []

@@ -1,0 +1,65 @@
+"""Compiles a corpus and records every inlining decision into a snapshot.
+
+$ compiler-opt collect --data_path corpus --output_path snapshot
+Collected 31 traces from 39 modules into snapshot.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from compiler_opt import errors, progress
+from compiler_opt.rl import collector
+from compiler_opt.tools import cli, setup
+
+COMMAND = cli.Command("collect", __doc__)
+COMMAND.text("data_path", "The corpus.", required=True)
+COMMAND.text("output_path", "The snapshot's directory.", required=True)
+COMMAND.text("policy_path", 'A policy, or "builtin". Default: clang\'s heuristic.')
+COMMAND.text("output_performance_path", "Also write each module's sizes to this CSV file.")
+COMMAND.share("sampling_rate", "The share of modules to compile. Default: 1.")
+COMMAND.text("module_filter", "Keep modules whose names contain this regular expression.")
+COMMAND.workers()
+COMMAND.gin()
+
+_OUTCOMES = {
+    "written": "Collected {traces} into {path}.",
+    "reused": "Nothing changed, so nothing was compiled. Reusing {traces} in {path}.",
+    "passed through": "Passed {traces} through without storing them: the mode is passthrough, "
+    "or another process is writing {path}.",
+}
+
+
+def main(flags: Any) -> None:
+    env = setup.open_corpus(flags.data_path, flags.module_filter)
+    with setup.executor(flags) as executor:
+        summary = collector.collect(
+            env,
+            executor,
+            flags.output_path,
+            policy_path=flags.policy_path or "",
+            sampling_rate=flags.sampling_rate,
+            seed=flags.seed,
+        )
+    if summary.outcome == "lost":
+        raise errors.SnapshotError(
+            f"another process finished {flags.output_path} first. Its snapshot stands, and this "
+            "run's files were removed. Use another --output_path to keep both."
+        )
+    if flags.output_performance_path:
+        collector.write_performance(flags.output_performance_path, summary.records)
+    count = sum(bool(record.default_size) for record in summary.records)
+    traces = f"{count} traces from {len(summary.records) + len(summary.failures)} modules"
+    print(_OUTCOMES[summary.outcome].format(traces=traces, path=flags.output_path))
+    if summary.resumed:
+        print(f"Resumed an earlier run, which had finished {summary.resumed} modules.")
+    if summary.failures:
+        print(f"{len(summary.failures)} modules failed; `snapshot info` lists them.")
+    if flags.policy_path:
+        before = int(sum(record.default_size for record in summary.records))
+        after = int(sum(record.policy_size for record in summary.records))
+        print(f"Object text under the policy: {progress.size_change(before, after)}")
+
+
+if __name__ == "__main__":
+    COMMAND.run(main)

@@ -1,0 +1,54 @@
+"""Shows which compilers and tools were found, and what each can do.
+
+$ compiler-opt doctor
+* /usr/bin/clang-22: Debian clang version 22.1.8
+    everything works (39 features)
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from compiler_opt.llvm import toolchain
+from compiler_opt.tools import cli, config
+
+COMMAND = cli.Command("doctor", __doc__)
+COMMAND.gin()
+
+
+def _abilities(compiler: toolchain.Compiler) -> str:
+    if compiler.has_heuristic:
+        return f"everything works ({len(compiler.features)} features)"
+    if compiler.has_channel:
+        return (
+            "does not report its own decisions: it can run policies that don't need them, "
+            "but cannot collect the heuristic's traces or tune"
+        )
+    return "cannot take inlining decisions: it can only extract"
+
+
+def main(flags: Any) -> None:
+    chosen = toolchain.find_compiler(config.macro("clang_path"))
+    paths = [chosen.path, *toolchain.installed("clang"), toolchain.bundled_clang()]
+    for compiler in map(toolchain.inspect, dict.fromkeys(filter(None, paths))):
+        mark = "*" if compiler.path == chosen.path else " "
+        print(f"{mark} {compiler.path}: {compiler.version or 'does not run'}")
+        print(f"    {_abilities(compiler)}")
+    print("* is used unless a corpus was extracted with another.")
+    named = config.macro("llvm_size_path")
+    size = (
+        toolchain.locate(named, "llvm_size_path")
+        if named
+        else toolchain.find_tool("llvm-size", chosen)
+    )
+    print(f"llvm-size: {size or 'not found, so sizes are read in process'}")
+    has_dask = importlib.util.find_spec("distributed") is not None
+    print(
+        "Dask:", "installed" if has_dask else 'not installed; for clusters: pip install ".[dask]"'
+    )
+    chosen.require_channel()
+
+
+if __name__ == "__main__":
+    COMMAND.run(main)

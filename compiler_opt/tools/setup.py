@@ -1,0 +1,38 @@
+"""Turns flags and gin macros into the tools and workers that a command compiles with."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+from compiler_opt import errors, progress
+from compiler_opt.data import corpus as corpora
+from compiler_opt.llvm import toolchain
+from compiler_opt.rl import environment, executors, settings
+from compiler_opt.tools import config
+
+
+def open_corpus(data_path: str, module_filter: str | None = None) -> environment.Environment:
+    corpus = corpora.load(data_path, module_filter)
+    chosen, original = config.macro("clang_path"), corpus.origin.get("compiler")
+    compiler = toolchain.find_compiler(chosen, original)
+    if original and not chosen and original != compiler.path:
+        progress.say(f"warning: {original}, which made the corpus, is gone. Using {compiler.path}.")
+    size, launcher = (
+        (name := config.macro(macro)) and toolchain.locate(name, macro)
+        for macro in ("llvm_size_path", "launcher_path")
+    )
+    size = size or toolchain.find_tool("llvm-size", compiler)
+    return environment.Environment(corpus, compiler, size, launcher)
+
+
+def executor(flags: Any) -> executors.Executor:
+    if not flags.scheduler_address:
+        if settings.Compile().inline:
+            return executors.InlineExecutor()
+        return executors.LocalExecutor(flags.num_workers)
+    if importlib.util.find_spec("distributed") is None:
+        raise errors.Error('--scheduler_address needs Dask. Run: pip install ".[dask]"')
+    from compiler_opt.rl import cluster
+
+    return cluster.DaskExecutor(flags.scheduler_address)
