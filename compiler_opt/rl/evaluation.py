@@ -30,8 +30,13 @@ def evaluate(
     executor: executors.Executor,
     policy_path: str,
     modules: Sequence[corpora.Module] | None = None,
+    *,
+    lenient: bool = False,
 ) -> dict[str, Any]:
-    """Returns the result as it is stored. A module that fails is left out of the totals."""
+    """Returns the result as it is stored.
+
+    A module that fails is left out of the totals. Unless `lenient`, too many are an error.
+    """
     directory, runner = env.checked_policy(policy_path), env.inlining_runner()
     modules = env.corpus.largest_first() if modules is None else modules
     failed, rows = failures.Failures(len(modules)), []
@@ -56,9 +61,10 @@ def evaluate(
                 continue
             sizes.put(module_key, result[0])
             rows.append({"name": name, "default_size": result[0], "policy_size": result[1]})
-    failed.check()
-    if not rows:
-        raise errors.Error("no module could be evaluated.")
+    if not lenient:
+        failed.check()
+        if not rows:
+            raise errors.Error("no module could be evaluated.")
     return {
         "format_version": FORMAT_VERSION,
         "kind": "evaluation",

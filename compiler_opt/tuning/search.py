@@ -152,14 +152,15 @@ class Search:
                 if self.compiles == before:
                     break
 
-    def explore(self, names: Sequence[str], policy_path: str, compiles: int) -> None:
+    def explore(self, names: Sequence[str], policy_path: str, compiles: int, seed: int) -> None:
         """Compiles modules under a policy, and measures random flips of its decisions."""
-        self._policy_path = policy_path
+        self._policy_path, self._seed = policy_path, seed
         jobs = {
             name: dataclasses.replace(
                 self._job(self.targets[name]), explores=True, compiles=compiles
             )
             for name in names
+            if name in self.targets and self.model.counts(name) and not self.targets[name].failed
         }
         self._bar = progress.Progress("explore", compiles * len(jobs), "compiles")
         with self._bar:

@@ -75,7 +75,7 @@ HELD_OUT = (
     Project("tinyobjloader"),
     Project("muparser", "-DENABLE_OPENMP=OFF -DENABLE_SAMPLES=OFF"),
     Project("libebml"),
-    Project("octomap", targets="octomap-static", cmake_dir="octomap"),
+    Project("uchardet", "-DBUILD_BINARY=OFF"),
     Project("cmark", "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF", programs=["src/cmark"], language="C"),
     Project("lz4", programs=["lz4"], targets="lz4cli", language="C", cmake_dir="build/cmake"),
 )

@@ -1,0 +1,55 @@
+"""Learns a policy into ROOT_DIR/policy, from a snapshot or by compiling corpora.
+
+$ compiler-opt train --gin_files=configs/bc.gin --snapshot_path snapshot --root_dir clone
+$ compiler-opt train --data_path corpus --root_dir run --time_budget 10m
+
+configs/bc.gin clones a snapshot's decisions. configs/imitation.gin, the default for corpora,
+learns from measured flips. configs/ppo.gin is MLGO's method. Run it again to resume.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from compiler_opt import errors
+from compiler_opt.rl import policy
+from compiler_opt.tools import cli, setup
+
+COMMAND = cli.Command("train", __doc__)
+COMMAND.text("root_dir", "Where the policy, checkpoints and logs go.", required=True)
+COMMAND.text("snapshot_path", "Learn offline from this snapshot.")
+COMMAND.text("data_path", "Learn online on this corpus.", repeat=True)
+COMMAND.text("policy_path", "A policy to start from.")
+COMMAND.duration("time_budget", "Stop learning after this long, and export.")
+COMMAND.count("num_replicas", None, "Devices to train on; logical CPUs if there is no GPU.")
+COMMAND.text("tpu", 'The TPU to train on, or "local" on a TPU VM.')
+COMMAND.workers()
+COMMAND.gin()
+
+
+def main(flags: Any) -> None:
+    if bool(flags.snapshot_path) == bool(flags.data_path):
+        raise errors.Error("give either --snapshot_path, to learn offline, or --data_path.")
+    envs = [setup.open_corpus(path) for path in flags.data_path]
+    if flags.policy_path:
+        policy.resolve(flags.policy_path)  # Fails before the slow import.
+    with setup.executor(flags) as executor:
+        from compiler_opt.training import strategy, trainer
+
+        summary = trainer.train(
+            strategy.create(flags.num_replicas, flags.tpu),
+            flags.root_dir,
+            snapshot_path=flags.snapshot_path,
+            envs=envs,
+            executor=executor,
+            policy_path=flags.policy_path,
+            seconds=flags.time_budget,
+            seed=flags.seed,
+        )
+    print(f"Trained for {summary['rounds']} rounds; {summary['headline']}.")
+    print(f"The policy is in {os.path.join(flags.root_dir, 'policy')}.")
+
+
+if __name__ == "__main__":
+    COMMAND.run(main)

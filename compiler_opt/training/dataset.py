@@ -1,0 +1,218 @@
+"""Turns snapshots into batches that are the same however many replicas share them.
+
+A snapshot is read as a fixed number of lanes, each a disjoint share with its own random stream.
+A replica owns some lanes, and every lane gives an equal part of each batch. An epoch spreads a
+lane's decisions evenly over its steps, and pads with rows of weight 0. So shapes are static,
+uneven shares end together, and no decision counts twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from compiler_opt import errors
+from compiler_opt.data import sequence_example, snapshot
+from compiler_opt.data import trace as traces
+from compiler_opt.data.snapshot import options, runs
+from compiler_opt.data.tf_import import tf
+from compiler_opt.llvm import protocol
+from compiler_opt.rl import network
+from compiler_opt.training import strategy
+
+_LANES = 8
+# Columns with one row per decision: "inputs", "decision", "weight", and what an agent adds.
+Table = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a snapshot's traces hold."""
+
+    features: list[protocol.TensorSpec]  # In the compiler's order.
+    others: dict[str, protocol.TensorSpec]
+    identity: str
+
+    @classmethod
+    def of(cls, path: str) -> Contents:
+        first = next(_traces(path, (0, 1)).take(1).as_numpy_iterator(), None)
+        specs = sequence_example.feature_lists(first) if first else []
+        others = {spec.name: spec for spec in specs if spec.name in traces.NOT_FEATURES}
+        if traces.DECISION not in others:
+            state = "is empty" if first is None else f"has no {traces.DECISION} in its records"
+            raise errors.TrainingError(f"{path} {state}. Give a snapshot from `collect`.")
+        found = runs.lease(options.Snapshot().reader_path(path))
+        stored = map(protocol.TensorSpec.from_json, found.metadata.get("features") or ())
+        features = list(stored) or [spec for spec in specs if spec.name not in others]
+        return cls(features, others, found.identity)
+
+
+def _traces(path: str, share: tuple[int, int]) -> tf.data.Dataset:
+    return snapshot.read(path, element_spec=tf.TensorSpec([], tf.string), share=share)
+
+
+def lottery_number(name: bytes) -> float:
+    """A module's fixed place in [0, 1). Those with the lowest are held out."""
+    return int.from_bytes(hashlib.sha256(name).digest()[:6], "big") / 2**48
+
+
+def held_out_below(share: float, lowest: float, highest: float) -> float:
+    """The lottery number that splits modules, leaving some on each side if there are two."""
+    if not share or lowest == highest:
+        return 0.0
+    return min(max(share, math.nextafter(lowest, 1)), highest)
+
+
+class Lanes:
+    """The decisions that this process's replicas own."""
+
+    def __init__(self, placement: strategy.Placement, tables: dict[int, Table]) -> None:
+        self._placement, self.tables = placement, tables
+        self.count = _lane_count(placement)
+        self.sizes = self.gather(lambda table: np.array([len(table["weight"])]))[:, 0]
+        self._orders: tuple[object, dict[int, np.ndarray]] = (None, {})
+
+    def __len__(self) -> int:
+        return int(self.sizes.sum())
+
+    def gather(self, summarise: Callable[[Table], np.ndarray]) -> np.ndarray:
+        """A row for each lane, other processes' too."""
+        rows = {lane: summarise(table) for lane, table in self.tables.items()}
+        result = np.zeros((self.count, *next(iter(rows.values())).shape))
+        for lane, row in rows.items():
+            result[lane] = row
+        return self._placement.sum(result)
+
+    def total(self, summarise: Callable[[Table], np.ndarray]) -> np.ndarray:
+        return self.gather(summarise).sum(axis=0)
+
+    def map(self, change: Callable[[Table], Table]) -> Lanes:
+        return Lanes(self._placement, {lane: change(table) for lane, table in self.tables.items()})
+
+    def split(self, share: float) -> tuple[Lanes, Lanes]:
+        """(training, held out), by module."""
+        ends = self.gather(
+            lambda t: np.array([t["lottery"].min(initial=1), t["lottery"].max(initial=0)])
+        )
+        limit = held_out_below(share, ends[:, 0].min(), ends[:, 1].max())
+        return (
+            self.map(lambda table: _rows(table, table["lottery"] >= limit)),
+            self.map(lambda table: _rows(table, table["lottery"] < limit)),
+        )
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The inputs' mean and scale."""
+        mean = self.total(lambda table: table["inputs"].sum(axis=0, dtype=np.float64)) / len(self)
+        variance = self.total(lambda table: ((table["inputs"] - mean) ** 2).sum(axis=0)) / len(self)
+        # A feature that hardly varies here must not explode on other code.
+        return mean.astype(np.float32), np.sqrt(np.maximum(variance, 0.1)).astype(np.float32)
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return max(1, math.ceil(self.sizes.max() / math.ceil(batch_size / self.count)))
+
+    def batches(self, step: int, batch_size: int, seed: Sequence[int]) -> list[Table]:
+        """Each local replica's part of a step's batch. The step is all the position there is."""
+        steps, width = self.steps_per_epoch(batch_size), math.ceil(batch_size / self.count)
+        epoch, position = divmod(step, steps)
+        if self._orders[0] != (key := (*seed, epoch)):
+            self._orders = (
+                key,
+                {
+                    lane: np.random.default_rng([*key, lane]).permutation(len(table["weight"]))
+                    for lane, table in self.tables.items()
+                },
+            )
+        result = []
+        for replica in self._placement.local_ids:
+            lanes = _lanes_of(replica, self._placement)
+            batch = {
+                name: np.zeros((width * len(lanes), *column.shape[1:]), column.dtype)
+                for name, column in self.tables[lanes[0]].items()
+                if name != "lottery"
+            }
+            for slot, lane in enumerate(lanes):
+                rows = self._orders[1][lane][position::steps]
+                for name, column in batch.items():
+                    column[slot * width :][: len(rows)] = self.tables[lane][name][rows]
+            result.append(batch)
+        return result
+
+
+def _rows(table: Table, chosen: np.ndarray) -> Table:
+    return {name: column[chosen] for name, column in table.items()}
+
+
+def _lane_count(placement: strategy.Placement) -> int:
+    return math.lcm(_LANES, placement.num_replicas)
+
+
+def _lanes_of(replica: int, placement: strategy.Placement) -> range:
+    return range(replica, _lane_count(placement), placement.num_replicas)
+
+
+def load(
+    placement: strategy.Placement,
+    paths: Sequence[str],
+    features: Sequence[protocol.TensorSpec],
+    uses_history: bool,
+    examples: Callable[[traces.Trace], Table],
+) -> Lanes:
+    """Reads this process's lanes. `examples` gives an agent's columns for a trace."""
+    lanes = [lane for replica in placement.local_ids for lane in _lanes_of(replica, placement)]
+    parts: dict[int, list[Table]] = {lane: [] for lane in lanes}
+    for turn, path in enumerate(paths):
+        contents = Contents.of(path)
+        network.check_features(features, contents.features, f"the snapshot {path}")
+        specs = [*features, *contents.others.values()]
+        nothing = {spec.name: np.zeros((0, spec.size)) for spec in specs}
+        for lane in lanes:
+            # Turning the shares evens out snapshots with fewer traces than there are lanes.
+            share = ((lane + turn) % _lane_count(placement), _lane_count(placement))
+            for name, trace in [(b"", nothing), *_parsed(path, share, specs)]:
+                table = examples(trace)
+                table["decision"] = table["decision"].astype(np.int32)
+                table["inputs"] = _inputs(trace, features, uses_history, contents)
+                # Traces from MLGO have no module name.
+                number = lottery_number(name or table["inputs"].tobytes())
+                parts[lane].append({**table, "lottery": np.full(len(table["inputs"]), number)})
+    tables = {
+        lane: {name: np.concatenate([part[name] for part in found]) for name in found[0]}
+        for lane, found in parts.items()
+    }
+    return Lanes(placement, tables)
+
+
+def _parsed(
+    path: str, share: tuple[int, int], specs: Sequence[protocol.TensorSpec]
+) -> Iterator[tuple[bytes, traces.Trace]]:
+    try:
+        for serialized in _traces(path, share):
+            name, lists = sequence_example.parse(serialized, specs)
+            trace = {key: value.numpy() for key, value in lists.items()}
+            if len(set(map(len, trace.values()))) > 1:
+                raise errors.TrainingError(f"a trace in {path} has lists of different lengths.")
+            yield name.numpy(), trace
+    except tf.errors.InvalidArgumentError as error:
+        raise errors.TrainingError(
+            f"a trace in {path} differs from the first: {error.message}"
+        ) from None
+
+
+def _inputs(
+    trace: traces.Trace,
+    features: Sequence[protocol.TensorSpec],
+    uses_history: bool,
+    contents: Contents,
+) -> np.ndarray:
+    rows = network.squash(np.hstack([trace[spec.name] for spec in features]))
+    if uses_history and traces.HISTORY in trace:
+        header = protocol.Header(spec._replace(type="int8_t") for spec in contents.features)
+        stored = [trace[traces.HISTORY][:, header.spans[spec.name]] for spec in features]
+        rows = np.hstack([rows, *stored])
+    elif uses_history:
+        rows = np.hstack([rows, network.running_mean(rows)])
+    return rows.astype(np.float32)

@@ -1,0 +1,58 @@
+"""Writes a policy as the SavedModel and TFLite model that LLVM's own builds read."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler_opt.data import trace as traces
+from compiler_opt.data.tf_import import quietly, tf
+from compiler_opt.llvm import channel, protocol
+from compiler_opt.rl import network
+from compiler_opt.training import tflite
+
+# LLVM's training builds feed a whole tf-agents time step.
+_TIME_STEP = (
+    protocol.TensorSpec("discount", "float", (1,)),
+    protocol.TensorSpec("reward", "float", (1,)),
+    protocol.TensorSpec("step_type", "int32_t", (1,)),
+)
+
+
+def is_embeddable(policy: network.Network) -> bool:
+    """An embedded model sees one observation, and never the heuristic's decision."""
+    names = {spec.name for spec in policy.features}
+    return not policy.uses_history and channel.HEURISTIC_FEATURE not in names
+
+
+def write(policy: network.Network, path: str) -> None:
+    if not is_embeddable(policy):
+        raise ValueError("this policy needs inputs that LLVM's embedded model does not get")
+    with tempfile.TemporaryDirectory(prefix="compiler-opt-") as temporary:
+        with quietly():
+            _save(policy, policy.features, path)
+            _save(policy, (*policy.features, *_TIME_STEP), temporary)
+        tflite.convert(temporary, path)
+
+
+def _save(policy: network.Network, inputs: Sequence[protocol.TensorSpec], path: str) -> None:
+    def action(**tensors: Any) -> dict[str, Any]:
+        columns = [tf.reshape(tensors[spec.name], [1, spec.size]) for spec in policy.features]
+        raw = tf.concat([tf.cast(column, tf.float32) for column in columns], 1)
+        # asinh, from operations that TFLite has.
+        size = tf.math.log(tf.abs(raw) + tf.sqrt(raw * raw + 1))
+        values = (tf.where(raw < 0, -size, size) - policy.mean) / policy.scale
+        for index, (kernel, bias) in enumerate(policy.layers):
+            values = (tf.nn.relu(values) if index else values) @ kernel + bias
+        return {traces.DECISION: tf.argmax(values, 1, tf.int64)}
+
+    specs = {
+        spec.name: tf.TensorSpec(spec.shape, tf.as_dtype(np.dtype(spec.dtype)), spec.name)
+        for spec in inputs
+    }
+    module = tf.Module()
+    module.action = tf.function(action, autograph=False).get_concrete_function(**specs)
+    tf.saved_model.save(module, path, {tflite.SIGNATURE: module.action})

@@ -1,0 +1,256 @@
+"""The three ways to learn: where each starts, what each round trains on, and how it is judged."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from compiler_opt import errors
+from compiler_opt.llvm import channel, protocol
+from compiler_opt.rl import network
+from compiler_opt.training import agents, dataset, rounds, run_directory, settings, strategy
+
+
+@dataclasses.dataclass
+class Context:
+    placement: strategy.Placement
+    directory: run_directory.RunDirectory
+    seed: int
+    seconds_left: Callable[[], float]
+
+    def on_chief(self, work: Callable[[], object]) -> None:
+        """Runs `work` in the chief, while the other processes wait."""
+        failed = True
+        try:
+            if self.placement.is_chief:
+                work()
+            failed = False
+        finally:
+            failed = bool(self.placement.from_chief(failed))
+        if failed:
+            raise errors.TrainingError("the chief stopped. Its output says why.")
+
+
+def choose_features(
+    agent: str, given: Sequence[protocol.TensorSpec]
+) -> tuple[protocol.TensorSpec, ...]:
+    excluded = set(settings.Train().excluded_features)
+    if unknown := excluded - {spec.name for spec in given}:
+        raise errors.TrainingError(
+            f"Train.excluded_features has unknown features: {sorted(unknown)}"
+        )
+    if agent != "imitation":
+        excluded.add(channel.HEURISTIC_FEATURE)
+    return tuple(spec for spec in given if spec.name not in excluded)
+
+
+def fresh_network(
+    features: Sequence[protocol.TensorSpec], uses_history: bool, data: dataset.Lanes, seed: int
+) -> network.Network:
+    mean, scale = data.moments()
+    hidden = settings.Train().hidden_units
+    if min(hidden, default=1) < 1:
+        raise errors.TrainingError("Train.hidden_units must all be at least 1.")
+    layers = agents.initial_layers([len(mean), *hidden, 2], seed)
+    return network.Network(tuple(features), mean, scale, layers, uses_history)
+
+
+def fit(policy: network.Network, data: dataset.Lanes) -> dict[str, float]:
+    """How well a policy matches the decisions in some data."""
+
+    def sums(table: dataset.Table) -> np.ndarray:
+        logits = policy.logits(table["inputs"].astype(np.float64))
+        lead = (logits[:, 1] - logits[:, 0]) * (2 * table["decision"] - 1)
+        weight = table["weight"]
+        return np.array([weight @ np.logaddexp(0, -lead), weight @ (lead > 0), weight.sum()])
+
+    loss, agreed, weight = data.total(sums)
+    return {"held_out_loss": loss / weight, "held_out_agreement": agreed / weight}
+
+
+class Method:
+    """Learning from data that is all there at the start."""
+
+    is_online = False
+    default_rounds = 20
+    rounds_per_evaluation = 1
+
+    def __init__(self, agent: str, context: Context) -> None:
+        self.agent, self.context = agent, context
+        self.how: settings.Cloning | settings.Ppo | settings.Imitation
+        if agent == "ppo":
+            self.how = settings.Ppo()
+        else:
+            self.how = settings.Cloning() if agent == "bc" else settings.Imitation()
+        self.uses_history = isinstance(self.how, settings.Imitation) and self.how.uses_history
+        self.training: dataset.Lanes | None = None
+        self.held_out: dataset.Lanes | None = None
+
+    def learning_rate(self, number: int) -> float:
+        decay = getattr(self.how, "learning_rate_decay", 1.0)
+        return self.how.learning_rate * max(decay**number, 0.03)
+
+    def finished(self, policy: network.Network) -> network.Network:
+        """The policy to use, from the one being trained."""
+        names = {spec.name for spec in policy.features}
+        if isinstance(self.how, settings.Imitation) and channel.HEURISTIC_FEATURE in names:
+            return dataclasses.replace(policy, margin=self.how.margin)
+        return policy
+
+    def _load(
+        self, paths: Sequence[str], features: Sequence[protocol.TensorSpec], uses_history: bool
+    ) -> dataset.Lanes:
+        examples = agents.BY_NAME[self.agent].examples
+        data = dataset.load(self.context.placement, paths, features, uses_history, examples)
+        if not len(data):
+            raise errors.TrainingError(f"{paths[-1]} holds no decisions to learn from.")
+        return data
+
+    def begin(
+        self, warm: network.Network | None, position: run_directory.Position
+    ) -> network.Network:
+        """Returns the network to train, whose normalisation is then fixed."""
+        raise NotImplementedError
+
+    def data(self, policy: network.Network, position: run_directory.Position) -> dataset.Lanes:
+        raise NotImplementedError
+
+    def judge(self, policy: network.Network) -> dict[str, float]:
+        """Figures for the log, with a "score" that is lower for a better policy."""
+        raise NotImplementedError
+
+
+class Offline(Method):
+    def __init__(self, agent: str, context: Context, snapshot_path: str) -> None:
+        super().__init__(agent, context)
+        self._path = snapshot_path
+
+    def begin(
+        self, warm: network.Network | None, position: run_directory.Position
+    ) -> network.Network:
+        if warm is not None:
+            self.data(warm, position)
+            return warm
+        features = choose_features(self.agent, dataset.Contents.of(self._path).features)
+        return fresh_network(
+            features, self.uses_history, self._split(features, self.uses_history), self.context.seed
+        )
+
+    def _split(self, features: Sequence[protocol.TensorSpec], uses_history: bool) -> dataset.Lanes:
+        data = self._load([self._path], features, uses_history)
+        self.training, self.held_out = data.split(settings.Train().held_out_share)
+        return self.training
+
+    def data(self, policy: network.Network, position: run_directory.Position) -> dataset.Lanes:
+        return self.training or self._split(policy.features, policy.uses_history)
+
+    def judge(self, policy: network.Network) -> dict[str, float]:
+        data = self.held_out or self.training
+        if data is None or self.agent == "ppo":  # Stored traces cannot judge PPO: the last is best.
+            return {}
+        figures = fit(policy, data)
+        return {**figures, "score": figures["held_out_loss"]}
+
+
+class Online(Method):
+    is_online = True
+
+    def __init__(self, agent: str, context: Context, corpora: rounds.Corpora) -> None:
+        super().__init__(agent, context)
+        self.corpora = corpora
+
+    def _stored(self, policy: network.Network) -> str:
+        path = os.path.join(self.context.directory.path, "current")
+        policy.save(path)
+        return path
+
+    def judge(self, policy: network.Network) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        self.context.on_chief(lambda: figures.update(self.corpora.judge(self._stored(policy))))
+        score = self.context.placement.from_chief(figures.get("score", 0))
+        return {"score": score, "held_out_saving": 1 - score}
+
+
+class OnlinePpo(Online):
+    default_rounds = 100
+
+    def __init__(self, context: Context, corpora: rounds.Corpora) -> None:
+        super().__init__("ppo", context, corpora)
+        self.rounds_per_evaluation = settings.Ppo().rounds_per_evaluation
+
+    def begin(
+        self, warm: network.Network | None, position: run_directory.Position
+    ) -> network.Network:
+        """A clone is too sure of itself to explore, so its logits are scaled down until it does."""
+        assert warm is not None
+        trial = dataclasses.replace(position, sizes={})
+        data, target = self.data(warm, trial), settings.Ppo().initial_exploration
+        position.compiles = trial.compiles
+        factors = 0.9 ** np.arange(100)
+
+        def deviations(table: dataset.Table) -> np.ndarray:
+            leads = np.abs(table["logits"][:, 1] - table["logits"][:, 0]).astype(np.float64)
+            return np.array([(0.5 - 0.5 * np.tanh(leads * f / 2)).sum() for f in factors])
+
+        factor = np.float32(factors[np.argmax(data.total(deviations) / len(data) >= target)])
+        kernel, bias = warm.layers[-1]
+        return dataclasses.replace(
+            warm, layers=(*warm.layers[:-1], (kernel * factor, bias * factor))
+        )
+
+    def data(self, policy: network.Network, position: run_directory.Position) -> dataset.Lanes:
+        directory = self.context.directory
+        path = directory.round_path(position.round + 1)
+        self.context.on_chief(
+            lambda: self.corpora.collect_sample(path, self._stored(policy), position)
+        )
+        directory.prune_rounds(position.round + 2 - settings.Ppo().snapshots_kept)
+        self.training = self._load([path], policy.features, policy.uses_history)
+        return self.training
+
+
+class OnlineImitation(Online):
+    default_rounds = 4
+
+    def __init__(self, context: Context, corpora: rounds.Corpora, teacher_path: str) -> None:
+        super().__init__("imitation", context, corpora)
+        self._teacher_path = teacher_path  # What the first round's flips depart from.
+
+    def begin(
+        self, warm: network.Network | None, position: run_directory.Position
+    ) -> network.Network:
+        if warm is not None:
+            return warm
+        features = choose_features(self.agent, self.corpora.features)
+        data = self._measure(lambda: self._teacher_path, features, self.uses_history, position)
+        return fresh_network(features, self.uses_history, data, self.context.seed)
+
+    def data(self, policy: network.Network, position: run_directory.Position) -> dataset.Lanes:
+        if position.round == 0 and self.training is not None:
+            return self.training
+        return self._measure(
+            lambda: self._stored(self.finished(policy)) if position.round else self._teacher_path,
+            *(policy.features, policy.uses_history, position),
+        )
+
+    def _measure(
+        self,
+        policy_path: Callable[[], str],
+        features: Sequence[protocol.TensorSpec],
+        uses_history: bool,
+        position: run_directory.Position,
+    ) -> dataset.Lanes:
+        context, last = self.context, position.round + 1
+        first = max(1, last + 1 - settings.Imitation().snapshots_kept)
+        paths = [context.directory.round_path(number) for number in range(first, last + 1)]
+        context.on_chief(
+            lambda: self.corpora.measure_flips(
+                paths[-1], policy_path(), position, context.seconds_left()
+            )
+        )
+        context.directory.prune_rounds(first)
+        self.training = self._load(list(filter(os.path.isdir, paths)), features, uses_history)
+        return self.training

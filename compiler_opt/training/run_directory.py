@@ -1,0 +1,141 @@
+"""What a training run keeps under ROOT_DIR.
+
+policy/                the best so far
+earlier/round-N/       the arrays of each policy that was once the best
+checkpoint.npz         all that a killed run needs to go on
+rounds/round-N/        snapshots of online rounds
+training.json          the learning curve, for `report`
+operative_config.gin, tensorboard/
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gin
+import numpy as np
+
+from compiler_opt import errors, files
+from compiler_opt.data.snapshot import runs
+from compiler_opt.data.tf_import import tf
+from compiler_opt.rl import network
+
+FORMAT_VERSION = 1
+LOG = "training.json"
+_CONFIG = "operative_config.gin"
+
+
+@dataclasses.dataclass
+class Position:
+    """The part of a checkpoint that is not weights."""
+
+    purpose: dict[str, Any]  # What must be the same for a run to resume.
+    round: int = 0
+    step: int = 0
+    compiles: int = 0
+    seconds: float = 0.0
+    best_round: int | None = None
+    best_score: float | None = None
+    sizes: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # [default, average]
+    curve: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+
+class RunDirectory:
+    """Every process reads it. Only the chief writes."""
+
+    def __init__(self, path: str, is_chief: bool) -> None:
+        self.path, self._is_chief = os.path.abspath(path), is_chief
+        self.policy_path = os.path.join(self.path, "policy")
+        self.start_path = os.path.join(self.path, "start")
+        self._checkpoint = os.path.join(self.path, "checkpoint.npz")
+        self._lock = self._events = None
+        if is_chief:
+            files.claim_directory(self.path, "training run", _CONFIG.__eq__)
+            if (lock := runs.try_lock(self.path)) is None:
+                raise errors.TrainingError(f"another run is training in {self.path}.")
+            self._lock = lock
+            self.save_config()
+            self._events = tf.summary.create_file_writer(os.path.join(self.path, "tensorboard"))
+
+    def close(self) -> None:
+        if self._lock is not None and self._events is not None:
+            self._events.close()
+            os.close(self._lock)
+
+    def save_config(self) -> None:
+        if self._is_chief:
+            text = gin.operative_config_str()
+            files.write_atomically(os.path.join(self.path, _CONFIG), text.encode())
+
+    def round_path(self, number: int) -> str:
+        return os.path.join(self.path, "rounds", f"round-{number:05d}")
+
+    def earlier_path(self, number: int) -> str:
+        return os.path.join(self.path, "earlier", f"round-{number:05d}")
+
+    def prune_rounds(self, before: int) -> None:
+        directory = os.path.dirname(self.round_path(0))
+        for name in os.listdir(directory) if self._is_chief and os.path.isdir(directory) else ():
+            if name.startswith("round-") and os.path.join(directory, name) < self.round_path(
+                before
+            ):
+                shutil.rmtree(os.path.join(directory, name))
+
+    def save(self, position: Position, arrays: Sequence[np.ndarray]) -> None:
+        if self._is_chief:
+            record = json.dumps({"format_version": FORMAT_VERSION, **vars(position)})
+            with files.replacing(self._checkpoint, durable=True) as file:
+                np.savez(file, *arrays, position=np.frombuffer(record.encode(), np.uint8))
+
+    def load(self) -> tuple[Position, list[np.ndarray]] | None:
+        if not os.path.exists(self._checkpoint):
+            return None
+        try:
+            with np.load(self._checkpoint, allow_pickle=False) as stored:
+                record = json.loads(stored["position"].tobytes())
+                files.check_version(record, FORMAT_VERSION, self._checkpoint, errors.TrainingError)
+                del record["format_version"]
+                return Position(**record), [stored[f"arr_{i}"] for i in range(len(stored) - 1)]
+        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+            raise errors.TrainingError(
+                f"{self._checkpoint} is damaged: {error}. Train into a new --root_dir, with "
+                f"--policy_path={self.policy_path} to keep what was learned."
+            ) from None
+
+    def log(self, step: int, scalars: Mapping[str, float], summary: Mapping[str, Any]) -> None:
+        if self._events is not None:
+            with self._events.as_default(step):
+                for name, value in scalars.items():
+                    tf.summary.scalar(name, value)
+            self._events.flush()
+            files.write_json(
+                os.path.join(self.path, LOG), {"format_version": FORMAT_VERSION, **summary}
+            )
+
+    def publish(self, policy: network.Network, export: Callable[[str], None] | None = None) -> None:
+        """Updates `policy/` so that it is whole at every moment, and never has a stale export."""
+        if not self._is_chief:
+            return
+        staging = os.path.join(self.path, ".tmp-policy")
+        shutil.rmtree(staging, ignore_errors=True)
+        policy.save(staging)
+        if export is not None:
+            export(staging)
+        os.makedirs(self.policy_path, exist_ok=True)
+        for name in set(os.listdir(self.policy_path)) & _EXPORTED:
+            path = os.path.join(self.policy_path, name)
+            (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+        for name in sorted(os.listdir(staging), key=network.WEIGHTS.__ne__):
+            os.replace(os.path.join(staging, name), os.path.join(self.policy_path, name))
+        os.rmdir(staging)
+
+
+_EXPORTED = set(
+    "saved_model.pb fingerprint.pb variables assets model.tflite output_spec.json embedded".split()
+)

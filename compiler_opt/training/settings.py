@@ -1,0 +1,56 @@
+"""Settings for training. docs/settings.md describes each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from compiler_opt import settings
+
+
+@settings.group
+class Train:
+    agent: Literal[None, "bc", "ppo", "imitation"] = None
+    rounds: int | None = settings.within(None, 1)
+    batch_size: int = settings.within(512, 1)
+    hidden_units: Sequence[int] = (64, 64)
+    held_out_share: float = settings.within(0.15, 0, 0.9)
+    gradient_clipping: float = settings.within(5.0, 1e-9)
+    excluded_features: Sequence[str] = ()
+    jit_compile: bool = True
+
+
+@settings.group
+class Cloning:
+    steps_per_round: int = settings.within(500, 1)
+    learning_rate: float = settings.within(4e-3, 0)
+    learning_rate_decay: float = settings.within(0.85, 0, 1)
+
+
+@settings.group
+class Ppo:
+    modules_per_round: int = settings.within(48, 1)
+    size_buckets: int = settings.within(8, 1)
+    straggler_patience: float | None = settings.within(0.5, 0)
+    steps_per_round: int = settings.within(60, 1)
+    rounds_per_evaluation: int = settings.within(5, 1)
+    snapshots_kept: int = settings.within(2, 1)
+    learning_rate: float = settings.within(3e-4, 0)
+    importance_ratio_clipping: float = settings.within(0.2, 0)
+    entropy_regularization: float = settings.within(0.003, 0)
+    initial_exploration: float = settings.within(0.03, 0, 0.45)
+
+
+@settings.group
+class Imitation:
+    modules_per_round: int = settings.within(400, 1)
+    compiles_per_module: int = settings.within(8, 2)
+    steps_per_round: int = settings.within(2000, 1)
+    snapshots_kept: int = settings.within(20, 1)
+    learning_rate: float = settings.within(2e-3, 0)
+    learning_rate_decay: float = settings.within(0.8, 0, 1)
+    weight_decay: float = settings.within(1e-4, 0)
+    max_bytes_at_stake: float = settings.within(200.0, 1)
+    unmeasured_bytes: float = settings.within(2.0, 0)
+    uses_history: bool = True
+    margin: float = settings.within(0.3, 0)

@@ -1,0 +1,41 @@
+"""Converts a SavedModel's `action` signature to the model.tflite that LLVM's builds read.
+
+Run as a module, it does so for a process that must not import TensorFlow itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+
+from compiler_opt import files
+from compiler_opt.data import trace as traces
+from compiler_opt.data.tf_import import quietly, tf
+
+SIGNATURE = "action"
+
+
+def convert(saved_model_path: str, output_path: str) -> None:
+    with quietly(), contextlib.redirect_stdout(io.StringIO()):
+        import tensorflow_probability as tfp
+
+        _ = tfp.distributions  # Registers the types that MLGO's models name.
+        converter = tf.lite.TFLiteConverter.from_saved_model(saved_model_path, [SIGNATURE])
+        model = converter.convert()
+        outputs = (
+            tf.lite.Interpreter(model_content=model).get_signature_runner().get_output_details()
+        )
+    decision = outputs.get(traces.DECISION) or next(iter(outputs.values()))
+    name, _, port = decision["name"].partition(":")
+    spec = {"name": name, "port": int(port or 0), "type": "int64_t", "shape": [1]}
+    files.write_atomically(os.path.join(output_path, "model.tflite"), model)
+    files.write_json(
+        os.path.join(output_path, "output_spec.json"),
+        [{"logging_name": traces.DECISION, "tensor_spec": spec}],
+    )
+
+
+if __name__ == "__main__":
+    convert(*sys.argv[1:])

@@ -1,0 +1,51 @@
+"""Measures compiler-opt on real code from Debian, and prints each figure with its method."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import inspect
+import json
+import os
+import pathlib
+
+from tools.benchmark import bench
+
+# Each section's module. Later ones may use what earlier ones found.
+SECTIONS = {
+    "collect": "collecting",
+    "store": "scaling",
+    "scale": "scaling",
+    "cluster": "scaling",
+    "tune": "tuning",
+    "rivals": "tuning",
+    "launcher": "tuning",
+    "clone": "learning",
+    "ppo": "learning",
+    "builtin": "learning",
+    "unseen": "learning",
+    "head_start": "tuning",
+    "pictures": "pictures",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
+    parser.add_argument("sections", nargs="+", choices=["all", *SECTIONS])
+    parser.add_argument("--work", default=".benchmark", help="for sources, builds and results")
+    parser.add_argument("--minutes", type=float, default=20, help="for each training run")
+    arguments = parser.parse_args()
+    work = pathlib.Path(arguments.work).resolve()
+    work.mkdir(parents=True, exist_ok=True)
+    os.environ["COMPILER_OPT_CACHE"] = str(work / "cache")
+    for name in SECTIONS if "all" in arguments.sections else arguments.sections:
+        section = getattr(importlib.import_module(f"tools.benchmark.{SECTIONS[name]}"), name)
+        print(f"== {name}\n{inspect.getdoc(section)}", flush=True)
+        figures = section(bench.Bench(work, arguments.minutes))
+        (work / f"{name}.json").write_text(json.dumps(figures, indent=1))
+        for label, value in figures.items():
+            print(f"  {label}: {json.dumps(value)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

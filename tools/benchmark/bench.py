@@ -1,0 +1,63 @@
+"""What the benchmark's sections share: its directory, its projects and timing."""
+
+from __future__ import annotations
+
+import functools
+import json
+import pathlib
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from compiler_opt.data import corpus
+from tools.benchmark import projects
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def percent(before: float, after: float) -> float:
+    return round(100 * (1 - after / before), 2)
+
+
+class Bench:
+    def __init__(self, work: pathlib.Path, minutes: float) -> None:
+        self.work, self.minutes = work, minutes
+
+    def checkouts(self, chosen: Sequence[projects.Project]) -> list[projects.Checkout]:
+        return [projects.Checkout(project, self.work).prepare() for project in chosen]
+
+    def scratch(self, name: str) -> pathlib.Path:
+        path = self.work / "scratch" / name
+        shutil.rmtree(path, ignore_errors=True)
+        path.parent.mkdir(exist_ok=True)
+        return path
+
+    @functools.cached_property
+    def corpus(self) -> pathlib.Path:
+        """The five benchmark projects as one corpus."""
+        path, names, origin = self.work / "corpus", [], {}
+        for checkout in self.checkouts(projects.BENCHMARK):
+            shutil.copytree(checkout.corpus, path / checkout.name, dirs_exist_ok=True)
+            part = corpus.load(str(checkout.corpus))
+            names += [f"{checkout.name}/{module.name}" for module in part.modules]
+            origin = {"compiler": part.origin["compiler"]}
+        corpus.write_description(str(path), names, False, origin)
+        return path
+
+    def evaluate(self, data: pathlib.Path, policy: object, *flags: str) -> dict[str, Any]:
+        output = self.work / "scratch" / f"evaluation-{time.time_ns()}.json"
+        paths = [f"--data_path={data}", f"--policy_path={policy}", f"--output_path={output}"]
+        projects.run(projects.tool("evaluate", *paths, *flags))
+        return dict(json.loads(output.read_text()))
+
+    def figures(self, section: str) -> dict[str, Any]:
+        """What another section found when it last ran."""
+        path = self.work / f"{section}.json"
+        if not path.exists():
+            raise SystemExit(f"Run the section {section} first.")
+        return dict(json.loads(path.read_text()))
