@@ -94,9 +94,13 @@ def backend_arguments(arguments: Sequence[str]) -> list[str]:
 
 class Module(NamedTuple):
     name: str
-    stem: str  # The path of its files, less their suffixes.
+    directory: str
     has_thinlto: bool = False
     has_command: bool = True
+
+    @property
+    def stem(self) -> str:
+        return os.path.join(self.directory, self.name)
 
     @property
     def file_paths(self) -> tuple[str, ...]:
@@ -157,7 +161,7 @@ def load(path: str, module_filter: str | None = None) -> Corpus:
     names, has_thinlto, override = _read_description(description_path)
     pattern = name_filter(module_filter)
     modules = tuple(
-        Module(name, os.path.join(path, name), has_thinlto, override is None)
+        Module(name, path, has_thinlto, override is None)
         for name in dict.fromkeys(names)
         if pattern.search(name)
     )

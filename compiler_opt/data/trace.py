@@ -12,8 +12,10 @@ from compiler_opt.llvm import protocol
 DECISION = "inlining_decision"
 REWARD = "reward"
 LOGITS = "CategoricalProjectionNetwork_logits"
-HISTORY = "history"  # In traces of flips, whose steps are not consecutive.
-NOT_FEATURES = frozenset((DECISION, REWARD, LOGITS, HISTORY))
+# Only in traces of measured flips.
+HISTORY = "history"
+OBJECT_REWARD = "object_reward"
+NOT_FEATURES = frozenset((DECISION, REWARD, LOGITS, HISTORY, OBJECT_REWARD))
 
 # Each feature list as an array with one row per step.
 Trace = dict[str, np.ndarray]

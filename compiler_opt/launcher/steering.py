@@ -125,7 +125,7 @@ class _Job:
             raise errors.PlanError(
                 f"the plan is for {version}, and this is {self.compiler.version}; tune again."
             )
-        self._compile(entry.answers.advisor(), entry.answers)
+        return self._compile(entry.answers.advisor(), entry.answers)
 
     def apply_policy(self, path: str) -> NoReturn:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -6,6 +6,7 @@ import contextlib
 import csv
 import dataclasses
 import functools
+import hashlib
 import io
 import math
 import random
@@ -54,7 +55,9 @@ def collect(
     elif policy_path:
         policy_path = policy.resolve(policy_path)
     modules = _sample(env.corpus.largest_first(), sampling_rate, seed)
-    keys = [env.key(module) for module in modules]
+    corpus_hash = hashlib.sha256()
+    for module in modules:
+        corpus_hash.update(environment.fingerprint(module.name, env.key(module)).encode())
     metadata = {
         "made_by": "collect",
         **env.describe(),
@@ -65,8 +68,7 @@ def collect(
         "moving_average_decay_rate": how.moving_average_decay_rate,
     }
     contents = environment.fingerprint(
-        [module.name for module in modules],
-        keys,
+        corpus_hash.hexdigest(),
         {name: value for name, value in metadata.items() if name not in ("corpus", "policy")},
         settings.Compile().limits,
         chosen.codec,
@@ -82,13 +84,13 @@ def collect(
     summary = Summary("passed through", [], [])
     results = functools.partial(_compile, env, executor, policy_path, seed, summary)
     if mode == "passthrough":
-        summary.records = [record for record, _ in results(modules, keys)]
+        summary.records = [record for record, _ in results(modules)]
         return _checked(summary)
     identity = chosen.snapshot_name or contents
     with writer.Writer(writer_path, identity, chosen, resume_key=contents) as run:
         summary.records = [Record(*note) for note in run.earlier_notes]
         summary.resumed = len(summary.records)
-        for record, trace in results(modules, keys):
+        for record, trace in results(modules):
             run.add(trace or None, record)
             summary.records.append(record)
         if not any(record.default_size for record in summary.records):
@@ -144,7 +146,6 @@ def _compile(
     seed: int,
     summary: Summary,
     modules: Sequence[corpora.Module],
-    keys: Sequence[str],
 ) -> Iterator[tuple[Record, bytes]]:
     """Compiles the modules that the summary does not have yet."""
     how, done = settings.Collect(), {record.name for record in summary.records}
@@ -168,17 +169,17 @@ def _compile(
             )
 
         tasks = (
-            ((module.name, key), task(module, key))
-            for module, key in zip(modules, keys, strict=True)
+            ((module.name, key := env.key(module)), task(module, key))
+            for module in modules
             if module.name not in done
         )
-        for (name, key), result in executors.fan_out(executor, tasks):
+        for (name, module_key), result in executors.fan_out(executor, tasks):
             bar.advance()
             if isinstance(result, executors.Failure):
                 failed.add(name, result)
                 continue
             trace, default_size, average, policy_size = result
-            sizes.put(key, default_size)
+            sizes.put(module_key, default_size)
             yield Record(name, default_size, policy_size, average), trace
     failed.check()
 

@@ -53,7 +53,7 @@ class InlineExecutor(Executor):
 
 
 def _serve_until_parent_dies() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # No traceback. The guard ends its compiler.
 
     def watch() -> None:
         parent = multiprocessing.parent_process()

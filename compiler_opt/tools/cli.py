@@ -78,10 +78,7 @@ class Command:
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            self._parse(argv)
-            if "gin_files" in self.flags:
-                config.apply(self.flags.gin_files, self.flags.gin_bindings)
-            main(self.flags)
+            self.invoke(main, argv)
             sys.stdout.flush()
         except BrokenPipeError:
             os._exit(128 + signal.SIGPIPE)
@@ -94,6 +91,12 @@ class Command:
             print("interrupted", file=sys.stderr)
             sys.exit(128 + signal.SIGINT)
         sys.exit(0)
+
+    def invoke(self, main: Callable[[Any], None], argv: list[str]) -> None:
+        self.flags.unparse_flags()
+        self._parse(argv)
+        config.apply(self.flags.gin_files, self.flags.gin_bindings)
+        main(self.flags)
 
     def _parse(self, argv: list[str]) -> None:
         advice = f"See: compiler-opt {self._name} --help"

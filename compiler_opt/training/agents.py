@@ -123,7 +123,9 @@ class Imitation(Cloning):
                 "imitation learns from measured flips. Give --data_path, or a snapshot from "
                 "`tune --snapshot_path`."
             )
-        how, saved = settings.Imitation(), trace[traces.REWARD][:, 0]
+        how = settings.Imitation()
+        linked, in_object = trace[traces.REWARD][:, 0], trace[traces.OBJECT_REWARD][:, 0]
+        saved = linked + how.object_share * (in_object - linked)
         stake = np.clip(np.abs(saved), how.unmeasured_bytes, how.max_bytes_at_stake)
         return {
             "decision": (trace[traces.DECISION][:, 0] != 0) ^ (saved < 0),

@@ -168,10 +168,15 @@ class Online(Method):
         return path
 
     def judge(self, policy: network.Network) -> dict[str, float]:
-        figures: dict[str, float] = {}
-        self.context.on_chief(lambda: figures.update(self.corpora.judge(self._stored(policy))))
-        score = self.context.placement.from_chief(figures.get("score", 0))
-        return {"score": score, "held_out_saving": 1 - score}
+        sizes = np.zeros(2)
+        self.context.on_chief(lambda: np.copyto(sizes, self.corpora.judge(self._stored(policy))))
+        default, size = self.context.placement.sum(sizes).tolist()
+        return {
+            "score": size / default,
+            "held_out_saving": 1 - size / default,
+            "held_out_default_size": default,
+            "held_out_policy_size": size,
+        }
 
 
 class OnlinePpo(Online):
@@ -207,7 +212,7 @@ class OnlinePpo(Online):
         self.context.on_chief(
             lambda: self.corpora.collect_sample(path, self._stored(policy), position)
         )
-        directory.prune_rounds(position.round + 2 - settings.Ppo().snapshots_kept)
+        directory.keep_rounds(settings.Ppo().snapshots_kept)
         self.training = self._load([path], policy.features, policy.uses_history)
         return self.training
 
@@ -243,14 +248,9 @@ class OnlineImitation(Online):
         uses_history: bool,
         position: run_directory.Position,
     ) -> dataset.Lanes:
-        context, last = self.context, position.round + 1
-        first = max(1, last + 1 - settings.Imitation().snapshots_kept)
-        paths = [context.directory.round_path(number) for number in range(first, last + 1)]
-        context.on_chief(
-            lambda: self.corpora.measure_flips(
-                paths[-1], policy_path(), position, context.seconds_left()
-            )
-        )
-        context.directory.prune_rounds(first)
-        self.training = self._load(list(filter(os.path.isdir, paths)), features, uses_history)
+        context = self.context
+        path, seconds = context.directory.round_path(position.round + 1), context.seconds_left()
+        context.on_chief(lambda: self.corpora.measure_flips(path, policy_path(), position, seconds))
+        paths = context.directory.keep_rounds(settings.Imitation().snapshots_kept)
+        self.training = self._load(paths, features, uses_history)
         return self.training

@@ -8,8 +8,8 @@ import math
 import os
 import random
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from compiler_opt import errors, progress
 from compiler_opt.data import corpus as corpora
@@ -63,10 +63,10 @@ class Corpora:
         self.held_out = [m for m, number in zip(members, numbers, strict=True) if number < limit]
         self.failures: dict[str, str] = {}
         self._explorers: dict[int, search.Search] = {}
-        self._measured: list[bytes] = []
+        self._survey_compiles = 0
 
-    def judge(self, policy_path: str) -> dict[str, float]:
-        """Object bytes of the held-out modules, or of all if there are too few to hold any out."""
+    def judge(self, policy_path: str) -> tuple[int, int]:
+        """The held-out modules' default and policy sizes; all modules' if none is held out."""
         judged, default, size = self.held_out or self.training, 0, 0
         for index, env in enumerate(self.envs):
             if modules := [member.module for member in judged if member.env == index]:
@@ -76,7 +76,7 @@ class Corpora:
                 default, size = default + result["default_size"], size + result["policy_size"]
         if not default:
             raise errors.TrainingError("no held-out module could be compiled.")
-        return {"score": size / default, "held_out_saving": 1 - size / default}
+        return default, size
 
     def collect_all(self, path: str, policy_path: str, position: run_directory.Position) -> None:
         """Every module once, greedily: what cloning learns from."""
@@ -121,41 +121,59 @@ class Corpora:
                 now = time.monotonic()
                 deadline[0] = now + max(patience * (now - started), _LEAST_PATIENCE_SECONDS)
         position.compiles += len(members)
-        traces, failed = [], failures.Failures(len(members))
-        # In a fixed order, so that training does not depend on which worker was quicker.
-        for member in filter(results.__contains__, members):
-            if isinstance(result := results[member], executors.Failure):
-                failed.add(member.module.name, result)
-                self.failures[member.module.name] = result.message
-            else:
-                traces.append(result[0])
-                position.sizes[member.key] = [result[1], result[2]]
-        failed.check()
+        traces = []
+        for member, (trace, default, average, _) in self._succeeded(members, results):
+            traces.append(trace)
+            position.sizes[member.key] = [default, average]
         self._write(path, traces, position)
 
     def measure_flips(
         self, path: str, policy_path: str, position: run_directory.Position, seconds: float
     ) -> None:
         """A round of imitation. Gains are link-aware where a corpus knows its binaries."""
+        deadline = time.monotonic() + seconds
         how, generator = settings.Imitation(), random.Random(f"{self._seed} {position.round}")
         chosen = sample_by_size(
             self.training, how.modules_per_round, settings.Ppo().size_buckets, generator
         )
-        deadline, self._measured = time.monotonic() + seconds, []
-        for index in generator.sample(range(len(self.envs)), len(self.envs)):
-            names = [member.module.name for member in chosen if member.env == index]
-            if names and (time.monotonic() < deadline or not self._measured):
-                before = self._explorers[index].compiles if index in self._explorers else 0
-                explorer = self._explorer(index)
-                directory = policy_path and self.envs[index].checked_policy(policy_path)
-                explorer.explore(
-                    names, directory, how.compiles_per_module, generator.getrandbits(32)
-                )
-                if explorer.interrupted:
-                    raise KeyboardInterrupt
-                position.compiles += explorer.compiles - before
-                self.failures |= {row["name"]: row["message"] for row in explorer.failures.records}
-        self._write(path, sorted(self._measured), position)
+        jobs = {}
+        for member in chosen:
+            directory = self.envs[member.env].checked_policy(policy_path)
+            explorer, seed = self._explorer(member.env), generator.getrandbits(32)
+            if job := explorer.exploration(
+                member.module.name, directory, how.compiles_per_module, seed
+            ):
+                jobs[member] = job
+        results: dict[Member, Any] = {}
+        with progress.Progress("measure", len(jobs), "modules") as bar:
+            for member, result in executors.fan_out(
+                self._executor, jobs.items(), lambda: deadline if results else math.inf
+            ):
+                results[member] = result
+                bar.advance()
+        traces = []
+        for member, (state, measured) in self._succeeded(list(jobs), results):
+            position.compiles += state.compiles - jobs[member].state.compiles
+            self._explorers[member.env].follow(member.module.name, state)
+            traces += measured
+        position.compiles += self._survey_compiles
+        self._survey_compiles = 0
+        # Once every flip has been measured, the earlier rounds' are still there to learn from.
+        if traces or not position.round:
+            self._write(path, traces, position)
+
+    def _succeeded(
+        self, members: Sequence[Member], results: Mapping[Member, Any]
+    ) -> Iterator[tuple[Member, Any]]:
+        """In the members' order, so that training does not depend on which worker was quicker."""
+        failed = failures.Failures(len(members))
+        for member in filter(results.__contains__, members):
+            if isinstance(result := results[member], executors.Failure):
+                failed.add(member.module.name, result)
+                self.failures[member.module.name] = result.message
+            else:
+                yield member, result
+        failed.check()
 
     def _explorer(self, index: int) -> search.Search:
         if index not in self._explorers:
@@ -165,14 +183,12 @@ class Corpora:
             if not all(map(os.path.exists, binaries)):
                 progress.say(f"warning: {env.corpus.path}'s binary is gone; counting object bytes.")
                 binaries = []
-            self._explorers[index] = explorer = search.Search(
-                env.corpus,
-                env.inlining_runner(),
-                self._executor,
-                search.Budget(),
-                on_trace=lambda trace: self._measured.append(trace),
+            explorer = search.Search(
+                env.corpus, env.inlining_runner(), self._executor, search.Budget()
             )
             explorer.survey(binaries)
+            self._explorers[index] = explorer
+            self._survey_compiles += explorer.compiles
         return self._explorers[index]
 
     def _write(self, path: str, traces: Sequence[bytes], position: run_directory.Position) -> None:

@@ -11,6 +11,7 @@ operative_config.gin, tensorboard/
 from __future__ import annotations
 
 import dataclasses
+import glob
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ import gin
 import numpy as np
 
 from compiler_opt import errors, files
-from compiler_opt.data.snapshot import runs
+from compiler_opt.data.snapshot import manifest, runs
 from compiler_opt.data.tf_import import tf
 from compiler_opt.rl import network
 
@@ -79,13 +80,13 @@ class RunDirectory:
     def earlier_path(self, number: int) -> str:
         return os.path.join(self.path, "earlier", f"round-{number:05d}")
 
-    def prune_rounds(self, before: int) -> None:
-        directory = os.path.dirname(self.round_path(0))
-        for name in os.listdir(directory) if self._is_chief and os.path.isdir(directory) else ():
-            if name.startswith("round-") and os.path.join(directory, name) < self.round_path(
-                before
-            ):
-                shutil.rmtree(os.path.join(directory, name))
+    def keep_rounds(self, count: int) -> list[str]:
+        """Returns the newest finished rounds' snapshots, and removes the older ones."""
+        pattern = os.path.join(glob.escape(self.path), "rounds", "round-*")
+        paths = sorted(filter(manifest.exists, glob.glob(pattern)))
+        for path in paths[:-count] if self._is_chief else ():
+            shutil.rmtree(path)
+        return paths[-count:]
 
     def save(self, position: Position, arrays: Sequence[np.ndarray]) -> None:
         if self._is_chief:

@@ -49,8 +49,9 @@ class Imitation:
     snapshots_kept: int = settings.within(20, 1)
     learning_rate: float = settings.within(2e-3, 0)
     learning_rate_decay: float = settings.within(0.8, 0, 1)
-    weight_decay: float = settings.within(1e-4, 0)
+    weight_decay: float = settings.within(1e-3, 0)
     max_bytes_at_stake: float = settings.within(200.0, 1)
     unmeasured_bytes: float = settings.within(2.0, 0)
-    uses_history: bool = True
-    margin: float = settings.within(0.3, 0)
+    object_share: float = settings.within(0.3, 0, 1)
+    uses_history: bool = False
+    margin: float = settings.within(0.5, 0)

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from compiler_opt import errors, files
-from compiler_opt.llvm.objects.pieces import Piece
+from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.rl import environment
 from compiler_opt.tuning import flips, module_search, plan, search
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt.llvm import channel, objects, protocol, remarks
-from compiler_opt.llvm.objects.pieces import STRONG, Piece
+from compiler_opt.llvm.objects.parts import STRONG, Piece
 from compiler_opt.rl import inlining_runner, network, policy
 from compiler_opt.tuning import plan
 

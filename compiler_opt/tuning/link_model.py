@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 
 from compiler_opt import errors
 from compiler_opt.llvm import objects
-from compiler_opt.llvm.objects.pieces import LOCAL, STRONG, WEAK, Image, Piece
+from compiler_opt.llvm.objects.parts import LOCAL, STRONG, WEAK, Image, Piece
 
 Pieces = Mapping[str, Piece]
 # A dynamic symbol, its version, its relocation and its stub, less its name.
@@ -96,9 +96,8 @@ class _Surroundings:
             name = pending.pop()
             if name not in live:
                 own = (module, pieces[name]) if name in pieces else None
-                live[name] = found = (
-                    self.earlier.get(name) or own or self.later.get(name, ("", None))
-                )
+                found = self.earlier.get(name) or own or self.later.get(name) or ("", None)
+                live[name] = found
                 if found[1] is not None:
                     pending += found[1].references
         return live
@@ -194,7 +193,9 @@ class Link:
     def surroundings(self, module: str, also: Iterable[str]) -> tuple[set[str], _Surroundings]:
         own = self._pieces[module]
         names: set[str] = set()
-        earlier, later, fixed = {}, {}, set()
+        earlier: dict[str, tuple[str, Piece]] = {}
+        later: dict[str, tuple[str, Piece]] = {}
+        fixed = set()
         pending = [*_mentioned(own), *also]
         while pending:
             name = pending.pop()

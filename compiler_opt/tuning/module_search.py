@@ -21,7 +21,7 @@ _NEAR_MISS_BYTES = 15
 class Trial(NamedTuple):
     situation: str
     gain: int
-    count: int
+    attempts: int
 
 
 @dataclasses.dataclass
@@ -154,7 +154,7 @@ class _Round:
         candidates = []
         for flip in flips.possible(build, bill.live):
             trial = self._state.trials.get(f"{flip.answer} {flip.key}")
-            if trial and (trial.count > 3 or trial.situation == flip.situation(build.pieces)):
+            if trial and (trial.attempts > 3 or trial.situation == flip.situation(build.pieces)):
                 continue
             if self._job.explores:
                 flip.promise = ranking.doubt(flip)
@@ -162,7 +162,9 @@ class _Round:
                 flip.promise = ranking.promise(flip, build, bill, scale) if options.ranked else 1.0
             if trial:
                 nearness = _NEAR_MISS_BYTES / (_NEAR_MISS_BYTES + abs(min(trial.gain, 0)))
-                flip.promise = min(flip.promise, 10) * (_RETRY_DISCOUNT * nearness) ** trial.count
+                flip.promise = (
+                    min(flip.promise, 10) * (_RETRY_DISCOUNT * nearness) ** trial.attempts
+                )
             candidates.append(flip)
         if options.ranked and not self._job.explores:
             candidates.sort(
@@ -223,13 +225,13 @@ class _Round:
                     if scale.other_users.get(call.callee):
                         state.offers[call.callee] = -effect.gain
         if self._job.keep_flips:
-            self._traces += flip_traces.encode(scale.module, observed, effects, build, self._random)
+            self._traces += flip_traces.encode(scale, observed, effects, build, self._random)
         self._keep_if_best(trying, observed, wins, bills[1].total)
         return credit.merge(build, observed.build, dropped)
 
     def _record(self, flip: flips.Flip, build: flips.Build | None, gain: int) -> None:
         trials, key = self._state.trials, f"{flip.answer} {flip.key}"
-        count = trials[key].count if key in trials else 0
+        count = trials[key].attempts if key in trials else 0
         if build is None:
             trials[key] = Trial("", 0, count + (key in trials))
         else:

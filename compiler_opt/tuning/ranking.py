@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from compiler_opt.llvm.objects.pieces import STRONG
+from compiler_opt.llvm.objects.parts import STRONG
 from compiler_opt.tuning import flips, link_model
 
 _BYTES_PER_COST = 0.7  # LLVM counts 5 for an instruction, which takes 3 or 4 bytes.

@@ -152,21 +152,25 @@ class Search:
                 if self.compiles == before:
                     break
 
-    def explore(self, names: Sequence[str], policy_path: str, compiles: int, seed: int) -> None:
-        """Compiles modules under a policy, and measures random flips of its decisions."""
-        self._policy_path, self._seed = policy_path, seed
-        jobs = {
-            name: dataclasses.replace(
-                self._job(self.targets[name]), explores=True, compiles=compiles
-            )
-            for name in names
-            if name in self.targets and self.model.counts(name) and not self.targets[name].failed
-        }
-        self._bar = progress.Progress("explore", compiles * len(jobs), "compiles")
-        with self._bar:
-            for name, state in self._run(jobs).items():
-                self.model.replace(name, state.build.pieces)
-                self.targets[name].state = state
+    def exploration(
+        self, name: str, policy_path: str, compiles: int, seed: int
+    ) -> module_search.Job | None:
+        """A job that measures random flips of a policy's decisions, if the module is linked."""
+        if name not in self.targets or not self.model.counts(name):
+            return None
+        return dataclasses.replace(
+            self._job(self.targets[name]),
+            explores=True,
+            keep_flips=True,
+            policy_path=policy_path,
+            compiles=compiles,
+            seed=seed,
+        )
+
+    def follow(self, name: str, state: module_search.State) -> None:
+        """Takes a module's new state, better or not."""
+        self.model.replace(name, state.build.pieces)
+        self.targets[name].state = state
 
     def _note_progress(self) -> None:
         seconds = round(time.monotonic() - self._started, 1)

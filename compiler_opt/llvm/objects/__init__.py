@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from compiler_opt import errors, files
 from compiler_opt.llvm import process
 from compiler_opt.llvm.objects import elf, macho, wasm
-from compiler_opt.llvm.objects.pieces import Image, Piece
+from compiler_opt.llvm.objects.parts import Image, Piece
 
 _READERS = {b"\x7fELF": elf.Elf, b"\xcf\xfa\xed\xfe": macho.MachO, b"\xce\xfa\xed\xfe": macho.MachO}
 

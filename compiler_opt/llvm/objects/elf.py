@@ -9,14 +9,14 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from compiler_opt.llvm.objects import pieces, wasm
+from compiler_opt.llvm.objects import parts, wasm
 
 _WRITE, _ALLOC, _EXECUTE, _LINK_ORDER, _RETAIN = 0x1, 0x2, 0x4, 0x80, 0x200000
 _SYMTAB, _RELA, _REL, _DYNSYM, _SYMTAB_SHNDX, _ADDRSIG = 2, 4, 9, 11, 18, 0x6FFF4C03
 _OBJECT, _FUNCTION, _SECTION, _TLS = 1, 2, 3, 6
 _ARM = 40
 _RETAINED = (".init", ".fini", ".ctors", ".dtors", ".preinit_array", ".note")
-_LINKAGES = {0: pieces.LOCAL, 1: pieces.STRONG}
+_LINKAGES = {0: parts.LOCAL, 1: parts.STRONG}
 _UNWIND_INDEX_BYTES = 8  # An entry of .eh_frame_hdr.
 
 
@@ -73,7 +73,7 @@ class Elf:
             return None
         return self._content(found[".llvmbc"]), self._content(found[".llvmcmd"])
 
-    def image(self) -> pieces.Image:
+    def image(self) -> parts.Image:
         symbols = collections.defaultdict(list)
         functions = collections.defaultdict(list)
         for symbol in self._symbols(_SYMTAB):
@@ -82,7 +82,7 @@ class Elf:
                 if symbol.type == _FUNCTION:
                     functions[symbol.value].append(symbol.name)
         dynamic = self._symbols(_DYNSYM)
-        return pieces.Image(
+        return parts.Image(
             self.text_size(),
             dict(symbols),
             frozenset(symbol.name for symbol in dynamic if symbol.section),
@@ -90,11 +90,11 @@ class Elf:
             {name: min(names) for names in functions.values() if len(names) > 1 for name in names},
         )
 
-    def pieces(self) -> dict[str, pieces.Piece]:
+    def pieces(self) -> dict[str, parts.Piece]:
         symbols = self._symbols(_SYMTAB)
         layouts, aliases = self._split_sections(symbols)
 
-        def target(symbol: _Symbol, addend: int) -> pieces.Draft | None:
+        def target(symbol: _Symbol, addend: int) -> parts.Draft | None:
             layout = layouts.get(symbol.section)
             return layout and layout.at(symbol.value + addend * (symbol.type == _SECTION))
 
@@ -115,11 +115,11 @@ class Elf:
                         found.foldable = False
         self._add_unwind_data(symbols, layouts)
         drafts = [draft for layout in layouts.values() for draft in layout.drafts]
-        return pieces.finish(drafts + aliases)
+        return parts.finish(drafts + aliases)
 
     def _split_sections(
         self, symbols: list[_Symbol]
-    ) -> tuple[dict[int, pieces.Layout], list[pieces.Draft]]:
+    ) -> tuple[dict[int, parts.Layout], list[parts.Draft]]:
         """Cuts each allocated section at its symbols. A second name for a piece is an alias."""
         defined = collections.defaultdict(list)
         for symbol in symbols:
@@ -130,12 +130,12 @@ class Elf:
             name = self._name(section)
             if not section.flags & _ALLOC or name == ".eh_frame":
                 continue
-            drafts: list[pieces.Draft] = []
+            drafts: list[parts.Draft] = []
             # Of a constructor's names, C2 is the function and C1 the alias.
             named = sorted(defined[index], key=lambda symbol: symbol.name, reverse=True)
             for symbol in sorted(named, key=lambda symbol: symbol.value):
-                linkage = _LINKAGES.get(symbol.binding, pieces.WEAK)
-                draft = pieces.Draft(symbol.name, symbol.value, 0, linkage, symbol_size=symbol.size)
+                linkage = _LINKAGES.get(symbol.binding, parts.WEAK)
+                draft = parts.Draft(symbol.name, symbol.value, 0, linkage, symbol_size=symbol.size)
                 if drafts and drafts[-1].start == draft.start:
                     draft.references.append(drafts[-1].name)
                     aliases.append(draft)
@@ -144,7 +144,7 @@ class Elf:
             if not drafts or drafts[0].start:
                 unique = name if name not in taken else f"{name}#{index}"
                 taken.add(unique)
-                drafts.insert(0, pieces.Draft(unique, 0, 0))
+                drafts.insert(0, parts.Draft(unique, 0, 0))
             ends = [draft.start for draft in drafts[1:]] + [section.size]
             for draft, end, following in zip(drafts, ends, drafts[1:] + drafts[:1], strict=True):
                 draft.size = (end - draft.start) * section.is_text
@@ -155,10 +155,10 @@ class Elf:
                 elif section.flags & _EXECUTE:
                     draft.foldable, draft.code = True, self._content(section)
                     draft.link_overhead = (section.alignment - 1) // 2 if draft.size else 0
-            layouts[index] = pieces.Layout(drafts)
+            layouts[index] = parts.Layout(drafts)
         return layouts, aliases
 
-    def _add_unwind_data(self, symbols: list[_Symbol], layouts: dict[int, pieces.Layout]) -> None:
+    def _add_unwind_data(self, symbols: list[_Symbol], layouts: dict[int, parts.Layout]) -> None:
         """Charges each function for its frame description and its exception table."""
         tables = collections.defaultdict(list)  # By section: (offset, function).
         for function, size, table, offset in self._frames(symbols, layouts):
@@ -180,8 +180,8 @@ class Elf:
                 function.references.append(rest.name)
 
     def _frames(
-        self, symbols: list[_Symbol], layouts: dict[int, pieces.Layout]
-    ) -> Iterator[tuple[pieces.Draft, int, int, int]]:
+        self, symbols: list[_Symbol], layouts: dict[int, parts.Layout]
+    ) -> Iterator[tuple[parts.Draft, int, int, int]]:
         """Yields (function, entry size, exception table's section, its offset) from .eh_frame."""
         for section in self._sections:
             if section.type not in (_REL, _RELA):

@@ -6,7 +6,7 @@ import collections
 import struct
 from typing import NamedTuple
 
-from compiler_opt.llvm.objects import pieces
+from compiler_opt.llvm.objects import parts
 
 _SEGMENT_COMMANDS, _SYMTAB = (0x1, 0x19), 0x2
 _PURE_INSTRUCTIONS, _NO_DEAD_STRIP, _INITIALISERS = 0x80000000, 0x10000000, 0x9
@@ -74,7 +74,7 @@ class MachO:
             return None
         return found[b"__bitcode"], found[b"__cmdline"]
 
-    def image(self) -> pieces.Image:
+    def image(self) -> parts.Image:
         symbols = collections.defaultdict(list)
         for section, layout in zip(self._sections, self._split_sections()[0], strict=True):
             for draft in layout.drafts:
@@ -84,9 +84,9 @@ class MachO:
             for symbol in self._symbols
             if self._file_type == _DYLIB and symbol.type & (_EXTERNAL | _PRIVATE) == _EXTERNAL
         )
-        return pieces.Image(self.text_size(), dict(symbols), exported, frozenset(), {})
+        return parts.Image(self.text_size(), dict(symbols), exported, frozenset(), {})
 
-    def pieces(self) -> dict[str, pieces.Piece]:
+    def pieces(self) -> dict[str, parts.Piece]:
         layouts, aliases = self._split_sections()
         for section, layout in zip(self._sections, layouts, strict=True):
             table = self._data[section.relocations :][: section.relocation_count * 8]
@@ -94,28 +94,28 @@ class MachO:
                 index = info & 0xFFFFFF
                 if offset >= 0 and info >> 27 & 1:  # Refers to a symbol, not to a section.
                     layout.at(offset).references.append(self._symbols[index].name)
-        return pieces.finish([draft for layout in layouts for draft in layout.drafts] + aliases)
+        return parts.finish([draft for layout in layouts for draft in layout.drafts] + aliases)
 
-    def _split_sections(self) -> tuple[list[pieces.Layout], list[pieces.Draft]]:
+    def _split_sections(self) -> tuple[list[parts.Layout], list[parts.Draft]]:
         defined = collections.defaultdict(list)
         for symbol in self._symbols:
             if not symbol.type & _DEBUG and not symbol.name.startswith("ltmp"):
                 defined[symbol.section].append(symbol)
         layouts, aliases = [], []
         for number, section in enumerate(self._sections, 1):
-            drafts: list[pieces.Draft] = []
+            drafts: list[parts.Draft] = []
             for symbol in sorted(defined[number], key=lambda symbol: (symbol.address, symbol.name)):
-                draft = pieces.Draft(symbol.name, symbol.address - section.address, 0)
+                draft = parts.Draft(symbol.name, symbol.address - section.address, 0)
                 if symbol.type & _EXTERNAL:
                     weak = symbol.description & _WEAK_DEFINITION
-                    draft.linkage = pieces.WEAK if weak else pieces.STRONG
+                    draft.linkage = parts.WEAK if weak else parts.STRONG
                 if drafts and drafts[-1].start == draft.start:
                     draft.references.append(drafts[-1].name)
                     aliases.append(draft)
                 else:
                     drafts.append(draft)
             if not drafts or drafts[0].start > 0:
-                drafts.insert(0, pieces.Draft(f".{section.name.decode()}#{number}", 0, 0))
+                drafts.insert(0, parts.Draft(f".{section.name.decode()}#{number}", 0, 0))
             ends = [draft.start for draft in drafts[1:]] + [section.size]
             for draft, end in zip(drafts, ends, strict=True):
                 draft.size = draft.symbol_size = (
@@ -124,5 +124,5 @@ class MachO:
                 draft.retained = section.flags & 0xFF == _INITIALISERS or bool(
                     section.flags & _NO_DEAD_STRIP and section.name != b"__eh_frame"
                 )
-            layouts.append(pieces.Layout(drafts))
+            layouts.append(parts.Layout(drafts))
         return layouts, aliases

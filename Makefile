@@ -1,0 +1,35 @@
+# Each target sets up what it needs inside this directory, with no sudo.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+UV := .uv/bin/uv
+
+.PHONY: install demo test lint lock
+
+install: $(VENV)/.installed
+
+demo: install
+	$(BIN)/compiler-opt demo --output_dir demo
+
+test: install
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.10 --all-extras --group dev \
+	  --custom-compile-command 'make lock' pyproject.toml -o requirements.txt
+
+# uv, because pip cannot override the versions that tf-agents pins.
+$(UV):
+	$(PYTHON) -m venv .uv
+	.uv/bin/python -m pip install --quiet uv
+
+$(VENV)/.installed: requirements.txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .uv/bin/python $(VENV)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --no-deps -r requirements.txt -e .
+	touch $@

@@ -1,0 +1,39 @@
+"""Demangles C++ names with the system's C++ runtime, which TensorFlow needs anyway."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from typing import Any
+
+_RUNTIMES = ("libstdc++.so.6", "libc++abi.dylib", "libc++abi.so.1")
+# The spellings of std::string, which would otherwise fill most of a name.
+_STRINGS = tuple(
+    f"std::{inner}basic_string<char, std::{outer}char_traits<char>, std::{outer}allocator<char>{gap}>"
+    for inner, outer in (("__cxx11::", ""), ("__1::", "__1::"))
+    for gap in (" ", "")
+)
+
+
+@functools.cache
+def _demangler() -> Any:
+    for name in _RUNTIMES:
+        with contextlib.suppress(OSError, AttributeError):
+            function = ctypes.CDLL(name)["__cxa_demangle"]
+            function.restype = ctypes.c_void_p
+            return function
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def demangle(name: str) -> str:
+    function = _demangler() if name.startswith("_Z") else None
+    address = function and function(name.encode(errors="replace"), None, None, None)
+    if not address:
+        return name
+    text = ctypes.string_at(address).decode(errors="replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    for spelling in _STRINGS:
+        text = text.replace(spelling, "std::string")
+    return text

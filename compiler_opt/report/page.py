@@ -1,0 +1,100 @@
+"""Renders a plan's, an evaluation's or a training run's result as one self-contained page."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from compiler_opt import errors, files
+from compiler_opt.report import charts, demangle
+
+_FORMAT_VERSION = 1
+_RESULT_FILES = ("result.json", "training.json")
+# A curve's key, its label and its scale.
+_LEARNING_CURVES = (
+    ("held_out_saving", "held-out object text saved, %", 100),
+    ("held_out_agreement", "held-out agreement, %", 100),
+    ("held_out_loss", "held-out loss", 1),
+    ("loss", "training loss", 1),
+    ("return_percent", "reward, %", 1),
+    ("entropy", "entropy", 1),
+    ("kl", "KL divergence", 1),
+)
+
+
+def load(path: str) -> dict[str, Any]:
+    if os.path.isdir(path):
+        found = [name for name in _RESULT_FILES if os.path.exists(os.path.join(path, name))]
+        if not found:
+            raise errors.Error(
+                f"{path} has no {' or '.join(_RESULT_FILES)}. Give a plan, a training run's "
+                "root_dir, or the file that `evaluate` wrote."
+            )
+        path = os.path.join(path, found[0])
+    result = files.read_json(path, errors.Error)
+    if isinstance(result, dict) and "modules" in result:
+        result = {
+            "format_version": 1,
+            "kind": "evaluation",
+            "counts": "object",
+            "measured": True,
+        } | result
+    files.check_version(result, _FORMAT_VERSION, path, errors.Error)
+    return dict(result)
+
+
+def _charts(result: dict[str, Any]) -> list[str]:
+    curve = result.get("curve", [])
+    if result["kind"] == "training":
+        axis = "compiles" if len({point["compiles"] for point in curve}) > 1 else "round"
+        wanted = [(axis, *entry) for entry in _LEARNING_CURVES]
+    else:
+        wanted = [(axis, "saved", "bytes saved", 1) for axis in ("compiles", "seconds")]
+    drawn = []
+    for axis, key, label, scale in wanted:
+        if points := [point for point in curve if key in point]:
+            x, y = [p[axis] for p in points], [p[key] * scale for p in points]
+            drawn.append(charts.line(x, y, axis, label))
+    return drawn
+
+
+def _late_share(curve: list[dict[str, float]]) -> float | None:
+    """How much of a search's saving came in the second half of its compiles."""
+    if len(curve) < 3 or not curve[-1].get("saved"):
+        return None
+    compiles, saved = ([point[key] for point in curve] for key in ("compiles", "saved"))
+    return float(1 - np.interp((compiles[0] + compiles[-1]) / 2, compiles, saved) / saved[-1])
+
+
+def _by_saving(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(rows, key=lambda row: row["policy_size"] - row["default_size"])
+
+
+def render(path: str) -> str:
+    result = load(path)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(os.path.dirname(__file__)),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "demangle": demangle.demangle,
+        "bytes": "{:,}".format,
+        "by_saving": _by_saving,
+    }
+    try:
+        best: dict[str, float] = next(
+            (p for p in result.get("curve", []) if p.get("round") == result.get("best_round")), {}
+        )
+        return environment.get_template("page.html").render(
+            result=result,
+            charts=_charts(result),
+            late_share=_late_share(result.get("curve", [])),
+            best=best,
+        )
+    except (jinja2.UndefinedError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise errors.Error(f"{path} is not a result of tune, evaluate or train: {error}") from None

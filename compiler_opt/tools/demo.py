@@ -1,0 +1,77 @@
+"""Runs every step on a small program built from libc++'s sources, and shows the bytes saved.
+
+$ compiler-opt demo --output_dir demo
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import shlex
+import shutil
+import sys
+from typing import Any
+
+from compiler_opt import errors, files, progress
+from compiler_opt.llvm import objects, process, toolchain
+from compiler_opt.tools import cli, config, demo_project
+
+COMMAND = cli.Command("demo", __doc__)
+COMMAND.text("output_dir", "Where to work. Default: demo.")
+COMMAND.workers(cluster=False)
+COMMAND.gin()
+
+_MARKER = ".compiler-opt-demo"
+_OUTPUTS = ("build", "corpus", "snapshot", "clone", "plan")
+
+
+def _step(name: str, **values: object) -> None:
+    arguments = [f"--{flag}={value}" for flag, value in values.items()]
+    print(f"\n$ {shlex.join(['compiler-opt', name, *arguments])}", flush=True)
+    module = importlib.import_module(f"compiler_opt.tools.{name}")
+    module.COMMAND.invoke(module.main, arguments)
+    sys.stdout.flush()
+
+
+def _output_of(program: str) -> bytes | None:
+    return bytes(process.run([program]).stdout) if sys.platform == "linux" else None
+
+
+def main(flags: Any) -> None:
+    root = flags.output_dir or "demo"
+    compiler = toolchain.find_compiler(config.macro("clang_path"))
+    compiler.require_heuristic()
+    files.claim_directory(root, "demo", _MARKER.__eq__)
+    files.write_atomically(os.path.join(root, _MARKER), b"")
+    build, corpus, snapshot, clone, plan = paths = [os.path.join(root, name) for name in _OUTPUTS]
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
+    for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY"):
+        os.environ.pop(name, None)
+    print(f"Building a program from libc++ and libc++abi with {compiler.version}.", flush=True)
+    demo_project.configure(os.path.abspath(build), compiler)
+    demo_project.build(os.path.abspath(build))
+    program = os.path.abspath(os.path.join(build, demo_project.PROGRAM))
+    before, expected = objects.text_size(program), _output_of(program)
+
+    workers = {"num_workers": flags.num_workers}
+    _step("extract", input=build, output_dir=corpus, **workers)
+    _step("collect", data_path=corpus, output_path=snapshot, **workers)
+    _step("train", snapshot_path=snapshot, root_dir=clone, gin_bindings="Train.rounds=4")
+    result = os.path.join(root, "evaluation.json")
+    policy = os.path.join(clone, "policy")
+    _step("evaluate", data_path=corpus, policy_path=policy, output_path=result, **workers)
+    rebuild = shlex.join([sys.executable, "-m", demo_project.__name__, os.path.abspath(build)])
+    tuning = {"binary": program, "time_budget": "45s", "build_command": rebuild}
+    _step("tune", data_path=corpus, output_path=plan, **tuning, **workers)
+
+    if _output_of(program) != expected:
+        raise errors.Error(f"{program} prints something else under the plan. Please report this.")
+    print(f"\nThe linked program: {progress.size_change(before, objects.text_size(program))}")
+    if expected is not None:
+        print("It prints what it did before.")
+    _step("report", input=plan, output_path=os.path.join(root, "report.html"))
+
+
+if __name__ == "__main__":
+    COMMAND.run(main)

@@ -1,0 +1,130 @@
+"""The demo's program: a few lines of ours over the libc++ sources in the `ziglang` wheel.
+
+Run as a module, this is its build system: python -m compiler_opt.tools.demo_project DIRECTORY
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import platform
+import sys
+
+from compiler_opt import errors, files
+from compiler_opt.llvm import process, toolchain
+
+PROGRAM = "app"
+_MAIN = r"""
+#include <cxxabi.h>
+
+#include <charconv>
+#include <cstdio>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+int main() {
+  std::vector<std::string> symbols = {"_ZNSt6vectorIiSaIiEE9push_backERKi", "_Z5parsePKcm"};
+  std::map<std::string, std::size_t> lengths;
+  for (const std::string& symbol : symbols) {
+    std::string name = abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr);
+    lengths[name] = symbol.size();
+  }
+  for (const auto& [name, length] : lengths) {
+    char ratio[32] = {};
+    std::to_chars(ratio, ratio + 31, double(name.size()) / length);
+    std::puts((name + " " + std::to_string(length) + " " + ratio).c_str());
+  }
+  std::filesystem::path path = "a/./b/../c/file.txt";
+  std::puts(path.lexically_normal().lexically_relative("a/d").replace_extension("o").c_str());
+}
+"""
+_SOURCES = {
+    "libcxxabi": "cxa_demangle abort_message cxa_virtual cxa_handlers cxa_default_handlers stdlib_new_delete",
+    "libcxx": "string charconv filesystem/path ryu/d2s ryu/d2fixed ryu/f2s verbose_abort new_helpers",
+}
+_LIBRARY_DEFINES = {
+    "libcxx": "-D_LIBCPP_BUILDING_LIBRARY",
+    "libcxxabi": "-D_LIBCXXABI_BUILDING_LIBRARY",
+}
+_DEFINES = """NDEBUG _GNU_SOURCE _LIBCPP_ABI_VERSION=1 _LIBCPP_ABI_NAMESPACE=__1 _LIBCPP_HAS_THREADS=0
+_LIBCPP_HAS_MONOTONIC_CLOCK=1 _LIBCPP_HAS_TERMINAL=1 _LIBCPP_HAS_MUSL_LIBC=1 _LIBCPP_HAS_FILESYSTEM=1
+_LIBCPP_HAS_RANDOM_DEVICE=0 _LIBCPP_HAS_LOCALIZATION=0 _LIBCPP_HAS_UNICODE=0 LIBC_NAMESPACE=__llvm_libc
+_LIBCPP_HAS_WIDE_CHARACTERS=0 _LIBCPP_HARDENING_MODE=_LIBCPP_HARDENING_MODE_NONE _LIBCXXABI_HAS_NO_THREADS
+_LIBCPP_PSTL_BACKEND_SERIAL _LIBCPP_ASSERTION_SEMANTIC_DEFAULT=_LIBCPP_ASSERTION_SEMANTIC_IGNORE
+_LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS=0 _LIBCPP_DISABLE_VISIBILITY_ANNOTATIONS""".split()
+# Always for Linux, so that the program needs nothing from this machine.
+_MACHINE = "aarch64" if platform.machine() in ("arm64", "aarch64") else "x86_64"
+_TARGET = f"{_MACHINE}-linux-musl"
+
+
+def _zig() -> str:
+    if (zig := toolchain.bundled_clang()) is None:
+        raise errors.ToolchainError(
+            'the demo compiles the libc++ sources in the ziglang wheel. Run: pip install ".[toolchain]"'
+        )
+    return zig
+
+
+def configure(directory: str, compiler: toolchain.Compiler) -> None:
+    """Writes the program's source and its compile_commands.json."""
+    library = os.path.join(os.path.dirname(_zig()), "lib")
+    files.write_atomically(main := os.path.join(directory, "main.cpp"), _MAIN.encode())
+    includes = ["libcxx/include", "libcxxabi/include", "libcxx/src", "libcxx/libc", "include"]
+    includes += [f"libc/include/{name}" for name in (_TARGET, "generic-musl", "any-linux-any")]
+    includes.append(f"libc/include/{_MACHINE.removesuffix('_64')}-linux-any")
+    flags = [
+        *(
+            f"--target={_TARGET}",
+            "-std=c++23",
+            "-Oz",
+            "-w",
+            "-nostdinc",
+            "-fno-exceptions",
+            "-fno-rtti",
+        ),
+        *("-ffunction-sections", "-fdata-sections", "-fvisibility=hidden"),
+        *(f"-isystem{os.path.join(library, name)}" for name in includes),
+        *(f"-D{define}" for define in _DEFINES),
+    ]
+    sources = {
+        os.path.join(library, part, "src", f"{name}.cpp"): _LIBRARY_DEFINES[part]
+        for part, names in _SOURCES.items()
+        for name in names.split()
+    }
+    entries = []
+    for source, define in {**sources, main: "-DDEMO"}.items():
+        output = os.path.basename(source) + ".o"
+        arguments = [*toolchain.driver(compiler.path), *flags, define, "-c", source, "-o", output]
+        entries.append({"directory": directory, "file": source, "arguments": arguments})
+    files.write_json(os.path.join(directory, "compile_commands.json"), entries)
+
+
+def build(directory: str) -> None:
+    """Compiles everything through the launcher, and links."""
+    entries = files.read_json(os.path.join(directory, "compile_commands.json"), errors.Error)
+    launcher = [sys.executable, "-m", "compiler_opt.tools.cc"]
+    commands = [[*launcher, *entry["arguments"]] for entry in entries]
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        for done in pool.map(lambda command: process.run(command, cwd=directory), commands):
+            sys.stderr.buffer.write(done.stderr)
+    # Zig builds musl on first use, and keeps it in its cache.
+    caches = [f"ZIG_{kind}_CACHE_DIR={files.cache_dir('zig')}" for kind in ("GLOBAL", "LOCAL")]
+    link = [
+        "env",
+        *caches,
+        _zig(),
+        "cc",
+        "-target",
+        _TARGET,
+        "-Os",
+        "-g",
+        "-fno-sanitize=all",
+        "-Wl,--gc-sections",
+    ]
+    process.run([*link, *(command[-1] for command in commands), "-o", PROGRAM], cwd=directory)
+
+
+if __name__ == "__main__":
+    build(sys.argv[1])

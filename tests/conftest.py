@@ -1,0 +1,48 @@
+import os
+
+import gin
+import hypothesis
+import pytest
+
+from compiler_opt.llvm import toolchain
+from tests import fakes, helpers
+
+os.environ["TF_USE_LEGACY_KERAS"] = "1"
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("COMPILER_OPT_")]:
+        if name != helpers.NEED_ALL_TOOLS:
+            del os.environ[name]
+    os.environ["COMPILER_OPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_gin():
+    yield
+    gin.clear_config()
+
+
+@pytest.fixture(scope="session")
+def fake_clang(tmp_path_factory):
+    return str(fakes.install(tmp_path_factory.mktemp("fake")))
+
+
+@pytest.fixture(scope="session")
+def compiler(_private_environment):
+    """The user's clang if it can do everything, else the bundled one."""
+    return toolchain.find_compiler()
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory, compiler):
+    """A small C++ program, built and extracted. Tests must not change it."""
+    built = helpers.Project(tmp_path_factory.mktemp("project"), compiler)
+    built.build()
+    built.extract()
+    return built

@@ -1,0 +1,346 @@
+import json
+import os
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from compiler_opt import errors, files
+from compiler_opt.data import compile_database, corpus, extraction
+from compiler_opt.llvm import objects, toolchain
+from compiler_opt.rl import inlining_runner
+from tests import fakes, helpers
+
+SOURCE = """
+void emit(const char *);
+static void twice(void) { emit(TEXT); emit(TEXT); }
+void entry(void) { twice(); emit("end"); }
+"""
+FLAGS = ["--target=x86_64-linux-gnu", "-Oz", "-DTEXT=\"a {b} 'c'\""]
+
+
+class Tree:
+    def __init__(self, root, compiler):
+        self.root, self.driver = root / "my é project", toolchain.driver(compiler.path)
+        self.build, self.output, self.compiler = self.root / "build", root / "corpus", compiler
+        self.build.mkdir(parents=True)
+        (self.root / "a b.c").write_text(SOURCE)
+
+    def entry(self, *words, front=(), source="../a b.c", **keys):
+        arguments = [*front, *self.driver, *FLAGS, *words, "-c", source]
+        return {"directory": str(self.build), "file": source, "arguments": arguments, **keys}
+
+    def extract(self, *entries, encoding="utf-8", **options):
+        text = json.dumps(entries, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+        (self.build / "compile_commands.json").write_text(text, encoding, "surrogateescape")
+        before = sorted(self.root.rglob("*"))
+        result = extraction.extract(str(self.build), str(self.output), **options)
+        assert sorted(self.root.rglob("*")) == before, "the user's tree is untouched"
+        return result
+
+    def compiled(self):
+        """Each module's object, from the corpus alone."""
+        runner, result = inlining_runner.InliningRunner(self.compiler.path, None), {}
+        for module in corpus.load(str(self.output)).modules:
+            with runner.compile(module.file_paths, None) as compilation:
+                result[module.name] = files.read_bytes(compilation.object_path)
+        return result
+
+    def built(self, *words, source="../a b.c"):
+        helpers.run(self.entry(*words, "-o", "ref.o", source=source)["arguments"], cwd=self.build)
+        return (self.build / "ref.o").read_bytes()
+
+
+@pytest.fixture
+def tree(tmp_path, compiler):
+    return Tree(tmp_path, compiler)
+
+
+def as_command(entry):
+    return {**entry, "arguments": None, "command": shlex.join(entry["arguments"])}
+
+
+FORMS = {
+    "arguments": lambda t: t.entry("-o", "a b.o"),
+    "command": lambda t: as_command(t.entry("-o", "a b.o")),
+    "joined -o": lambda t: t.entry("-oa b.o"),
+    "absolute -o": lambda t: t.entry("-o", str(t.build / "a b.o")),
+    "../ in -o": lambda t: t.entry("-o", "../build/a b.o"),
+    "no -o": lambda t: t.entry(),
+    "output key": lambda t: t.entry(output="a b.o"),
+    "absolute source": lambda t: t.entry(source=str(t.root / "a b.c")),
+    "relative directory": lambda t: t.entry(directory="."),
+    "ccache": lambda t: t.entry(front=["/usr/bin/ccache"]),
+    "sccache": lambda t: t.entry(front=["sccache"]),
+    "env": lambda t: t.entry(front=["env", "-u", "A", "B=1", "ccache"]),
+    "our launcher": lambda t: t.entry(front=["compiler-opt-cc"]),
+    "-Werror": lambda t: t.entry("-Wall", "-Werror", "-Wmissing-prototypes", "-Wl,-z,now"),
+    "-MD -MF": lambda t: t.entry("-MD", "-MT", "a b.o", "-MF", "a.d", "-Wp,-MMD,b.d"),
+    "side files": lambda t: t.entry("-save-temps", "-ftime-trace", "-fstack-usage"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_entry_gives_the_builds_own_object(tree, form):
+    tree.extract(FORMS[form](tree))
+    assert tree.compiled() == {"a b.o": tree.built()}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_is_read(tree, encoding):
+    assert tree.extract(tree.entry(), encoding=encoding).names == ["a b.o"]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS refuses such file names")
+def test_bytes_that_are_not_utf8_reach_the_compiler(tree):
+    source, define = os.fsdecode(b"../caf\xe9.c"), os.fsdecode(b'-DTEXT="\xff"')
+    (tree.build / source).write_text(SOURCE)
+    tree.extract(tree.entry(define, source=source), module_filter="caf")
+    assert list(tree.compiled().values()) == [tree.built(define, source=source)]
+
+
+def test_nested_response_files_are_read(tree):
+    (tree.build / "outer").write_text("@inner\r\n-o 'x y.o'")
+    (tree.build / "inner").write_text(r'"-DTEXT=\"from a file\""')
+    tree.extract(tree.entry("@outer"))
+    assert tree.compiled() == {"x y.o": tree.built('-DTEXT="from a file"')}
+
+
+def test_duplicates_collapse_and_variants_stay_apart(tree):
+    (tree.root / "sub").mkdir()
+    shutil.copy(tree.root / "a b.c", tree.root / "sub")
+    variant, twin = tree.entry('-DTEXT="other"'), tree.entry("-o", "../x.o", source="../sub/a b.c")
+    tree.extract(tree.entry(), tree.entry(), variant, twin)
+    plain, other = tree.built(), tree.built('-DTEXT="other"')
+    assert tree.compiled() == {"a b.o": plain, "a b.o~2": other, "__/x.o": plain}
+
+
+def test_each_skipped_file_has_its_reason(tree):
+    for name, text in {"s.S": "nop", "h.h": "", "bad.c": "int;;x y", "loop": "@loop"}.items():
+        (tree.build / name).write_text(text)
+    entries = {
+        "assembly": tree.entry(source="s.S"),
+        "precompiled header": tree.entry("-x", "c-header", source="h.h"),
+        "if it is generated": tree.entry(source="generated.c"),
+        "error: unknown type name 'x'": tree.entry(source="bad.c"),
+        "without optimisation": tree.entry("-O0"),
+        "include itself": tree.entry("@loop"),
+        "response file gone is missing": tree.entry("@gone"),
+        "cannot be split": {**tree.entry(), "arguments": None, "command": "cc 'x"},
+        'needs the strings "directory"': {"file": "x.c"},
+    }
+    result = tree.extract(tree.entry(), *entries.values())
+    assert result.names == ["a b.o"]
+    assert len(result.skipped) == len(entries)
+    assert [c for c in entries if not any(c in reason for _, reason in result.skipped)] == []
+
+
+def test_a_source_that_uses_a_precompiled_header_stands_alone(tree):
+    (tree.build / "h.h").write_text("static inline int seven(void) { return 7; }")
+    helpers.run(
+        tree.entry("-x", "c-header", "-o", "h.pch", source="h.h")["arguments"], cwd=tree.build
+    )
+    flags = ["-Xclang", "-include-pch", "-Xclang", "h.pch"]
+    tree.extract(tree.entry(*flags))
+    expected = tree.built(*flags)
+    (tree.build / "h.pch").unlink()
+    assert tree.compiled() == {"a b.o": expected}
+
+
+def test_split_dwarf_keeps_the_size_and_writes_nothing(tree, tmp_path):
+    tree.extract(tree.entry("-g", "-gsplit-dwarf"))
+    (tmp_path / "ours.o").write_bytes(tree.compiled()["a b.o"])
+    assert not list(tmp_path.rglob("*.dwo"))
+    tree.built("-g", "-gsplit-dwarf")
+    assert objects.text_size(str(tmp_path / "ours.o")) == objects.text_size(
+        str(tree.build / "ref.o")
+    )
+
+
+def test_coroutines_compile_from_the_corpus(tree):
+    (tree.build / "c.cc").write_text(
+        """namespace std {
+        template <class R> struct coroutine_traits { using promise_type = R::promise_type; };
+        template <class = void> struct coroutine_handle {
+          static coroutine_handle from_address(void *) noexcept { return {}; } }; }
+        struct Wait { bool await_ready() noexcept; void await_resume() noexcept;
+          template <class H> void await_suspend(H) noexcept {} };
+        struct Task { struct promise_type { Task get_return_object(); Wait initial_suspend();
+          Wait final_suspend() noexcept; void return_void(); void unhandled_exception(); }; };
+        Task run() { co_await Wait{}; }"""
+    )
+    tree.extract(tree.entry("-std=c++20", source="c.cc"))
+    assert tree.compiled() == {"c.o": tree.built("-std=c++20", source="c.cc")}
+
+
+def test_a_gcc_build_says_so_and_can_be_extracted_with_a_chosen_clang(tree):
+    gcc = fakes.script(tree.root / "gcc", "echo 'gcc (GCC) 12.2.0'")
+    entry = tree.entry()
+    entry["arguments"][: len(tree.driver)] = [str(gcc)]
+    with pytest.raises(errors.CorpusError, match="is not clang.*clang_path="):
+        tree.extract(entry)
+    assert "Results apply only" in tree.extract(entry, clang_path=tree.compiler.path).warnings[0]
+    assert tree.compiled() == {"a b.o": tree.built()}
+
+
+def test_warnings_name_another_level_and_lto(tree):
+    warnings = " ".join(tree.extract(tree.entry("-O2", "-flto=thin")).warnings)
+    assert "built with -O2, not -Oz" in warnings
+    assert "inlining happens at the link" in warnings
+    assert tree.compiled() == {"a b.o": tree.built("-O2")}
+
+
+def test_an_empty_result_fails_and_keeps_the_earlier_corpus(tree):
+    tree.extract(tree.entry())
+    with pytest.raises(errors.CorpusError, match="no module could be extracted"):
+        tree.extract(tree.entry("-O0"))
+    assert list(tree.compiled()) == ["a b.o"]
+
+
+def test_a_database_past_the_limit_is_refused_unread(tree):
+    with open(tree.build / "compile_commands.json", "w") as file:
+        file.truncate(compile_database.MAX_DATABASE_BYTES + 1)
+    with pytest.raises(errors.CorpusError, match="larger than the limit"):
+        extraction.extract(str(tree.build), str(tree.output))
+
+
+@pytest.mark.parametrize("system", ["cmake", "meson", "bear"])
+def test_databases_made_by_real_build_tools(tree, system):
+    helpers.need(system)
+    env = {"CC": helpers.need("clang-22"), "CFLAGS": "-Oz"}
+    (tree.root / "a b.c").write_text('#define TEXT "t"\n' + SOURCE)
+    (tree.root / "CMakeLists.txt").write_text('project(p C)\nadd_library(p "a b.c")')
+    (tree.root / "meson.build").write_text("project('p', 'c')\nstatic_library('p', 'a b.c')")
+    steps = {
+        "cmake": ["cmake .. -DCMAKE_EXPORT_COMPILE_COMMANDS=ON", "make"],
+        "meson": ["meson setup --buildtype=plain ..", "ninja"],
+        "bear": ["bear -- clang-22 -Oz -c '../a b.c'"],
+    }
+    for step in steps[system]:
+        helpers.run(shlex.split(step), cwd=tree.build, env=env)
+    tree.compiler = toolchain.inspect(env["CC"])
+    (name,) = extraction.extract(str(tree.build), str(tree.output)).names
+    assert tree.compiled() == {name: (tree.build / name).read_bytes()}
+
+
+def sizes(data_path, tmp_path):
+    report = tmp_path / "sizes.csv"
+    helpers.tool(
+        "collect", data_path=data_path, output_path=tmp_path / "s", output_performance_path=report
+    )
+    return {row.split(",")[0]: int(row.split(",")[2]) for row in report.read_text().splitlines()}
+
+
+@pytest.mark.parametrize("target", ["x86_64-linux-gnu", "arm64-apple-macos11"])
+@pytest.mark.parametrize("layout", [None, "--format=gnu", "--format=darwin", "--thin"])
+def test_embedded_bitcode_in_objects_and_archives(tree, tmp_path, target, layout):
+    tree.built(f"--target={target}")
+    expected = objects.text_size(str(tree.build / "ref.o"))
+    tree.built(f"--target={target}", "-Xclang", "-fembed-bitcode=all")
+    name = "an object with a long name.o"
+    (tree.build / "ref.o").rename(tree.build / name)
+    if layout:
+        helpers.run([toolchain.bundled_clang(), "ar", layout, "rc", "lib.a", name], cwd=tree.build)
+    source = tree.build / "lib.a" if layout else tree.build
+    extraction.extract(str(source), str(tree.output))
+    assert sizes(tree.output, tmp_path) == {f"lib.a/{name}" if layout else name: expected}
+
+
+@pytest.mark.parametrize(
+    "target", ["x86_64-linux-gnu", "riscv32-unknown-elf", "arm64-apple-macos11"]
+)
+def test_bare_bitcode_files_keep_their_target(tree, target):
+    flags = [f"--target={target}", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+    (tree.build / "m.bc").write_bytes(tree.built(*flags))
+    result = extraction.extract(str(tree.build), str(tree.output))
+    assert "-flto object" in result.skipped[0].reason
+    command = corpus.read_command(str(tree.output / "m.cmd"))
+    assert command[command.index("-triple") + 1].startswith(target.split("-")[0])
+    assert list(tree.compiled()) == ["m"]
+
+
+def test_wasm_collects(tree, tmp_path):
+    tree.extract(tree.entry("--target=wasm32-unknown-unknown"))
+    tree.built("--target=wasm32-unknown-unknown")
+    assert sizes(tree.output, tmp_path) == {"a b.o": objects.text_size(str(tree.build / "ref.o"))}
+
+
+def extract_ir(*flags):
+    helpers.run(
+        [sys.executable, "-c", "from mlgo.corpus.extract_ir import entrypoint as e; e()", *flags]
+    )
+
+
+def test_a_corpus_from_llvms_extract_ir_collects_unchanged(tmp_path, compiler, project):
+    embedded = helpers.Project(tmp_path, compiler, flags=["-Xclang", "-fembed-bitcode=all"])
+    embedded.build()
+    extract_ir(
+        *(
+            f"--input={embedded.build_dir}",
+            "--input_type=directory",
+            f"--output_dir={embedded.corpus}",
+        ),
+        f"--llvm_objcopy_path={helpers.need('llvm-objcopy-22')}",
+    )
+    found = sizes(embedded.corpus, tmp_path)
+    assert found["a_util.cc.o"] == objects.text_size(str(project.build_dir / "a_util.cc.o"))
+
+
+@pytest.mark.parametrize("maker", ["ours", "extract_ir local", "extract_ir distributed"])
+def test_thinlto_corpora_collect(tmp_path, compiler, maker):
+    thin = helpers.Project(tmp_path, compiler, flags=["-flto=thin"])
+    *compiles, link = thin.commands()
+    distributed = maker.endswith("distributed")
+    link += (
+        ["--thinlto-index-only"]
+        if distributed
+        else ["--save-temps=import", "--thinlto-emit-index-files"]
+    )
+    for words in (*compiles, link):
+        helpers.run(words, cwd=thin.build_dir)
+    if distributed:
+        for name in thin.objects:
+            backend = [
+                "-Oz",
+                f"--target={thin.target}",
+                f"-fthinlto-index={name}.thinlto.bc",
+                "-x",
+                "ir",
+                name,
+            ]
+            backend += [
+                "-Xclang",
+                "-fembed-bitcode=all",
+                "-mllvm",
+                "-lto-embed-bitcode=post-merge-pre-opt",
+            ]
+            words = [*toolchain.driver(compiler.path), *backend, "-c", "-o", f"{name}.native.o"]
+            helpers.run(words, cwd=thin.build_dir)
+        for name in thin.objects:
+            (thin.build_dir / name).unlink()
+        flags = [
+            f"--input={thin.build_dir}",
+            "--input_type=directory",
+            "--thinlto_build=distributed",
+        ]
+        objcopy = f"--llvm_objcopy_path={helpers.need('llvm-objcopy-22')}"
+        extract_ir(*flags, objcopy, f"--output_dir={thin.corpus}")
+    elif maker == "ours":
+        (thin.build_dir / "compile_commands.json").unlink()
+        thin.extract()
+    else:
+        extract_ir(
+            "--thinlto_build=local",
+            f"--obj_base_dir={thin.build_dir}",
+            f"--output_dir={thin.corpus}",
+        )
+        path = thin.corpus / corpus.DESCRIPTION
+        override = ["-cc1", "-triple", "x86_64-unknown-linux-gnu", "-Oz"]
+        path.write_text(
+            json.dumps({**helpers.read_json(path), "global_command_override": override})
+        )
+    assert corpus.load(str(thin.corpus)).modules[0].has_thinlto
+    assert any(
+        name.startswith("a_util") and size for name, size in sizes(thin.corpus, tmp_path).items()
+    )

@@ -1,0 +1,167 @@
+"""Tuning, its rivals and the launcher, by the linked size of programs that are really rebuilt."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import json
+import pathlib
+import shutil
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+
+from compiler_opt import files
+from compiler_opt.data import corpus
+from compiler_opt.llvm import toolchain
+from compiler_opt.rl import inlining_runner
+from compiler_opt.tuning import flips, link_model
+from tools.benchmark import bench, projects
+
+COMPILES = 60
+_THRESHOLDS = (-5, 0, 15, 25, 35, 50, 75)
+_NO_POLICY = "--gin_bindings=Tune.default_policy=''"
+
+
+def _for_each(
+    on: bench.Bench, measure: Callable[[projects.Checkout], dict[str, float]]
+) -> dict[str, Any]:
+    """Two projects at a time, since googletest is one long module that leaves a core idle."""
+    checkouts = on.checkouts(projects.BENCHMARK)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        rows = dict(zip(checkouts, pool.map(measure, checkouts), strict=True))
+    cpp = [row for checkout, row in rows.items() if checkout.project.language == "C++"]
+    means = {
+        key: bench.percent(1, statistics.geometric_mean(1 - row[key] / 100 for row in cpp))
+        for key in cpp[0]
+        if key.endswith("%")
+    }
+    return {**{checkout.name: row for checkout, row in rows.items()}, "C++ geometric mean": means}
+
+
+def _tune(checkout: projects.Checkout, name: str, compiles: int, *flags: str) -> dict[str, Any]:
+    plan = checkout.root / name
+    shutil.rmtree(plan, ignore_errors=True)
+    paths = (f"--data_path={checkout.corpus}", f"--output_path={plan}")
+    projects.run(projects.tool("tune", *paths, f"--max_compiles_per_module={compiles}", *flags))
+    return dict(json.loads((plan / "result.json").read_text()))
+
+
+def _rebuild(checkout: projects.Checkout, plan: str) -> pathlib.Path:
+    build = checkout.root / "rebuilt"
+    checkout.configure(build, launcher=True)
+    checkout.build(
+        build, {"COMPILER_OPT_PLAN": str(checkout.root / plan), "COMPILER_OPT_STRICT": "1"}
+    )
+    return build
+
+
+def _saving(checkout: projects.Checkout, build: pathlib.Path) -> float:
+    return bench.percent(checkout.linked_size(checkout.baseline), checkout.linked_size(build))
+
+
+def tune(on: bench.Bench) -> dict[str, Any]:
+    """`tune --binary` from the heuristic, 60 compiles a module, then the project's own build through
+    the launcher. Savings are of llvm-size's text against -Oz; googletest's is its ten samples'."""
+
+    def measure(checkout: projects.Checkout) -> dict[str, Any]:
+        result = _tune(checkout, "plan", COMPILES, _NO_POLICY)
+        build = _rebuild(checkout, "plan")
+        return {
+            "-Oz bytes": result["default_size"],
+            "linked %": _saving(checkout, build),
+            "predicted %": bench.percent(result["default_size"], result["policy_size"]),
+            "compiles": result["compiles"],
+            "behaves the same": checkout.behaviour(build) == checkout.behaviour(checkout.baseline),
+            "sha256": files.digest(*map(str, checkout.programs(build)))[:16],
+        }
+
+    return _for_each(on, measure)
+
+
+def head_start(on: bench.Bench) -> dict[str, Any]:
+    """As `tune`, but with the builtin policy and 30 compiles a module, predicted. Beside it is what
+    `tune` had predicted, with no policy, after as many compiles and at its end."""
+
+    def measure(checkout: projects.Checkout) -> dict[str, float]:
+        result = _tune(checkout, "plan-builtin", COMPILES // 2, "--policy_path=builtin")
+        former = json.loads((checkout.root / "plan/result.json").read_text())
+        compiles, saved = zip(*((p["compiles"], p["saved"]) for p in former["curve"]), strict=True)
+        size = result["default_size"]
+        return {
+            "with builtin %": bench.percent(size, result["policy_size"]),
+            "without, as many compiles %": bench.percent(
+                size, size - numpy.interp(result["compiles"], compiles, saved)
+            ),
+            "without, 60 compiles %": bench.percent(size, former["policy_size"]),
+            "compiles": result["compiles"],
+        }
+
+    return _for_each(on, measure)
+
+
+def _best_threshold(checkout: projects.Checkout) -> int:
+    """Picks by the link model, which spares a whole build for each threshold."""
+    data = corpus.load(str(checkout.corpus))
+
+    def pieces(modules: list[corpus.Module], *flags: str) -> dict[str, Any]:
+        edits = corpus.FlagEdits(additional_flags=flags)
+        runner = inlining_runner.InliningRunner(toolchain.which(projects.CC), None, edits=edits)
+        return {m.name: flips.compile_plainly(runner, m.file_paths).pieces for m in modules}
+
+    model = link_model.Model(data.origin["binaries"], pieces(list(data.modules)))
+    linked, sizes = [module for module in data.modules if model.counts(module.name)], {}
+    for threshold in _THRESHOLDS:
+        for name, found in pieces(linked, "-mllvm", f"-inline-threshold={threshold}").items():
+            model.replace(name, found)
+        sizes[threshold] = model.size
+    return min(sizes, key=sizes.__getitem__)
+
+
+def rivals(on: bench.Bench) -> dict[str, Any]:
+    """The best single -inline-threshold of seven, and a search that tries one random flip a compile,
+    with `tune`'s budget and link model. Both are rebuilt and measured as in `tune`."""
+
+    def measure(checkout: projects.Checkout) -> dict[str, float]:
+        one_flip = ("--gin_bindings=Tune.flips_per_compile=1", "--gin_bindings=Tune.ranked=False")
+        _tune(checkout, "plan-one-flip", COMPILES, _NO_POLICY, *one_flip)
+        figures = {"one flip %": _saving(checkout, _rebuild(checkout, "plan-one-flip"))}
+        threshold, build = _best_threshold(checkout), checkout.root / "rebuilt"
+        checkout.configure(build, flags=f"-Qunused-arguments -mllvm -inline-threshold={threshold}")
+        checkout.build(build)
+        return {**figures, "threshold": threshold, "threshold %": _saving(checkout, build)}
+
+    return _for_each(on, measure)
+
+
+def launcher(on: bench.Bench) -> dict[str, Any]:
+    """Each project's build under its plan against a plain build just before it, and whether the
+    programs are byte-identical to those of `tune`. A pass-through is timed on 50 preprocessor runs."""
+    figures: dict[str, Any] = {}
+    totals = [0.0, 0.0]
+    for checkout in on.checkouts(projects.BENCHMARK):
+        build, seconds = checkout.root / "rebuilt", []
+        environment = {"COMPILER_OPT_PLAN": str(checkout.root / "plan"), "COMPILER_OPT_STRICT": "1"}
+        for through in (False, True):
+            checkout.configure(build, launcher=through)
+            seconds.append(bench.timed(functools.partial(checkout.build, build, environment)))
+            totals[through] += seconds[-1]
+        digest = files.digest(*map(str, checkout.programs(build)))[:16]
+        figures[checkout.name] = {
+            "time ratio": round(seconds[1] / seconds[0], 2),
+            "byte-identical": digest == on.figures("tune")[checkout.name]["sha256"],
+        }
+    plain = [projects.CC, "-E", "-xc", "/dev/null"]
+    direct, wrapped = (
+        statistics.median(
+            bench.timed(functools.partial(projects.run, c, env=environment)) for _ in range(50)
+        )
+        for c in (plain, [projects.LAUNCHER, *plain])
+    )
+    return {
+        **figures,
+        "time ratio of all": round(totals[1] / totals[0], 2),
+        "pass-through adds, ms": round(1000 * (wrapped - direct), 1),
+    }
