@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import contextlib
 import dataclasses
 import types
 import typing
@@ -21,6 +22,7 @@ else:
 
 
 _T = TypeVar("_T")
+_groups: list[Any] = []
 
 
 def within(default: _T, lowest: float, highest: float = float("inf")) -> _T:
@@ -56,4 +58,13 @@ def _check(self: Any) -> None:
 @dataclass_transform(frozen_default=True)
 def group(cls: type[_T]) -> type[_T]:
     cls.__post_init__ = _check  # type: ignore[attr-defined]
-    return gin.configurable(dataclasses.dataclass(frozen=True)(cls))
+    _groups.append(gin.configurable(dataclasses.dataclass(frozen=True)(cls)))
+    return _groups[-1]
+
+
+def check_all() -> None:
+    """Raises if gin gives any group a wrong value."""
+    for make in _groups:
+        # A macro may be defined later than its use.
+        with contextlib.suppress(TypeError, ValueError):
+            make()

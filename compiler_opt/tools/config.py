@@ -11,13 +11,13 @@ from typing import Any
 
 import gin
 
-from compiler_opt import errors, files
+from compiler_opt import errors, files, settings
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # In the wheel, and in a checkout.
 _SHIPPED = (_PACKAGE, os.path.dirname(_PACKAGE))
 # Any command accepts any gin file, so every setting is registered. None of these is slow to import.
-_SETTINGS_MODULES = (
+SETTINGS_MODULES = (
     "data.corpus",
     "data.snapshot.options",
     "rl.settings",
@@ -31,7 +31,7 @@ _INCLUDE = re.compile(r"""^include\s+(['"])(.+?)\1[ \t]*(#.*)?$""", re.M)
 def apply(gin_files: Sequence[str], bindings: Sequence[str]) -> None:
     """Applies the files, then the bindings."""
     if gin_files or bindings:
-        for module in _SETTINGS_MODULES:
+        for module in SETTINGS_MODULES:
             importlib.import_module(f"compiler_opt.{module}")
     for name in gin_files:
         _parse_file(name, "", 0)
@@ -70,6 +70,13 @@ def _parse(text: str, name: str) -> None:
             f"{name}, line {number}: {message.partition(chr(10))[0]}\n"
             "A setting reads Name.key = value, with text in quotes. See docs/settings.md."
         ) from None
+    try:
+        settings.check_all()
+    except errors.Error as error:
+        # The message starts with the setting's name, and this text is the last to have set it.
+        key = str(error).partition(" ")[0]
+        number = text.count("\n", 0, max(text.rfind(key), 0)) + 1
+        raise errors.Error(f"{name}, line {number}: {without_gin_suffix(error)}") from None
 
 
 def without_gin_suffix(error: Exception) -> str:

@@ -18,6 +18,7 @@ from compiler_opt.tools import cli, config, demo_project
 
 COMMAND = cli.Command("demo", __doc__)
 COMMAND.text("output_dir", "Where to work. Default: demo.")
+COMMAND.duration("tune_time", "How long to search. Default: 45s.")
 COMMAND.workers(cluster=False)
 COMMAND.gin()
 
@@ -62,7 +63,11 @@ def main(flags: Any) -> None:
     policy = os.path.join(clone, "policy")
     _step("evaluate", data_path=corpus, policy_path=policy, output_path=result, **workers)
     rebuild = shlex.join([sys.executable, "-m", demo_project.__name__, os.path.abspath(build)])
-    tuning = {"binary": program, "time_budget": "45s", "build_command": rebuild}
+    tuning = {
+        "binary": program,
+        "time_budget": f"{flags.tune_time or 45:g}s",
+        "build_command": rebuild,
+    }
     _step("tune", data_path=corpus, output_path=plan, **tuning, **workers)
 
     if _output_of(program) != expected:

@@ -267,9 +267,7 @@ def test_wasm_collects(tree, tmp_path):
 
 
 def extract_ir(*flags):
-    helpers.run(
-        [sys.executable, "-c", "from mlgo.corpus.extract_ir import entrypoint as e; e()", *flags]
-    )
+    helpers.run([sys.executable, "-m", "mlgo.corpus.extract_ir", *flags])
 
 
 def test_a_corpus_from_llvms_extract_ir_collects_unchanged(tmp_path, compiler, project):
@@ -310,8 +308,6 @@ def test_thinlto_corpora_collect(tmp_path, compiler, maker):
                 name,
             ]
             backend += [
-                "-Xclang",
-                "-fembed-bitcode=all",
                 "-mllvm",
                 "-lto-embed-bitcode=post-merge-pre-opt",
             ]

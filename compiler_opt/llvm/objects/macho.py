@@ -1,4 +1,8 @@
-"""Little-endian Mach-O for one architecture. Its size, to llvm-size, is code only."""
+"""Little-endian Mach-O for one architecture.
+
+Its size is that of the sections in __TEXT. llvm-size says the same of an object, and rounds a
+linked binary's up to whole pages.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,8 @@ from typing import NamedTuple
 from compiler_opt.llvm.objects import parts
 
 _SEGMENT_COMMANDS, _SYMTAB = (0x1, 0x19), 0x2
-_PURE_INSTRUCTIONS, _NO_DEAD_STRIP, _INITIALISERS = 0x80000000, 0x10000000, 0x9
+_TEXT = b"__TEXT"
+_NO_DEAD_STRIP, _INITIALISERS = 0x10000000, 0x9
 _DEBUG, _PRIVATE, _EXTERNAL, _WEAK_DEFINITION = 0xE0, 0x10, 0x1, 0x80
 _DYLIB = 6
 
@@ -62,7 +67,7 @@ class MachO:
             position += size
 
     def text_size(self) -> int:
-        return sum(s.size for s in self._sections if s.flags & _PURE_INSTRUCTIONS)
+        return sum(s.size for s in self._sections if s.segment == _TEXT)
 
     def embedded_module(self) -> tuple[bytes, bytes] | None:
         found = {
@@ -119,7 +124,7 @@ class MachO:
             ends = [draft.start for draft in drafts[1:]] + [section.size]
             for draft, end in zip(drafts, ends, strict=True):
                 draft.size = draft.symbol_size = (
-                    end - draft.start if section.flags & _PURE_INSTRUCTIONS else 0
+                    end - draft.start if section.segment == _TEXT else 0
                 )
                 draft.retained = section.flags & 0xFF == _INITIALISERS or bool(
                     section.flags & _NO_DEAD_STRIP and section.name != b"__eh_frame"

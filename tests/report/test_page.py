@@ -1,0 +1,75 @@
+import json
+import os
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from compiler_opt.report import page
+from tests import helpers
+
+HOSTILE = "<img src=x onerror=alert(1)></script>"
+
+
+@pytest.fixture
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = helpers.need("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
+    for flag in [*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND"]:
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(helpers.need("chromedriver"))) as driver:
+        yield driver
+
+
+def test_a_plans_page_sorts_and_needs_no_network(browser, project, tmp_path):
+    helpers.tool(
+        "tune", data_path=project.corpus, binary=project.binary, output_path=tmp_path / "plan"
+    )
+    result = helpers.read_json(tmp_path / "plan/result.json")
+    result["modules"] += [
+        {"name": f"m{n}", "default_size": n, "policy_size": n + 1} for n in range(10_000)
+    ]
+    result["modules"][0]["name"] = HOSTILE
+    result["failures"] = [{"name": HOSTILE, "message": HOSTILE}]
+    (tmp_path / "plan/result.json").write_text(json.dumps(result))
+    helpers.tool("report", input=tmp_path / "plan", output_path=tmp_path / "report.html")
+
+    browser.get((tmp_path / "report.html").as_uri())
+    saved = result["default_size"] - result["policy_size"]
+    assert browser.find_element(By.TAG_NAME, "h1").text.startswith(f"{saved} bytes saved")
+    assert "Linked bytes, predicted" in browser.find_element(By.CLASS_NAME, "lead").text
+    assert "Stage<2>::" in browser.find_element(By.TAG_NAME, "ol").get_property("textContent")
+    assert not browser.find_elements(By.TAG_NAME, "img")
+    heading = browser.find_elements(By.CSS_SELECTOR, "#modules th button")[1]
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", heading)
+    helpers.wait_for(heading.is_displayed)
+    for first in ("m9999", "m0"):
+        heading.click()
+        assert browser.find_element(By.CSS_SELECTOR, "#modules td").text == first
+    assert browser.get_log("browser") == []
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    urls = [
+        e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent"
+    ]
+    assert [url for url in urls if not url.startswith(("data:", "chrome"))] == [
+        (tmp_path / "report.html").as_uri()
+    ]
+
+
+def test_an_evaluation_that_grew_says_so(tmp_path):
+    row = {"default_size": 1000, "policy_size": 1010}
+    (tmp_path / "e.json").write_text(json.dumps({**row, "modules": [{"name": "a", **row}]}))
+    text = page.render(str(tmp_path / "e.json"))
+    assert "10 bytes added" in text
+    assert "Object bytes, measured" in text
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"modules": 3}', '{"format_version": 1}'])
+def test_another_file_is_refused_by_name(tmp_path, content):
+    (tmp_path / "e.json").write_text(content)
+    assert "e.json" in helpers.error_of(
+        "report", input=tmp_path / "e.json", output_path=tmp_path / "r"
+    )

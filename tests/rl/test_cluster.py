@@ -1,0 +1,76 @@
+import os
+import subprocess
+
+import pytest
+
+from tests import fakes, helpers
+from tools.benchmark import scaling
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    with scaling.dask_cluster(tmp_path_factory.mktemp("cluster"), [{}, {}]) as (found, _):
+        yield found
+
+
+def test_collect_evaluate_and_tune_give_what_a_local_run_gives(address, project, tmp_path):
+    policy, found = helpers.threshold_policy(tmp_path / "policy", 60), []
+    for name, flags in (("local", {}), ("remote", {"scheduler_address": address})):
+        out, flags = tmp_path / name, {**flags, "data_path": project.corpus, "policy_path": policy}
+        helpers.tool("collect", output_path=out / "s", gin=["Collect.sample=True"], **flags)
+        helpers.tool("evaluate", output_path=out / "e.json", **flags)
+        helpers.tool(
+            "tune", output_path=out / "p", binary=project.binary, max_compiles_per_module=8, **flags
+        )
+        plan = [path.read_text() for path in sorted(out.glob("p/modules/*"))]
+        found.append(
+            (sorted(helpers.stored_tensors(out / "s")), helpers.read_json(out / "e.json"), plan)
+        )
+    assert found[0] == found[1]
+
+
+def test_online_training_runs_on_the_cluster(address, project, tmp_path):
+    short = ["Train.rounds=1", "Imitation.steps_per_round=20", "Cloning.steps_per_round=2"]
+    helpers.tool(
+        "train", root_dir=tmp_path, data_path=project.corpus, scheduler_address=address, gin=short
+    )
+    assert helpers.read_json(tmp_path / "training.json")["curve"][-1]["compiles"] > 4
+
+
+def test_workers_use_their_own_copies_and_one_may_die(tmp_path, fake_clang):
+    modules = {f"m{index}": "gate" for index in range(8)}
+    data, log, gate = (
+        fakes.write_corpus(tmp_path / "c", fake_clang, modules),
+        tmp_path / "log",
+        tmp_path / "gate",
+    )
+    env = {"FAKE_CLANG_GATE": str(gate), "FAKE_CLANG_LOG": str(log)}
+    log.touch()
+    with scaling.dask_cluster(tmp_path / "cluster", [env, env]) as (address, workers):
+        words = helpers.command(
+            "collect", data_path=data, output_path=tmp_path / "remote", scheduler_address=address
+        )
+        with subprocess.Popen(words, env=os.environ) as run:
+            helpers.wait_for(lambda: len(log.read_text().split()) == 2)
+            workers[0].kill()
+            gate.touch()
+    assert run.returncode == 0
+    assert set(log.read_text().split()) == {"module.bc"}, "no worker opened the corpus's own files"
+    helpers.tool("collect", data_path=data, output_path=tmp_path / "local", env=env)
+    remote, local = (
+        sorted(helpers.stored_tensors(tmp_path / name)) for name in ("remote", "local")
+    )
+    assert remote == local
+
+
+def test_a_worker_with_another_compiler_is_refused_by_name(tmp_path, fake_clang):
+    data = fakes.write_corpus(tmp_path / "c", fake_clang, {"a": "ok"})
+    with scaling.dask_cluster(tmp_path / "cluster", [{"FAKE_CLANG_VERSION": "21.0.0"}]) as (
+        address,
+        _,
+    ):
+        error = helpers.error_of(
+            "collect", data_path=data, output_path=tmp_path / "s", scheduler_address=address
+        )
+    assert "worker node0" in error
+    assert "this run uses fake clang version 22.0.0" in error

@@ -1,0 +1,103 @@
+import dataclasses
+import importlib
+import pathlib
+import sys
+
+import pytest
+
+from compiler_opt import errors
+from compiler_opt.rl import settings
+from compiler_opt.tools import config, main
+from tests import helpers
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("name", main.COMMANDS)
+def test_help_is_short_has_an_example_and_needs_no_tensorflow(name):
+    done = helpers.run(
+        [sys.executable, "-X", "importtime", "-m", "compiler_opt.tools.main", name, "--help"]
+    )
+    assert f"$ compiler-opt {name}" in done.stdout
+    assert len(done.stdout.splitlines()) <= 30
+    assert "tensorflow" not in done.stderr
+
+
+def test_collect_and_tune_never_import_tensorflow(project, tmp_path):
+    env = {"PYTHONPROFILEIMPORTTIME": 1}  # Workers inherit it.
+    for name, more in (("collect", {}), ("tune", {"snapshot_path": tmp_path / "flips"})):
+        imports = helpers.tool(
+            name, data_path=project.corpus, output_path=tmp_path / name, env=env, **more
+        ).stderr
+        assert imports.count("compiler_opt.rl.inlining_runner") > 1
+        assert " tensorflow" not in imports
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("tune --output_path=p", "--data_path is required"),
+        ("tune --data_path=c --output_path=p --time_budget=soon", "90s, 10m or 2h"),
+        ("collect --data_path=c --output_path=p --num_workers=0", "num_workers"),
+        ("collect --data_path=c --output_path=p", "is not a corpus"),
+        ("collect --data_pth=c", "data_path"),
+        ("train --root_dir=r", "either --snapshot_path"),
+        ("snapshot info nowhere", "no finished snapshot"),
+        ("extract --input=nowhere --output_dir=c", "does not exist"),
+        ("doctor --gin_bindings=clang_path='nowhere'", "correct clang_path"),
+        ("shrink", "there is no command"),
+    ],
+)
+def test_a_mistake_names_its_cause(tmp_path, arguments, cause):
+    assert cause in helpers.error_of("main", *arguments.split(), cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "Compile.deadline = 1",
+        "Nothing.key = 1",
+        "clang_path = /usr/bin/clang",
+        "clang_path = 'x",
+        "Compile.inline = (",
+        "import nowhere",
+    ],
+)
+def test_a_gin_mistake_names_its_file_and_line(tmp_path, mistake):
+    (tmp_path / "inner.gin").write_text(f"include 'configs/bc.gin'\n# a comment\n{mistake}")
+    (tmp_path / "outer.gin").write_text("include 'inner.gin'")
+    with pytest.raises(errors.Error, match=r"inner.gin, line [34]: "):
+        config.apply([str(tmp_path / "outer.gin")], [])
+
+
+@pytest.mark.parametrize("value", ["'ten'", "-1"])
+def test_a_wrong_value_names_its_file_and_line(tmp_path, value):
+    (tmp_path / "a.gin").write_text(f"\nCompile.deadline_seconds = {value}\n")
+    with pytest.raises(errors.Error, match="a.gin, line 2: Compile.deadline_seconds is"):
+        config.apply([str(tmp_path / "a.gin")], [])
+
+
+def test_a_gin_file_saved_on_windows_is_read(tmp_path):
+    (tmp_path / "a.gin").write_text("# é\r\nCompile.memory_cap_mb = 5\r\n", "utf-8-sig")
+    config.apply([str(tmp_path / "a.gin")], [])
+    assert settings.Compile().memory_cap_mb == 5
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (ROOT / "docs/settings.md").read_text()
+    for module in (
+        importlib.import_module(f"compiler_opt.{name}") for name in config.SETTINGS_MODULES
+    ):
+        for group in (value for value in vars(module).values() if hasattr(value, "__post_init__")):
+            names = [f"`{group.__name__}.{field.name}`" for field in dataclasses.fields(group)]
+            assert [name for name in names if name not in manual] == []
+
+
+def test_the_demo_ends_with_a_smaller_program_and_a_report(tmp_path):
+    shown = helpers.tool("demo", cwd=tmp_path, tune_time="10s").stdout
+    assert "The linked program: " in shown
+    assert shown.endswith("The report is in demo/report.html\n")
+    result = helpers.read_json(tmp_path / "demo/plan/result.json")
+    assert result["measured"]
+    assert result["policy_size"] < result["default_size"]

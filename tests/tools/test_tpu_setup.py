@@ -1,0 +1,82 @@
+import os
+import pathlib
+import shlex
+import sys
+
+import pytest
+
+from tests import fakes, helpers
+
+SCRIPT = pathlib.Path(__file__).parents[2] / "tools/tpu_setup.py"
+NAME = "my tpu'; touch hacked; $(touch hacked)"
+
+
+@pytest.fixture
+def set_up(tmp_path):
+    """Runs the script with stand-ins. Returns the commands that ran and the variables left."""
+    (tmp_path / "libtpu").mkdir()
+    log = f'echo "${{0##*/}} $*" >>{tmp_path}/log'
+    real = shlex.quote(sys.executable)
+    fakes.script(tmp_path / "python3", f'case "$2" in *libtpu*) exec {real} "$@";; esac; {log}')
+    fakes.script(tmp_path / "sudo", log)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": tmp_path}
+
+    def run(version, runtime, topology):
+        flags = [
+            f"--tensorflow_version={version}",
+            f"--runtime={runtime}",
+            f"--topology={topology}",
+        ]
+        helpers.run(
+            [sys.executable, SCRIPT, f"--tpu_name={NAME}", *flags, "--run"], cwd=tmp_path, env=env
+        )
+        shown = helpers.run(
+            ["env", "-i", "bash", "-c", ". ./.compiler-opt-tpu; /usr/bin/env"], cwd=tmp_path
+        )
+        assert not (tmp_path / "hacked").exists()
+        variables = dict(line.split("=", 1) for line in shown.stdout.splitlines())
+        return (tmp_path / "log").read_text(), variables
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("version", "runtime", "tag", "packages"),
+    [
+        ("2.20.0", "pjrt", "tf-2.20.0-pjrt", ("tf-keras==2.20.*", "tensorflow-tpu==2.20.0")),
+        ("2.19.1", "se", "tf-2.19.1-se", ("tf-keras==2.19.*", "tensorflow-tpu==2.19.1")),
+        ("nightly", "pjrt", "nightly", ("tf-keras-nightly", "tf-nightly-tpu")),
+        ("nightly", "se", "se-nightly", ("tf-keras-nightly", "tf-nightly-tpu")),
+    ],
+)
+def test_packages_image_and_restart_come_in_order(set_up, version, runtime, tag, packages):
+    log, _ = set_up(version, runtime, "single")
+    lock = ["rm -f /tmp/libtpu_lockfile"] if runtime == "se" else []
+    steps = [*packages, "__version__", f"grpc_tpu_worker:{tag}|", *lock, "restart tpu-runtime"]
+    assert sorted(steps, key=log.index) == steps
+    assert ("lockfile" in log) == bool(lock)
+
+
+@pytest.mark.parametrize("runtime", ["pjrt", "se"])
+@pytest.mark.parametrize("topology", ["single", "pod"])
+def test_variables_follow_the_runtime_and_topology(set_up, tmp_path, runtime, topology):
+    _, variables = set_up("2.20.0", runtime, topology)
+    expected = {
+        "TPU_NAME": NAME,
+        "TF_USE_LEGACY_KERAS": "1",
+        "WRAPT_DISABLE_EXTENSIONS": "true",
+        "TF_XLA_FLAGS": "--tf_mlir_enable_mlir_bridge=true",
+    }
+    if topology == "pod":
+        expected["TPU_LOAD_LIBRARY"] = "0"
+    elif runtime == "pjrt":
+        expected["NEXT_PLUGGABLE_DEVICE_USE_C_API"] = "true"
+        expected["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] = str(tmp_path / "libtpu/libtpu.so")
+    assert {k: v for k, v in variables.items() if k not in ("PWD", "SHLVL", "_")} == expected
+
+
+def test_a_partial_version_is_an_error():
+    done = helpers.run(
+        [sys.executable, SCRIPT, "--tpu_name=a", "--tensorflow_version=2.20"], ok=False
+    )
+    assert "not a full version" in done.stderr

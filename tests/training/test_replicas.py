@@ -1,0 +1,178 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from compiler_opt import errors
+from compiler_opt.data.tf_import import tf
+from compiler_opt.rl import network
+from compiler_opt.training import agents, dataset, learner, methods, replicas, strategy
+from tests import helpers
+
+from tensorflow.python.tpu import tpu_function  # isort: skip
+
+
+def test_outside_any_context_there_is_one_replica():
+    assert (replicas.num_replicas(), int(replicas.replica_id())) == (1, 0)
+
+
+def test_in_a_tpu_shard_context_the_id_has_no_control_inputs():
+    with tf.Graph().as_default(), tpu_function.tpu_shard_context(4):
+        with tf.control_dependencies([tf.no_op()]):
+            operation = replicas.replica_id().op
+        assert replicas.num_replicas() == len(operation.inputs) == 4
+        assert (operation.type, operation.control_inputs) == ("TPUReplicatedInput", [])
+        with pytest.raises(ValueError, match="each of 0 to 3 once"):
+            replicas.replica_id([0, 1, 1, 2])
+
+
+def test_mirrored_replicas_get_their_ids_and_their_values():
+    # A process has one MirroredStrategy, so this one has a process of its own.
+    program = """if True:
+        import pytest
+        from compiler_opt.training import replicas, strategy
+        mirrored = strategy.create(3).strategy
+        packed = replicas.pack([{"a": (n, [n + 0.5])} for n in (10, 20, 30)], mirrored)
+        step = lambda v: (replicas.replica_id(), replicas.replica_id([2, 0, 1]), v["a"][0], v["a"][1][0])
+        rows = mirrored.experimental_local_results(mirrored.run(step, (packed,)))
+        print([[float(value) for value in row] for row in rows])
+        pytest.raises(ValueError, replicas.pack, [1, 2], mirrored).match("2 values for 3 replicas")
+        pytest.raises(ValueError, replicas.pack, [[1], [2], {"a": 3}], mirrored).match("replica 2's")
+    """
+    rows = json.loads(helpers.run([sys.executable, "-c", program]).stdout)
+    assert rows == [[0, 2, 10, 10.5], [1, 0, 20, 20.5], [2, 1, 30, 30.5]]
+
+
+class Alone(strategy.Placement):
+    """One of four replicas."""
+
+    def __init__(self, replica):
+        self.local_ids, self.num_replicas, self.spans_processes = [replica], 4, False
+
+
+def test_an_epoch_gives_each_decision_to_exactly_one_replica(sampled):
+    features, seen = dataset.Contents.of(str(sampled)).features, []
+    parts = [
+        dataset.load(Alone(r), [str(sampled)], features, False, agents.Ppo.examples)
+        for r in range(4)
+    ]
+    sizes = sum(part.sizes for part in parts)
+    for part in parts:
+        part.sizes = sizes
+        for step in range(part.steps_per_epoch(24)):
+            (batch,) = part.batches(step, 24, [0])
+            assert batch["inputs"].shape == (6, 3)
+            seen += batch["return"][batch["weight"] > 0].tolist()
+    stored = [
+        100 * r for e in helpers.examples(sampled).values() for r in helpers.column(e, "reward")
+    ]
+    assert sorted(seen) == pytest.approx(sorted(stored))
+
+
+def train_command(root, sampled, agent, **flags):
+    short = [
+        "Train.rounds=1",
+        "Cloning.steps_per_round=30",
+        "Ppo.steps_per_round=30",
+        "Ppo.learning_rate=0.003",
+    ]
+    short += ["Train.batch_size=64", "Train.gradient_clipping=0.2"]
+    return helpers.command(
+        "train",
+        root_dir=root,
+        snapshot_path=sampled,
+        gin_files=f"configs/{agent}.gin",
+        gin=short,
+        **flags,
+    )
+
+
+def weights(path):
+    return np.concatenate(
+        [a.ravel() for layer in network.Network.load(str(path)).layers for a in layer]
+    )
+
+
+@pytest.fixture(scope="module", params=["bc", "ppo"])
+def single(request, tmp_path_factory, sampled):
+    root = tmp_path_factory.mktemp("single")
+    helpers.run(train_command(root, sampled, request.param))
+    assert np.abs(weights(root / "policy") - weights(root / "start")).max() > 0.01
+    return request.param, weights(root / "policy")
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_replicas_reach_the_same_weights(tmp_path, sampled, single, count):
+    helpers.run(train_command(tmp_path, sampled, single[0], num_replicas=count))
+    np.testing.assert_allclose(weights(tmp_path / "policy"), single[1], atol=1e-5, rtol=0)
+    last = helpers.read_json(tmp_path / "training.json")["curve"][-1]
+    assert all(last[f"decisions/replica_{index}"] > 0 for index in range(count))
+
+
+def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
+    # The workers listen on every interface, so they get a network with only a loopback.
+    isolate = [helpers.need("unshare"), "--net", "--map-root-user"]
+    if subprocess.run([*isolate, helpers.need("ip"), "link"], capture_output=True).returncode:
+        pytest.skip("cannot make a network namespace")
+    cluster = {"worker": ["127.0.0.1:23451", "127.0.0.1:23452"]}
+    first, second = (
+        shlex.join(
+            [
+                "env",
+                "TF_CONFIG="
+                + json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}),
+            ]
+            + ["timeout", "200", *train_command(tmp_path, sampled, single[0])]
+        )
+        for index in range(2)
+    )
+    helpers.run([*isolate, "sh", "-c", f"ip link set lo up; {second} & {first} && wait $!"])
+    np.testing.assert_allclose(weights(tmp_path / "policy"), single[1], atol=1e-5, rtol=0)
+    assert helpers.read_json(tmp_path / "training.json")["settings"]["replicas"] == 2
+
+
+@pytest.mark.parametrize("agent", ["bc", "ppo"])
+def test_the_step_compiles_under_xla_and_traces_for_a_tpu(sampled, agent):
+    placement = strategy.Placement(tf.distribute.get_strategy())
+    features = dataset.Contents.of(str(sampled)).features
+    data = dataset.load(placement, [str(sampled)], features, False, agents.BY_NAME[agent].examples)
+    student = learner.Learner(placement, agent, methods.fresh_network(features, False, data, 0), 0)
+    batch = tf.nest.map_structure(tf.constant, data.batches(0, 16, [0])[0])
+    compiled = tf.function(student.replica_step, jit_compile=True)
+    assert "HloModule" in compiled.experimental_get_compiler_ir(batch)()
+    assert np.isfinite(compiled(batch)["loss"])
+
+    @tf.function
+    def replicated():
+        return tf.compat.v1.tpu.replicate(student.replica_step, [[batch], [batch]])
+
+    operations = replicated.get_concrete_function().graph.get_operations()
+    assert any(op.type == "TPUReplicatedInput" and "replica_id" in op.name for op in operations)
+
+
+def test_a_tpu_is_looked_up_only_by_the_name_given(monkeypatch):
+    def resolver(name):
+        raise ValueError(f"no TPU called {name}")
+
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", resolver)
+    with pytest.raises(errors.TrainingError, match="no TPU called mine"):
+        strategy.create(tpu="mine")
+
+
+def test_a_tpu_is_connected_and_initialised_before_its_strategy(monkeypatch):
+    calls, default = [], tf.distribute.get_strategy()
+    monkeypatch.setattr(tf.distribute.cluster_resolver, "TPUClusterResolver", str.upper)
+    monkeypatch.setattr(
+        tf.config, "experimental_connect_to_cluster", lambda r: calls.append(("connect", r))
+    )
+    monkeypatch.setattr(
+        tf.tpu.experimental, "initialize_tpu_system", lambda r: calls.append(("init", r))
+    )
+    monkeypatch.setattr(
+        tf.distribute, "TPUStrategy", lambda r: calls.append(("make", r)) or default
+    )
+    assert strategy.create(tpu="mine").strategy is default
+    assert calls == [("connect", "MINE"), ("init", "MINE"), ("make", "MINE")]

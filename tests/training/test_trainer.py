@@ -1,0 +1,150 @@
+import subprocess
+
+import gin
+import numpy as np
+import pytest
+
+from compiler_opt import errors
+from compiler_opt.data import corpus, trace
+from compiler_opt.data.snapshot import options, writer
+from compiler_opt.llvm import toolchain
+from compiler_opt.rl import environment, executors, network
+from compiler_opt.training import rounds, run_directory, strategy, trainer
+from tests import fakes, helpers
+
+
+def evaluate(root, data):
+    helpers.tool(
+        "evaluate", data_path=data, policy_path=root / "policy", output_path=root / "e.json"
+    )
+    return helpers.read_json(root / "e.json")
+
+
+def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
+    quick = [
+        "Train.rounds=15",
+        "Cloning.steps_per_round=20",
+        "Ppo.learning_rate=0.003",
+        "Ppo.initial_exploration=0.15",
+    ]
+    quick += ["Ppo.straggler_patience=None", "Ppo.steps_per_round=20"]
+    helpers.tool(
+        "train", root_dir=tmp_path, data_path=fake_corpus, gin_files="configs/ppo.gin", gin=quick
+    )
+    result = evaluate(tmp_path, fake_corpus)
+    best = sum(fakes.size(fakes.calls(index, 1 + index % 11), fakes.optimum) for index in range(43))
+    assert result["policy_size"] == best < result["default_size"]
+    assert len(list(tmp_path.glob("rounds/*"))) == 2
+    assert "Ppo.learning_rate = 0.003" in (tmp_path / "operative_config.gin").read_text()
+    assert b"clip_fraction" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_averages(tmp_path, fake_corpus):
+    warm = helpers.threshold_policy(tmp_path / "warm", 10)
+    quick = [
+        "Train.rounds=6",
+        "Ppo.straggler_patience=None",
+        "Ppo.modules_per_round=16",
+        "Ppo.steps_per_round=9",
+    ]
+    whole, broken = (
+        helpers.command(
+            "train",
+            root_dir=tmp_path / name,
+            data_path=fake_corpus,
+            policy_path=warm,
+            gin_files="configs/ppo.gin",
+            gin=quick,
+        )
+        for name in ("whole", "broken")
+    )
+    helpers.run(whole)
+    with subprocess.Popen(broken) as run:
+        helpers.wait_for((tmp_path / "broken/rounds/round-00003").exists, 200)
+        run.kill()
+    network.Network.load(str(tmp_path / "broken/policy"))
+    assert "Resuming after round" in helpers.run(broken).stderr
+    (first, ours), (second, theirs) = (
+        run_directory.RunDirectory(str(tmp_path / name), False).load()
+        for name in ("whole", "broken")
+    )
+    assert (first.step, first.sizes) == (second.step, second.sizes)
+    assert all(map(np.array_equal, ours, theirs))
+
+
+def test_imitation_learns_from_real_flips_and_exports_a_distilled_policy(tmp_path, project):
+    quick = [
+        "Train.rounds=2",
+        "Imitation.steps_per_round=200",
+        "Cloning.steps_per_round=10",
+        "Train.held_out_share=0",
+    ]
+    flags = {"data_path": project.corpus, "gin_files": "configs/imitation.gin", "num_replicas": 2}
+    helpers.tool("train", root_dir=tmp_path, gin=[*quick, "Imitation.uses_history=True"], **flags)
+    result = evaluate(tmp_path, project.corpus)
+    assert result["policy_size"] < result["default_size"]
+    assert b"inlining_default" not in (tmp_path / "policy/model.tflite").read_bytes()
+    assert not network.Network.load(str(tmp_path / "policy/embedded")).uses_history
+    helpers.tool("report", input=tmp_path, output_path=tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "Features that the policy leans on" in page
+    assert f"{result['default_size'] - result['policy_size']} bytes saved" in page
+
+
+def test_a_straggler_does_not_hold_up_a_round(tmp_path, fake_clang):
+    modules = {**{f"m{index}": "ok" for index in range(9)}, "stuck": "hang"}
+    data = corpus.load(str(fakes.write_corpus(tmp_path / "c", fake_clang, modules)))
+    gin.parse_config("Train.held_out_share = 0")
+    with executors.LocalExecutor(2) as executor:
+        corpora = rounds.Corpora(
+            [environment.Environment(data, toolchain.inspect(fake_clang))], executor, 0
+        )
+        corpora.collect_sample(str(tmp_path / "round"), "", run_directory.Position({}))
+        helpers.wait_for(lambda: not helpers.processes_naming(tmp_path / "c"), 5)
+    assert len(helpers.stored_tensors(tmp_path / "round")) == 9
+    assert not corpora.failures
+
+
+def train_on(tmp_path, *traces):
+    with writer.Writer(str(tmp_path / "s"), str(len(traces)), options.Snapshot()) as run:
+        for lists in traces:
+            run.add(trace.encode(lists, {}))
+        run.commit({})
+    gin.parse_config(["Train.rounds = 1", "Cloning.steps_per_round = 2"])
+    return trainer.train(
+        strategy.create(), str(tmp_path / "run"), snapshot_path=str(tmp_path / "s")
+    )
+
+
+STEP = {"cost": np.array([3]), trace.DECISION: np.array([1])}
+
+
+def test_one_short_trace_is_enough_and_another_snapshot_needs_another_directory(tmp_path):
+    assert train_on(tmp_path, STEP)["curve"][0]["decisions/replica_0"] == 2
+    with pytest.raises(errors.TrainingError, match="new --root_dir"):
+        train_on(tmp_path, STEP, STEP)
+
+
+@pytest.mark.parametrize(
+    ("traces", "cause"),
+    [
+        ([], "is empty"),
+        ([{"cost": np.array([3])}], "has no inlining_decision"),
+        ([STEP, {trace.DECISION: np.array([1])}], "differs from the first"),
+        ([{**STEP, "cost": np.array([np.nan])}], "the loss is nan"),
+    ],
+)
+def test_bad_data_is_an_error(tmp_path, traces, cause):
+    with pytest.raises(errors.TrainingError, match=cause):
+        train_on(tmp_path, *traces)
+
+
+def test_evaluate_shows_the_worst_regressions(tmp_path, fake_clang):
+    modules = {"wins": ("ok", [(20, 1)]), "loses": ("ok", [(25, 3)]), "idle": ("ok", [])}
+    data = fakes.write_corpus(tmp_path / "c", fake_clang, modules)
+    policy = helpers.threshold_policy(tmp_path / "policy", 30)
+    shown = helpers.tool(
+        "evaluate", data_path=data, policy_path=policy, output_path=tmp_path / "e.json"
+    ).stdout
+    assert "3,000 -> 2,995 bytes" in shown
+    assert "loses: 1,000 -> 1,015 bytes" in shown

@@ -1,0 +1,49 @@
+from compiler_opt.llvm.objects.parts import Piece
+from compiler_opt.tuning import credit, flips, link_model
+
+SCALE = link_model.Scale("module", None, {})
+
+
+def call(callee, caller, inlined):
+    return flips.Call(callee, inlined, callee, f"{callee} {caller}", 0, 50, 0.0)
+
+
+def build(calls, **pieces):
+    return flips.Build(
+        {
+            caller: [call(callee, caller, yes) for callee, yes in made]
+            for caller, made in calls.items()
+        },
+        {
+            name: Piece(size, "weak", tuple(references))
+            for name, (size, *references) in pieces.items()
+        },
+    )
+
+
+BEFORE = build(
+    {"wrapper": [("f", 0)], "a": [("wrapper", 1), ("f", 0)], "b": [("g", 0)]},
+    a=(100, "f"), b=(100, "g"), f=(50,), g=(50,),
+)  # fmt: skip
+AFTER = build({"wrapper": [("f", 1)], "a": [("wrapper", 1)], "b": [("g", 1)]}, a=(120,), b=(170,))
+
+
+def test_a_footprint_reaches_through_inlined_callers():
+    found = {
+        flip.key: flip.footprint for flip in flips.possible(BEFORE, SCALE.weigh(BEFORE.pieces).live)
+    }
+    assert found["f"] == found["f wrapper"] == {"a", "f"}
+    assert found["g"] == {"b", "g"}
+
+
+def test_each_flip_of_one_compile_gets_its_own_gain_and_a_loser_is_undone():
+    bills = SCALE.weigh(BEFORE.pieces), SCALE.weigh(AFTER.pieces)
+    tried = [flip for flip in flips.possible(BEFORE, bills[0].live) if flip.key in ("f", "g")]
+    effects = {effect.flips[0].key: effect for effect in credit.split(tried, BEFORE, AFTER, bills)}
+    assert {key: effect.gain for key, effect in effects.items()} == {"f": 30, "g": -20}
+    merged = credit.merge(BEFORE, AFTER, [effects["g"]])
+    assert {name: piece.size for name, piece in merged.pieces.items()} == {
+        "a": 120,
+        "b": 100,
+        "g": 50,
+    }

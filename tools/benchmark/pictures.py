@@ -1,0 +1,54 @@
+"""The manual's pictures, from what the other sections found."""
+
+from __future__ import annotations
+
+import pathlib
+from typing import Any
+
+from matplotlib import figure
+
+from tools.benchmark import bench, projects
+
+_DOCS = pathlib.Path(__file__).parents[2] / "docs"
+_COLOURS = ("#1565c0", "#ef9a3c", "#9aa5b1")
+
+
+def _chart(x_label: str, y_label: str) -> tuple[figure.Figure, Any]:
+    chart = figure.Figure((7, 3.2), dpi=110, layout="constrained")
+    axes = chart.subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    return chart, axes
+
+
+def pictures(on: bench.Bench) -> dict[str, Any]:
+    """Draws docs/tuning.png and docs/learning.png."""
+    names = [project.package for project in projects.BENCHMARK]
+    chart, axes = _chart("", "linked text saved against -Oz, %")
+    bars = (
+        ("compiler-opt tune", "tune", "linked %"),
+        ("one flip a compile", "rivals", "one flip %"),
+        ("best -inline-threshold", "rivals", "threshold %"),
+    )
+    for index, (label, section, key) in enumerate(bars):
+        places = [at + 0.28 * (index - 1) for at in range(len(names))]
+        heights = [on.figures(section)[name][key] for name in names]
+        drawn = axes.bar(places, heights, 0.26, label=label, color=_COLOURS[index])
+        axes.bar_label(drawn, fmt="%.1f", fontsize=8)
+    axes.set_xticks(range(len(names)), names)
+    axes.legend(frameon=False)
+    chart.savefig(_DOCS / "tuning.png")
+
+    chart, axes = _chart("compiles spent on training", "object text saved on unseen C++, %")
+    for run, label, colour in zip(
+        ("imitation", "ppo"), ("imitation", "PPO"), _COLOURS, strict=False
+    ):
+        axes.plot(
+            *zip(*on.figures("unseen")[f"{run} curve"], strict=True),
+            "o-",
+            label=label,
+            color=colour,
+        )
+    axes.legend(frameon=False)
+    chart.savefig(_DOCS / "learning.png")
+    return {"written": ["docs/tuning.png", "docs/learning.png"]}
