@@ -136,7 +136,7 @@ int third(int x) { Stage<5> s; s.finish(x); return s.total + shared(x + 1); }
     "src/main.cc": """int first(int), second(int), third(int);
 volatile int sum;
 extern "C" void emit(int x) { sum = sum * 31u + x; }
-extern "C" int main() { return (first(sum + 4) + second(5) + third(6) + sum) & 63; }
+int main() { return (first(sum + 4) + second(5) + third(6) + sum) & 63; }
 """,
 }
 

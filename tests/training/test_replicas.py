@@ -147,7 +147,10 @@ def test_the_step_compiles_under_xla_and_traces_for_a_tpu(sampled, agent):
 
     @tf.function
     def replicated():
-        return tf.compat.v1.tpu.replicate(student.replica_step, [[batch], [batch]])
+        def step(*columns):
+            return student.replica_step(dict(zip(batch, columns, strict=True)))
+
+        return tf.compat.v1.tpu.replicate(step, [list(batch.values())] * 2)
 
     operations = replicated.get_concrete_function().graph.get_operations()
     assert any(op.type == "TPUReplicatedInput" and "replica_id" in op.name for op in operations)

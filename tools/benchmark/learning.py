@@ -100,7 +100,8 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
 def unseen(on: bench.Bench) -> dict[str, Any]:
     """Savings in % on projects left out of training and of every choice of settings. Object text
     is from `evaluate`; linked text from the project's own build under COMPILER_OPT_POLICY=builtin.
-    The curves give the C++ projects' object text under each run's best policy so far."""
+    The curves give the C++ projects' object text under each run's best policy so far. Imitation's first
+    point is a run of its own, of one round on 60 modules."""
     checkouts = on.checkouts(projects.HELD_OUT)
     cpp = [checkout for checkout in checkouts if checkout.project.language == "C++"]
     figures: dict[str, Any] = {}
@@ -139,4 +140,8 @@ def unseen(on: bench.Bench) -> dict[str, Any]:
             [network.Network.load(str(path)).provenance["compiles"], saving(path)]
             for path in sorted(chosen)
         ]
+    short = ("Train.rounds=1", "Imitation.modules_per_round=60", "Imitation.compiles_per_module=5")
+    root = on.scratch("short")
+    log = _train(root, "imitation", *_training_corpora(on), *(f"--gin_bindings={b}" for b in short))
+    figures["imitation curve"].insert(0, [log["curve"][-1]["compiles"], saving(root / "policy")])
     return figures

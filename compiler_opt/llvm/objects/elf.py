@@ -14,7 +14,9 @@ from compiler_opt.llvm.objects import parts, wasm
 _WRITE, _ALLOC, _EXECUTE, _LINK_ORDER, _RETAIN = 0x1, 0x2, 0x4, 0x80, 0x200000
 _SYMTAB, _RELA, _REL, _DYNSYM, _SYMTAB_SHNDX, _ADDRSIG = 2, 4, 9, 11, 18, 0x6FFF4C03
 _OBJECT, _FUNCTION, _SECTION, _TLS = 1, 2, 3, 6
-_ARM = 40
+_ARM, _RISCV = 40, 243
+_RISCV_CALLS = (18, 19)  # The linker relaxes most from 8 bytes to 4.
+_ARM_CANNOT_UNWIND = b"\0\0\0\0\1\0\0\0"  # The linker merges runs of this index entry.
 _RETAINED = (".init", ".fini", ".ctors", ".dtors", ".preinit_array", ".note")
 _LINKAGES = {0: parts.LOCAL, 1: parts.STRONG}
 _UNWIND_INDEX_BYTES = 8  # An entry of .eh_frame_hdr.
@@ -101,12 +103,14 @@ class Elf:
         for section in self._sections:
             if section.type in (_REL, _RELA) and section.info in layouts:
                 layout = layouts[section.info]
-                for offset, index, addend in self._relocations(section):
+                for offset, index, addend, kind in self._relocations(section):
                     symbol = symbols[index]
                     found = None if symbol.binding else target(symbol, addend)
                     if name := found.name if found else symbol.name:
                         source = layout.at(offset)
                         source.references.append(name)
+                        if self._machine == _RISCV and kind in _RISCV_CALLS:
+                            source.link_overhead -= 4
                         if found and source.foldable:  # Two strings of a section differ.
                             source.code += b"%d" % (symbol.value + addend)
             elif section.type == _ADDRSIG:
@@ -171,13 +175,17 @@ class Elf:
             if section.flags & _LINK_ORDER and section.link in layouts and index in layouts:
                 tables[index].append((0, layouts[section.link].drafts[0]))  # ARM's unwind index.
         for index, users in tables.items():
+            is_merged = self._content(self._sections[index]) == _ARM_CANNOT_UNWIND
             rest = layouts[index].drafts[0]
             users.sort(key=lambda user: user[0])
             ends = [offset for offset, _ in users[1:]] + [rest.size]
             for (offset, function), end in zip(users, ends, strict=True):
                 function.size += end - offset
                 rest.size -= end - offset
-                function.references.append(rest.name)
+                if is_merged:
+                    function.link_overhead -= end - offset
+                else:
+                    function.references.append(rest.name)
 
     def _frames(
         self, symbols: list[_Symbol], layouts: dict[int, parts.Layout]
@@ -197,21 +205,21 @@ class Elf:
                 start += length + 4
                 targets = []
                 while pending and pending[0][0] < start:
-                    _, index, addend = pending.popleft()
+                    _, index, addend, _ = pending.popleft()
                     targets.append((symbols[index].section, symbols[index].value + addend))
                 if parent and targets and targets[0][0] in layouts:
                     code, offset = targets[0]
                     others = (t for t in targets if t[0] not in (code, section.info))
                     yield layouts[code].at(offset), length + 4, *next(others, (0, 0))
 
-    def _relocations(self, section: _Section) -> Iterator[tuple[int, int, int]]:
-        """Yields (offset, symbol index, addend). An addend stored in place counts as 0."""
+    def _relocations(self, section: _Section) -> Iterator[tuple[int, int, int, int]]:
+        """Yields (offset, symbol index, addend, type). An addend stored in place counts as 0."""
         fields = ("QQq" if self._wide else "IIi")[: 3 if section.type == _RELA else 2]
         shift = 32 if self._wide else 8
         for offset, info, *addend in struct.iter_unpack(
             self._order + fields, self._content(section)
         ):
-            yield offset, info >> shift, addend[0] if addend else 0
+            yield offset, info >> shift, addend[0] if addend else 0, info & (1 << shift) - 1
 
     def _symbols(self, kind: int) -> list[_Symbol]:
         table = next((section for section in self._sections if section.type == kind), None)

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
     references: tuple[str, ...]
     retained: bool = False  # Kept even if nothing refers to it, as constructors are.
     content: int = 0  # A hash of the code, if identical code folding may apply.
-    link_overhead: int = 0  # What the linker adds: padding and an unwind index entry.
+    link_overhead: int = 0  # What the link adds, such as padding, or takes away by relaxing.
     symbol_size: int = 0  # As a binary's symbol table gives it.
 
 
