@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 UV := .uv/bin/uv
+# Apart from the lock, where tf-agents' pins would hold it back.
+MYPY := mypy@2.5.0
 
 .PHONY: install demo test lint lock
 
@@ -17,7 +19,7 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(UV) tool run --quiet --python $(BIN)/python $(MYPY) --python-executable $(BIN)/python
 	$(BIN)/lint-imports
 
 lock: $(UV)
@@ -29,7 +31,10 @@ $(UV):
 	$(PYTHON) -m venv .uv
 	.uv/bin/python -m pip install --quiet uv
 
-$(VENV)/.installed: requirements.txt pyproject.toml | $(UV)
+# The launcher starts once for each file of a build, so it needs its bytecode.
+$(VENV)/.installed: requirements.txt overrides.txt pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python .uv/bin/python $(VENV)
-	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --no-deps -r requirements.txt -e .
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --no-deps -r requirements.txt -e . \
+	  $$($(BIN)/python -c 'import sys; print("--override overrides.txt" * (sys.version_info >= (3, 12)))')
+	$(BIN)/python -m compileall -q compiler_opt
 	touch $@

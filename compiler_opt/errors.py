@@ -17,6 +17,10 @@ class SnapshotError(Error):
     """A snapshot is missing, damaged or of the wrong kind."""
 
 
+class NewerSnapshotError(SnapshotError):
+    """A snapshot was written by a later release, so it is neither read nor replaced."""
+
+
 class PolicyError(Error):
     """A policy is missing, damaged or does not fit the compiler."""
 

@@ -132,7 +132,9 @@ int never_called(int x) { Stage<11> s; s.finish(x); return s.total; }
     "src/b/util.cc": """#include "../stage.h"
 int third(int x) { Stage<5> s; s.finish(x); return s.total + shared(x + 1); }
 """,
-    "src/unused.cc": '#include "stage.h"\nint unused(int x) { Stage<7> s; s.finish(x); return 0; }\n',
+    "src/unused.cc": """#include "stage.h"
+int unused(int x) { Stage<7> s; s.finish(x); return 0; }
+""",
     "src/main.cc": """int first(int), second(int), third(int);
 volatile int sum;
 extern "C" void emit(int x) { sum = sum * 31u + x; }

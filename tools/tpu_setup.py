@@ -19,7 +19,8 @@ _SERVICE_FILE = "/etc/systemd/system/tpu-runtime.service"
 _ENVIRONMENT_FILE = '"$HOME/.compiler-opt-tpu"'
 _FIND_LIBTPU = (
     "import importlib.util, os; "
-    'print(os.path.join(importlib.util.find_spec("libtpu").submodule_search_locations[0], "libtpu.so"))'
+    'found = importlib.util.find_spec("libtpu").submodule_search_locations; '
+    'print(os.path.join(found[0], "libtpu.so"))'
 )
 
 

@@ -178,8 +178,8 @@ class Build:
 
 def _target_of(path: str) -> list[str]:
     """Flags for the target that a bitcode file was made for."""
-    # Clang replaces a module's triple with its own, so only llvm-dis or the raw file tells it.
-    # The symbol table at the file's end has it as text, just after the producer's version.
+    # Clang would replace the module's triple with its own. The file's string table has it as
+    # text, just after the producer's version.
     data = files.read_bytes(path)
     architectures = rb"x86_64|i[3-6]86|aarch64|arm\w*|thumb\w*|riscv\d+|wasm\d+|powerpc\w*|mips\w*"
     environments = rb"gnu(?:eabi(?:hf)?|x32)?|musl(?:eabi(?:hf)?)?|eabi(?:hf)?|android\d*|elf"

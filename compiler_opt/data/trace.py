@@ -29,10 +29,6 @@ def from_observations(header: protocol.Header, observations: Sequence[bytes]) ->
     }
 
 
-def length(trace: Trace) -> int:
-    return max(map(len, trace.values()), default=0)
-
-
 def encode(trace: Trace, context: Mapping[str, bytes | int]) -> bytes:
     """Serializes a SequenceExample. Floats become float lists and all else int64 lists."""
     context_entries = [_entry(name, _scalar(value)) for name, value in context.items()]

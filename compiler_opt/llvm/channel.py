@@ -110,6 +110,8 @@ def run(
 
 def _open_fifo(path: str, stack: contextlib.ExitStack) -> tuple[int, int]:
     # Holding both ends means that no open blocks, even if clang never comes.
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # A killed run's.
     os.mkfifo(path, 0o600)
     stack.callback(os.unlink, path)
     ends = []

@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import re
 from typing import Any
 
 _RUNTIMES = ("libstdc++.so.6", "libc++abi.dylib", "libc++abi.so.1")
 # The spellings of std::string, which would otherwise fill most of a name.
-_STRINGS = tuple(
-    f"std::{inner}basic_string<char, std::{outer}char_traits<char>, std::{outer}allocator<char>{gap}>"
-    for inner, outer in (("__cxx11::", ""), ("__1::", "__1::"))
-    for gap in (" ", "")
-)
+_STRING = re.compile(r"std::(\w+::)?basic_string<char, [\w:]+<char>, [\w:]+allocator<char> ?>")
 
 
 @functools.cache
@@ -34,6 +31,4 @@ def demangle(name: str) -> str:
         return name
     text = ctypes.string_at(address).decode(errors="replace")
     ctypes.CDLL(None).free(ctypes.c_void_p(address))
-    for spelling in _STRINGS:
-        text = text.replace(spelling, "std::string")
-    return text
+    return _STRING.sub("std::string", text)

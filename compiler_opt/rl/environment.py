@@ -58,7 +58,7 @@ class Environment:
         }
 
     def checked_policy(self, path: str | None) -> str:
-        """Resolves a policy, or '' for the heuristic, and refuses one that the compiler can't run."""
+        """Resolves a policy, or '' for the heuristic, if the compiler can run it."""
         if not path:
             self.compiler.require_heuristic()
             return ""

@@ -12,7 +12,7 @@ from compiler_opt.llvm import process
 class Compile:
     deadline_seconds: float = settings.within(300.0, 0.01)
     memory_cap_mb: int = settings.within(8192, 1)
-    max_failure_share: float = settings.within(0.2, 0, 1)
+    max_failure_share: float = settings.within(0.25, 0, 1)
     inline: bool = False
 
     @property

@@ -107,7 +107,8 @@ class Command:
         if len(self.arguments) != self._positionals:
             given = " ".join(self.arguments) or "none"
             raise errors.Error(
-                f"expected {self._positionals or 'no'} arguments besides flags, got: {given}\n{advice}"
+                f"expected {self._positionals or 'no'} arguments besides flags, "
+                f"got: {given}\n{advice}"
             )
         for name in self._required:
             if not self.flags[name].value:

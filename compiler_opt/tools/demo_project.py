@@ -41,19 +41,24 @@ int main() {
 }
 """
 _SOURCES = {
-    "libcxxabi": "cxa_demangle abort_message cxa_virtual cxa_handlers cxa_default_handlers stdlib_new_delete",
-    "libcxx": "string charconv filesystem/path ryu/d2s ryu/d2fixed ryu/f2s verbose_abort new_helpers",
+    "libcxxabi": "cxa_demangle abort_message cxa_virtual cxa_handlers cxa_default_handlers "
+    "stdlib_new_delete",
+    "libcxx": "string charconv filesystem/path ryu/d2s ryu/d2fixed ryu/f2s "
+    "verbose_abort new_helpers",
 }
 _LIBRARY_DEFINES = {
     "libcxx": "-D_LIBCPP_BUILDING_LIBRARY",
     "libcxxabi": "-D_LIBCXXABI_BUILDING_LIBRARY",
 }
-_DEFINES = """NDEBUG _GNU_SOURCE _LIBCPP_ABI_VERSION=1 _LIBCPP_ABI_NAMESPACE=__1 _LIBCPP_HAS_THREADS=0
-_LIBCPP_HAS_MONOTONIC_CLOCK=1 _LIBCPP_HAS_TERMINAL=1 _LIBCPP_HAS_MUSL_LIBC=1 _LIBCPP_HAS_FILESYSTEM=1
-_LIBCPP_HAS_RANDOM_DEVICE=0 _LIBCPP_HAS_LOCALIZATION=0 _LIBCPP_HAS_UNICODE=0 LIBC_NAMESPACE=__llvm_libc
-_LIBCPP_HAS_WIDE_CHARACTERS=0 _LIBCPP_HARDENING_MODE=_LIBCPP_HARDENING_MODE_NONE _LIBCXXABI_HAS_NO_THREADS
+_DEFINES = """
+NDEBUG _GNU_SOURCE _LIBCPP_ABI_VERSION=1 _LIBCPP_ABI_NAMESPACE=__1 _LIBCPP_HAS_THREADS=0
+_LIBCPP_HAS_MONOTONIC_CLOCK=1 _LIBCPP_HAS_TERMINAL=1 _LIBCPP_HAS_MUSL_LIBC=1
+_LIBCPP_HAS_FILESYSTEM=1 _LIBCPP_HAS_RANDOM_DEVICE=0 _LIBCPP_HAS_LOCALIZATION=0
+_LIBCPP_HAS_UNICODE=0 LIBC_NAMESPACE=__llvm_libc _LIBCPP_HAS_WIDE_CHARACTERS=0
+_LIBCPP_HARDENING_MODE=_LIBCPP_HARDENING_MODE_NONE _LIBCXXABI_HAS_NO_THREADS
 _LIBCPP_PSTL_BACKEND_SERIAL _LIBCPP_ASSERTION_SEMANTIC_DEFAULT=_LIBCPP_ASSERTION_SEMANTIC_IGNORE
-_LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS=0 _LIBCPP_DISABLE_VISIBILITY_ANNOTATIONS""".split()
+_LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS=0 _LIBCPP_DISABLE_VISIBILITY_ANNOTATIONS
+""".split()
 # Always for Linux, so that the program needs nothing from this machine.
 _MACHINE = "aarch64" if platform.machine() in ("arm64", "aarch64") else "x86_64"
 _TARGET = f"{_MACHINE}-linux-musl"
@@ -62,7 +67,8 @@ _TARGET = f"{_MACHINE}-linux-musl"
 def _zig() -> str:
     if (zig := toolchain.bundled_clang()) is None:
         raise errors.ToolchainError(
-            'the demo compiles the libc++ sources in the ziglang wheel. Run: pip install ".[toolchain]"'
+            "the demo compiles the libc++ sources in the ziglang wheel. "
+            'Run: pip install ".[toolchain]"'
         )
     return zig
 

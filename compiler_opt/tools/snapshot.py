@@ -53,8 +53,10 @@ def _print_info(found: manifest.Manifest) -> None:
     features, failures = metadata.pop("features", None) or [], metadata.pop("failures", [])
     rows = {
         "elements": f"{found.elements}, each a {element}",
-        "shards": f"{len(found.shards)}, {found.size:,} bytes, compression {found.compression or 'none'}",
-        "written": f"{found.created} in {seconds:.1f} s ({found.elements / seconds:.0f} elements/s, "
+        "shards": f"{len(found.shards)}, {found.size:,} bytes, "
+        f"compression {found.compression or 'none'}",
+        "written": f"{found.created} in {seconds:.1f} s "
+        f"({found.elements / seconds:.0f} elements/s, "
         f"{found.size / seconds / 1e6:.2f} MB/s)",
         "identity": found.identity,
         **{name.replace("_", " "): value for name, value in metadata.items() if value != ""},

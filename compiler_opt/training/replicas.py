@@ -54,7 +54,7 @@ def local_ids(strategy: Any) -> list[int]:
 
 
 def pack(values: Sequence[Any], strategy: Any = None) -> Any:
-    """Makes one argument for `strategy.run` from one value, or nest of values, per local replica."""
+    """Makes one argument for `strategy.run` from a value or nest for each local replica."""
     strategy = strategy or tf.distribute.get_strategy()
     count = len(strategy.extended.worker_devices)
     if len(values) != count:
@@ -65,7 +65,7 @@ def pack(values: Sequence[Any], strategy: Any = None) -> Any:
         except (TypeError, ValueError):
             shapes = [tf.nest.map_structure(lambda _: "_", v) for v in (value, values[0])]
             raise ValueError(
-                f"replica {index}'s value has the structure {shapes[0]}, and replica 0's {shapes[1]}."
+                f"replica {index}'s value is shaped {shapes[0]}, and replica 0's {shapes[1]}."
             ) from None
     remaining = iter(values)  # The function below is called once per local replica, in order.
     return strategy.experimental_distribute_values_from_function(

@@ -10,14 +10,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from compiler_opt import errors, progress
 from compiler_opt.data import trace as traces
-from compiler_opt.llvm import channel
 from compiler_opt.rl import environment, executors, network, policy
 from compiler_opt.training import (
     dataset,
+    derived,
     export,
     learner,
     methods,
@@ -26,8 +24,6 @@ from compiler_opt.training import (
     settings,
     strategy,
 )
-
-_DISTILLING_ROUNDS = 12
 
 
 def train(
@@ -73,9 +69,9 @@ def train(
                 method = methods.OnlinePpo(context, corpora)
                 if not isinstance(warm, network.Network):
                     warm = _clone_first(context, corpora, teacher, position)
-        limit = settings.Train().rounds or method.default_rounds
+        limit: float = settings.Train().rounds or method.default_rounds
         if seconds and method.is_online and not settings.Train().rounds:
-            limit = math.inf  # type: ignore[assignment]
+            limit = math.inf
         described = {
             "agent": agent,
             "data": [snapshot_path] if snapshot_path else [env.corpus.path for env in envs],
@@ -122,25 +118,7 @@ def _clone_first(
     progress.say(f"Cloning {teacher or 'the heuristic'} to start from.")
     method = _cloning(context, corpora, teacher, position)
     start = method.begin(None, position)
-    return _clone(context, start, method.data(start, position))
-
-
-def _clone(
-    context: methods.Context, start: network.Network, data: dataset.Lanes
-) -> network.Network:
-    method = methods.Method("bc", context)
-    student, steps = (
-        learner.Learner(context.placement, "bc", start, context.seed),
-        method.how.steps_per_round,
-    )
-    for number in range(_DISTILLING_ROUNDS):
-        student.train(
-            data,
-            range(number * steps, (number + 1) * steps),
-            method.learning_rate(number),
-            [context.seed],
-        )
-    return student.policy
+    return derived.clone(context, start, method.data(start, position))
 
 
 class _Run:
@@ -257,15 +235,13 @@ class _Run:
         }
 
     def finish(self) -> dict[str, Any]:
-        """Exports the best policy for LLVM's builds, distilled if it needs inputs that they lack."""
+        """Exports the best policy for LLVM's builds, distilled if it needs other inputs."""
         best, summary = self._best(), self._summary()
         data = self._method.training or self._method.data(
             self._learner.policy, dataclasses.replace(self.position, sizes={})
         )
-        summary["importance"] = _importance(best, data)
-        embedded = (
-            best if export.is_embeddable(best) else _distil(self._context, best, data, summary)
-        )
+        summary["importance"] = derived.importance(best, data)
+        embedded = best if export.is_embeddable(best) else derived.distil(self._context, best, data)
 
         def write(path: str) -> None:
             export.write(embedded, path)
@@ -276,42 +252,3 @@ class _Run:
         self._directory.log(self.position.step, {}, summary)
         self._directory.save_config()
         return summary
-
-
-def _distil(
-    context: methods.Context, teacher: network.Network, data: dataset.Lanes, summary: dict[str, Any]
-) -> network.Network:
-    features = [spec for spec in teacher.features if spec.name != channel.HEURISTIC_FEATURE]
-    columns = [teacher.column(spec.name) + at for spec in features for at in range(spec.size)]
-
-    def relabel(table: dataset.Table) -> dataset.Table:
-        return {
-            "inputs": table["inputs"][:, columns],
-            "decision": teacher.logits(table["inputs"]).argmax(axis=1).astype(np.int32),
-            "weight": np.ones_like(table["weight"]),
-        }
-
-    lessons = data.map(relabel)
-    student = _clone(
-        context, methods.fresh_network(features, False, lessons, context.seed), lessons
-    )
-    summary["embedded_agreement"] = methods.fit(student, lessons)["held_out_agreement"]
-    return student
-
-
-def _importance(chosen: network.Network, data: dataset.Lanes) -> dict[str, float]:
-    """For each feature, the share of decisions that change when its values are shuffled."""
-
-    def changes(table: dataset.Table) -> np.ndarray:
-        generator = np.random.default_rng(0)
-        inputs = table["inputs"][generator.permutation(len(table["inputs"]))[:2000]]
-        usual, counts = chosen.logits(inputs).argmax(axis=1), [len(inputs)]
-        for spec in chosen.features:
-            span = slice(chosen.column(spec.name), chosen.column(spec.name) + spec.size)
-            shuffled = inputs.copy()
-            shuffled[:, span] = generator.permutation(inputs[:, span])
-            counts.append((chosen.logits(shuffled).argmax(axis=1) != usual).sum())
-        return np.array(counts)
-
-    total, *counts = data.total(changes)
-    return {spec.name: float(n / total) for spec, n in zip(chosen.features, counts, strict=True)}

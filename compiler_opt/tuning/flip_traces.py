@@ -1,8 +1,9 @@
 """Measured flips as traces, to learn from.
 
 Each step is a decision that a flip made. Its `reward` is the bytes that deciding so saved, and is
-negative if the other answer was better; `object_reward` is the same in object bytes. A few decisions that were not flipped come too, with a
-reward of 0. The steps are not consecutive, so each carries its own `history`.
+negative if the other answer was better; `object_reward` is the same in object bytes. A few
+decisions that were not flipped come too, with a reward of 0. The steps are not consecutive, so
+each carries its own `history`.
 """
 
 from __future__ import annotations

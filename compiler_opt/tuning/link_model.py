@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from compiler_opt import errors
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects.parts import LOCAL, STRONG, WEAK, Image, Piece
+from compiler_opt.tuning import link_order
 
 Pieces = Mapping[str, Piece]
 # A dynamic symbol, its version, its relocation and its stub, less its name.
@@ -140,7 +141,7 @@ class Link:
     def __init__(self, path: str, modules: Mapping[str, Pieces]) -> None:
         image = objects.image(path)
         image.require_symbols(path)
-        order = _linked_modules(image, modules)
+        order = link_order.linked_modules(image, modules)
         if not order:
             raise errors.ObjectError(
                 f"{path} has none of the corpus's symbols. Is it from the same build?"
@@ -277,35 +278,6 @@ def _infer_rules(image: Image, copies: Mapping[str, tuple[str, Piece]]) -> _Rule
     if any(count > 1 for count in classes.values()):
         rules.folded = {n: image.folded[_plain(n)] for n in present if _plain(n) in image.folded}
     return rules
-
-
-def _linked_modules(image: Image, modules: Mapping[str, Pieces]) -> list[str]:
-    """The modules that are in the binary, in the order of their code."""
-    definers = collections.Counter(name for pieces in modules.values() for name in pieces)
-    evidence = {}
-    for module, pieces in modules.items():
-        found = [
-            name
-            for name, piece in pieces.items()
-            if name in image.symbols and (piece.linkage == STRONG or definers[name] == 1)
-        ]
-        strong = {name for name in found if pieces[name].linkage == STRONG}
-        # A library outside the corpus may supply a weak symbol, so those alone prove little.
-        if strong or any(pieces[name].linkage == LOCAL for name in found):
-            sizes = {name: {size for _, size in image.symbols[name]} for name in found}
-            exact = sum(pieces[name].symbol_size in sizes[name] for name in found)
-            code = [name for name in found if pieces[name].size and name not in image.folded]
-            addresses = sorted(image.symbols[name][0][0] for name in code or found)
-            evidence[module] = (exact, len(found), strong, addresses[len(addresses) * 3 // 4])
-    # Of several modules that define `main`, say, only the one that fits best was linked.
-    claimed: set[str] = set()
-    linked = []
-    for module in sorted(evidence, key=lambda m: (-evidence[m][0], -evidence[m][1], m)):
-        strong = evidence[module][2]
-        if not strong or not strong <= claimed:
-            claimed |= strong
-            linked.append(module)
-    return sorted(linked, key=lambda module: evidence[module][3])
 
 
 class Model:

@@ -34,7 +34,7 @@ def tune(
         raise errors.Error("--build_command needs --binary, the program whose size to measure.")
     if env.corpus.origin.get("lto") or env.corpus.modules[0].has_thinlto:
         progress.say(
-            "warning: this build inlines at the link (-flto), where the launcher cannot apply a plan."
+            "warning: this build inlines at the link (-flto), where no plan can be applied."
         )
     policy_path = policy_path or _default_policy(env)
     directory = policy_path and env.checked_policy(policy_path)

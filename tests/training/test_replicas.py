@@ -36,11 +36,12 @@ def test_mirrored_replicas_get_their_ids_and_their_values():
         from compiler_opt.training import replicas, strategy
         mirrored = strategy.create(3).strategy
         packed = replicas.pack([{"a": (n, [n + 0.5])} for n in (10, 20, 30)], mirrored)
-        step = lambda v: (replicas.replica_id(), replicas.replica_id([2, 0, 1]), v["a"][0], v["a"][1][0])
+        own = replicas.replica_id
+        step = lambda v: (own(), own([2, 0, 1]), v["a"][0], v["a"][1][0])
         rows = mirrored.experimental_local_results(mirrored.run(step, (packed,)))
         print([[float(value) for value in row] for row in rows])
         pytest.raises(ValueError, replicas.pack, [1, 2], mirrored).match("2 values for 3 replicas")
-        pytest.raises(ValueError, replicas.pack, [[1], [2], {"a": 3}], mirrored).match("replica 2's")
+        pytest.raises(ValueError, replicas.pack, [[1], [2], {"a": 3}], mirrored).match("replica 2")
     """
     rows = json.loads(helpers.run([sys.executable, "-c", program]).stdout)
     assert rows == [[0, 2, 10, 10.5], [1, 0, 20, 20.5], [2, 1, 30, 30.5]]

@@ -100,8 +100,8 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
 def unseen(on: bench.Bench) -> dict[str, Any]:
     """Savings in % on projects left out of training and of every choice of settings. Object text
     is from `evaluate`; linked text from the project's own build under COMPILER_OPT_POLICY=builtin.
-    The curves give the C++ projects' object text under each run's best policy so far. Imitation's first
-    point is a run of its own, of one round on 60 modules."""
+    The curves give the C++ projects' object text under each run's best policy so far. Imitation's
+    first point is a run of its own, of one round on 60 modules."""
     checkouts = on.checkouts(projects.HELD_OUT)
     cpp = [checkout for checkout in checkouts if checkout.project.language == "C++"]
     figures: dict[str, Any] = {}

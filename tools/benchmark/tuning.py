@@ -63,8 +63,8 @@ def _saving(checkout: projects.Checkout, build: pathlib.Path) -> float:
 
 
 def tune(on: bench.Bench) -> dict[str, Any]:
-    """`tune --binary` from the heuristic, 60 compiles a module, then the project's own build through
-    the launcher. Savings are of llvm-size's text against -Oz; googletest's is its ten samples'."""
+    """`tune --binary` from the heuristic, 60 compiles a module, then the project's own build
+    through the launcher. Savings are of llvm-size's text against -Oz, summed over programs."""
 
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
         result = _tune(checkout, "plan", COMPILES, _NO_POLICY)
@@ -121,8 +121,8 @@ def _best_threshold(checkout: projects.Checkout) -> int:
 
 
 def rivals(on: bench.Bench) -> dict[str, Any]:
-    """The best single -inline-threshold of seven, and a search that tries one random flip a compile,
-    with `tune`'s budget and link model. Both are rebuilt and measured as in `tune`."""
+    """The best single -inline-threshold of seven, and a search that tries one random flip a
+    compile, with `tune`'s budget and link model. Both are rebuilt and measured as in `tune`."""
 
     def measure(checkout: projects.Checkout) -> dict[str, float]:
         one_flip = ("--gin_bindings=Tune.flips_per_compile=1", "--gin_bindings=Tune.ranked=False")
@@ -138,7 +138,7 @@ def rivals(on: bench.Bench) -> dict[str, Any]:
 
 def launcher(on: bench.Bench) -> dict[str, Any]:
     """Each project's build under its plan against a plain build just before it, and whether the
-    programs are byte-identical to those of `tune`. A pass-through is timed on 50 preprocessor runs."""
+    programs are byte-identical to those of `tune`. A pass-through is timed on 50 runs of -E."""
     figures: dict[str, Any] = {}
     totals = [0.0, 0.0]
     for checkout in on.checkouts(projects.BENCHMARK):

@@ -14,6 +14,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -157,7 +158,8 @@ def locate(path: str) -> str:
 def load(path: str) -> Manifest:
     file = os.path.join(path, NAME)
     record = files.read_json(file, errors.SnapshotError)
-    files.check_version(record, FORMAT_VERSION, file, errors.SnapshotError)
+    files.check_version(record, sys.maxsize, file, errors.SnapshotError)
+    files.check_version(record, FORMAT_VERSION, file, errors.NewerSnapshotError)
     if record.pop("sha256", None) != _seal(record):
         raise damaged(file)
     del record["format_version"]

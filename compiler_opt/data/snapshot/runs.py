@@ -58,9 +58,9 @@ def committed(path: str) -> manifest.Manifest | None:
     """The snapshot's manifest, unless it is missing or damaged. A newer format is an error."""
     try:
         return manifest.load(path)
-    except errors.SnapshotError as error:
-        if "format version" in str(error):
-            raise
+    except errors.NewerSnapshotError:
+        raise
+    except errors.SnapshotError:
         return None
 
 
