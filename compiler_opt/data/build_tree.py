@@ -54,7 +54,7 @@ class Build:
 
     def candidates(self) -> Iterator[Candidate]:
         database = os.path.join(self._path, compile_database.FILE_NAME)
-        if os.path.isfile(self._path) and self._path.endswith(".json"):
+        if os.path.isfile(self._path) and self._path.lower().endswith(".json"):
             return self._from_database(self._path)
         if os.path.isfile(database):
             return self._from_database(database)
@@ -77,8 +77,11 @@ class Build:
         return os.path.relpath(path, self._root)
 
     def _from_database(self, path: str) -> Iterator[Candidate]:
-        foreign = set()
-        for job in compile_database.read(path):
+        foreign, jobs = set(), compile_database.read(path)
+        directories = [job.directory for job in jobs if isinstance(job, Job)]
+        if os.path.commonpath([self._root, *directories]) != self._root:
+            self._root = os.path.commonpath(directories)  # The database was copied elsewhere.
+        for job in jobs:
             if isinstance(job, Skipped):
                 self.result.skipped.append(job)
                 continue

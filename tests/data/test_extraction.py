@@ -100,6 +100,12 @@ def test_bytes_that_are_not_utf8_reach_the_compiler(tree):
     assert list(tree.compiled().values()) == [tree.built(define, source=source)]
 
 
+def test_a_database_copied_elsewhere_gives_the_same_names(tree, tmp_path):
+    (tmp_path / "copies").mkdir()
+    (copy := tmp_path / "copies/DATABASE.JSON").write_text(json.dumps([tree.entry()]))
+    assert extraction.extract(str(copy), str(tree.output)).names == ["a b.o"]
+
+
 def test_nested_response_files_are_read(tree):
     (tree.build / "outer").write_text("@inner\r\n-o 'x y.o'")
     (tree.build / "inner").write_text(r'"-DTEXT=\"from a file\""')

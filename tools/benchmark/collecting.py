@@ -64,7 +64,7 @@ def read_back(snapshot: pathlib.Path) -> list[str]:
 
 def collect(on: bench.Bench) -> dict[str, Any]:
     """On the five projects' modules. Time is the whole `collect` process against the same -cc1
-    commands run plainly just before it, with as many workers, as the median of three such pairs.
+    commands run plainly just before it, with as many workers, as the mean of two such pairs.
     Host time is the CPU time of the process that answers, over whole compiles."""
     modules = corpus.load(str(on.corpus)).largest_first()
     runner = inlining_runner.InliningRunner(projects.CC, projects.LLVM_SIZE)
@@ -79,7 +79,7 @@ def collect(on: bench.Bench) -> dict[str, Any]:
 
     ratios: dict[str, list[float]] = {"heuristic": [], "network": []}
     plain, worker = [], 0
-    for _ in range(3):
+    for _ in range(2):
         plain.append(bench.timed(plainly))
         for name, flags in (("heuristic", ()), ("network", ("--policy_path=builtin",))):
             run = watch(collect_command(on.corpus, on.scratch(name), *flags))
@@ -115,11 +115,8 @@ def collect(on: bench.Bench) -> dict[str, Any]:
         "default size equals the project's own object's": sizes,
         "the heuristic through the channel is byte-identical": same,
         "same sampled traces with 1 and 2 workers": len(digests) == 1,
-        "plain seconds": round(statistics.median(plain), 1),
-        **{
-            f"{name} time ratio": [statistics.median(found), found]
-            for name, found in ratios.items()
-        },
+        "plain seconds": round(statistics.mean(plain), 1),
+        **{f"{name} time ratio": [statistics.mean(found), found] for name, found in ratios.items()},
         **{f"{name} host µs a decision": round(1e6 * t / n, 1) for name, (t, n) in host.items()},
         "largest worker, MB": worker,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import json
+import math
 import pathlib
 import shutil
 import statistics
@@ -21,7 +22,8 @@ from compiler_opt.tuning import flips, link_model
 from tools.benchmark import bench, projects
 
 COMPILES = 60
-_THRESHOLDS = (-5, 0, 15, 25, 35, 50, 75)
+_RIVAL_COMPILES = 21
+_THRESHOLDS = (0, 15, 30, 50)
 _NO_POLICY = "--gin_bindings=Tune.default_policy=''"
 
 
@@ -62,6 +64,13 @@ def _saving(checkout: projects.Checkout, build: pathlib.Path) -> float:
     return bench.percent(checkout.linked_size(checkout.baseline), checkout.linked_size(build))
 
 
+def _tuned_after(checkout: projects.Checkout, compiles: float) -> float:
+    """The saving that the section `tune` had predicted after so many compiles."""
+    result = json.loads((checkout.root / "plan/result.json").read_text())
+    spent, saved = ([point[key] for point in result["curve"]] for key in ("compiles", "saved"))
+    return round(100 * float(numpy.interp(compiles, spent, saved)) / result["default_size"], 2)
+
+
 def tune(on: bench.Bench) -> dict[str, Any]:
     """`tune --binary` from the heuristic, 60 compiles a module, then the project's own build
     through the launcher. Savings are of llvm-size's text against -Oz, summed over programs."""
@@ -87,15 +96,10 @@ def head_start(on: bench.Bench) -> dict[str, Any]:
 
     def measure(checkout: projects.Checkout) -> dict[str, float]:
         result = _tune(checkout, "plan-builtin", COMPILES // 2, "--policy_path=builtin")
-        former = json.loads((checkout.root / "plan/result.json").read_text())
-        compiles, saved = zip(*((p["compiles"], p["saved"]) for p in former["curve"]), strict=True)
-        size = result["default_size"]
         return {
-            "with builtin %": bench.percent(size, result["policy_size"]),
-            "without, as many compiles %": bench.percent(
-                size, size - numpy.interp(result["compiles"], compiles, saved)
-            ),
-            "without, 60 compiles %": bench.percent(size, former["policy_size"]),
+            "with builtin %": bench.percent(result["default_size"], result["policy_size"]),
+            "without, as many compiles %": _tuned_after(checkout, result["compiles"]),
+            "without, 60 compiles %": _tuned_after(checkout, math.inf),
             "compiles": result["compiles"],
         }
 
@@ -121,13 +125,15 @@ def _best_threshold(checkout: projects.Checkout) -> int:
 
 
 def rivals(on: bench.Bench) -> dict[str, Any]:
-    """The best single -inline-threshold of seven, and a search that tries one random flip a
-    compile, with `tune`'s budget and link model. Both are rebuilt and measured as in `tune`."""
+    """The best single -inline-threshold of four, and a search that tries one random flip a
+    compile, with `tune`'s link model and 21 compiles a module. Both are rebuilt and measured as in
+    `tune`, whose own prediction after as many compiles is beside them."""
 
     def measure(checkout: projects.Checkout) -> dict[str, float]:
         one_flip = ("--gin_bindings=Tune.flips_per_compile=1", "--gin_bindings=Tune.ranked=False")
-        _tune(checkout, "plan-one-flip", COMPILES, _NO_POLICY, *one_flip)
+        result = _tune(checkout, "plan-one-flip", _RIVAL_COMPILES, _NO_POLICY, *one_flip)
         figures = {"one flip %": _saving(checkout, _rebuild(checkout, "plan-one-flip"))}
+        figures["tune, as many compiles %"] = _tuned_after(checkout, result["compiles"])
         threshold, build = _best_threshold(checkout), checkout.root / "rebuilt"
         checkout.configure(build, flags=f"-Qunused-arguments -mllvm -inline-threshold={threshold}")
         checkout.build(build)
