@@ -216,6 +216,8 @@ class _Run:
 
     def _headline(self) -> str:
         figures = self._best_figures()
+        if (growth := -figures.get("held_out_saving", 0)) > 0:
+            return f"the best adds {growth:.2%} to held-out object text, so needs more training"
         if "held_out_saving" in figures:
             return f"the best saves {figures['held_out_saving']:.2%} of held-out object text"
         if "held_out_agreement" in figures:
