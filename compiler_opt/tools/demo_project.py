@@ -17,12 +17,18 @@ PROGRAM = "app"
 _MAIN = r"""
 #include <cxxabi.h>
 
-#include <charconv>
 #include <cstdio>
+#include <cstdlib>
+#include <exception>
 #include <filesystem>
 #include <map>
+#include <new>
 #include <string>
 #include <vector>
+
+// libc++abi's own need its exception support.
+void std::terminate() noexcept { std::abort(); }
+std::new_handler std::get_new_handler() noexcept { return nullptr; }
 
 int main() {
   std::vector<std::string> symbols = {"_ZNSt6vectorIiSaIiEE9push_backERKi", "_Z5parsePKcm"};
@@ -32,19 +38,15 @@ int main() {
     lengths[name] = symbol.size();
   }
   for (const auto& [name, length] : lengths) {
-    char ratio[32] = {};
-    std::to_chars(ratio, ratio + 31, double(name.size()) / length);
-    std::puts((name + " " + std::to_string(length) + " " + ratio).c_str());
+    std::puts((name + " " + std::to_string(length)).c_str());
   }
   std::filesystem::path path = "a/./b/../c/file.txt";
   std::puts(path.lexically_normal().lexically_relative("a/d").replace_extension("o").c_str());
 }
 """
 _SOURCES = {
-    "libcxxabi": "cxa_demangle abort_message cxa_virtual cxa_handlers cxa_default_handlers "
-    "stdlib_new_delete",
-    "libcxx": "string charconv filesystem/path ryu/d2s ryu/d2fixed ryu/f2s "
-    "verbose_abort new_helpers",
+    "libcxxabi": "cxa_demangle abort_message cxa_virtual stdlib_new_delete",
+    "libcxx": "string filesystem/path verbose_abort new_helpers",
 }
 _LIBRARY_DEFINES = {
     "libcxx": "-D_LIBCPP_BUILDING_LIBRARY",
@@ -54,7 +56,7 @@ _DEFINES = """
 NDEBUG _GNU_SOURCE _LIBCPP_ABI_VERSION=1 _LIBCPP_ABI_NAMESPACE=__1 _LIBCPP_HAS_THREADS=0
 _LIBCPP_HAS_MONOTONIC_CLOCK=1 _LIBCPP_HAS_TERMINAL=1 _LIBCPP_HAS_MUSL_LIBC=1
 _LIBCPP_HAS_FILESYSTEM=1 _LIBCPP_HAS_RANDOM_DEVICE=0 _LIBCPP_HAS_LOCALIZATION=0
-_LIBCPP_HAS_UNICODE=0 LIBC_NAMESPACE=__llvm_libc _LIBCPP_HAS_WIDE_CHARACTERS=0
+_LIBCPP_HAS_UNICODE=0 _LIBCPP_HAS_WIDE_CHARACTERS=0
 _LIBCPP_HARDENING_MODE=_LIBCPP_HARDENING_MODE_NONE _LIBCXXABI_HAS_NO_THREADS
 _LIBCPP_PSTL_BACKEND_SERIAL _LIBCPP_ASSERTION_SEMANTIC_DEFAULT=_LIBCPP_ASSERTION_SEMANTIC_IGNORE
 _LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS=0 _LIBCPP_DISABLE_VISIBILITY_ANNOTATIONS
@@ -77,7 +79,7 @@ def configure(directory: str, compiler: toolchain.Compiler) -> None:
     """Writes the program's source and its compile_commands.json."""
     library = os.path.join(os.path.dirname(_zig()), "lib")
     files.write_atomically(main := os.path.join(directory, "main.cpp"), _MAIN.encode())
-    includes = ["libcxx/include", "libcxxabi/include", "libcxx/src", "libcxx/libc", "include"]
+    includes = ["libcxx/include", "libcxxabi/include", "libcxx/src", "include"]
     includes += [f"libc/include/{name}" for name in (_TARGET, "generic-musl", "any-linux-any")]
     includes.append(f"libc/include/{_MACHINE.removesuffix('_64')}-linux-any")
     flags = [

@@ -15,7 +15,7 @@ from compiler_opt.rl import executors, failures, inlining_runner
 from compiler_opt.tuning import flips, link_model, module_search, plan, settings
 
 _MAX_MODULES_PER_ROUND = 256
-_GRACE_SECONDS = 3  # For a compile that is under way when the time is up.
+_GRACE_SECONDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,7 +218,9 @@ class Search:
     def _run(self, jobs: dict[str, module_search.Job]) -> dict[str, module_search.State]:
         """Returns, in the jobs' order, the results that came before the search had to stop."""
         states = {}
-        end = self._deadline + _GRACE_SECONDS
+        # A compile that is under way when the time is up holds its whole round's gains.
+        slowest = max(job.state.seconds_per_compile for job in jobs.values())
+        end = self._deadline + _GRACE_SECONDS + 4 * slowest
         try:
             for name, result in executors.fan_out(self._executor, jobs.items(), lambda: end):
                 if isinstance(result, executors.Failure):

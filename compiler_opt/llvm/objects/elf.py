@@ -98,7 +98,8 @@ class Elf:
 
         def target(symbol: _Symbol, addend: int) -> parts.Draft | None:
             layout = layouts.get(symbol.section)
-            return layout and layout.at(symbol.value + addend * (symbol.type == _SECTION))
+            offset = symbol.value + addend * (symbol.type == _SECTION)
+            return layout.at(offset) if layout else None
 
         for section in self._sections:
             if section.type in (_REL, _RELA) and section.info in layouts:
