@@ -10,5 +10,5 @@ class Tune:
     flips_per_compile: int = settings.within(1000, 1)
     compiles_per_round: int = settings.within(10, 3)
     ranked: bool = True
-    default_policy: str = ""
+    default_policy: str = "builtin"
     build_deadline_seconds: float = settings.within(4 * 3600.0, 1)

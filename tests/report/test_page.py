@@ -26,7 +26,11 @@ def browser():
 
 def test_a_plans_page_sorts_and_needs_no_network(browser, project, tmp_path):
     helpers.tool(
-        "tune", data_path=project.corpus, binary=project.binary, output_path=tmp_path / "plan"
+        "tune",
+        data_path=project.corpus,
+        binary=project.binary,
+        output_path=tmp_path / "plan",
+        gin=["Tune.default_policy=''"],
     )
     result = helpers.read_json(tmp_path / "plan/result.json")
     result["modules"] += [
