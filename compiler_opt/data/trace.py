@@ -60,6 +60,11 @@ def _floats(rows: np.ndarray) -> bytes:
 
 
 def _integers(rows: np.ndarray) -> bytes:
+    if rows.shape[1] == 1 and rows.size and 0 <= rows.min() and rows.max() < 0x80:
+        # Most features: one byte a step, so every step has the same prefix.
+        steps = np.empty((len(rows), 7), np.uint8)
+        steps[:, :6], steps[:, 6:] = (0x0A, 5, 0x1A, 3, 0x0A, 1), rows
+        return steps.tobytes()
     # Tags and lengths are varints too, so a whole feature list is one array of them:
     # feature { int64_list { value: [...] } }, that is 0x0A n 0x1A n 0x0A n values.
     table = np.empty((len(rows), 6 + rows.shape[1]), np.uint64)

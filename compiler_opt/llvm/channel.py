@@ -128,26 +128,29 @@ def _answerer(
     episode: Episode,
     answers: int,
 ) -> Callable[[bytes], None]:
+    observations, decisions = episode.observations, episode.decisions
+    encoded: dict[int, bytes] = {}
+
+    def begin() -> None:
+        if reader.header is None or reader.header.advice is None:
+            raise errors.ProtocolError("the header does not describe the advice")
+        encoded.update({n: n.to_bytes(reader.header.advice.nbytes, sys.byteorder) for n in (0, 1)})
+        advisor.start(reader.header, compiler.stderr)
+
     def on_data(data: bytes) -> None:
-        reader.feed(data)
-        while (record := reader.next_record()) is not None:
-            kind, observation = record
-            header = reader.header
-            if header is None or header.advice is None:
-                raise errors.ProtocolError("the header does not describe the advice")
-            if kind != "observation":
-                continue
-            if not episode.decisions:
-                advisor.start(header, compiler.stderr)
-            elif len(episode.decisions) >= MAX_DECISIONS:
+        for observation in reader.observations(data):
+            if not decisions:
+                begin()
+            elif len(decisions) >= MAX_DECISIONS:
                 raise compiler.failure(f"asked for more than {MAX_DECISIONS:,} decisions")
             advice = advisor.advise(observation)
             if isinstance(advice, bytes):
-                _send(compiler, answers, advice)
+                raw = advice
             else:
-                _send(compiler, answers, advice.to_bytes(header.advice.nbytes, sys.byteorder))
-            episode.observations.append(observation)
-            episode.decisions.append(advice)
+                raw = encoded.get(advice) or advice.to_bytes(len(encoded[0]), sys.byteorder)
+            _send(compiler, answers, raw)
+            observations.append(observation)
+            decisions.append(advice)
 
     return on_data
 

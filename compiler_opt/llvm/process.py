@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-import selectors
+import select
 import shlex
 import signal
 import subprocess
@@ -26,9 +26,9 @@ kill -s KILL $!
 wait 2>/dev/null
 exit $status"""
 
-_CHECK_SECONDS = 0.25
+_CHECK_SECONDS = 0.5
 _SHOWN_STDERR_BYTES = 16 << 10
-_MAX_OUTPUT_BYTES = 256 << 20
+_MAX_STDOUT_BYTES, _MAX_STDERR_BYTES = 256 << 20, 32 << 20
 
 
 class Limits(collections.namedtuple("Limits", "seconds memory_bytes", defaults=(300.0, 8 << 30))):
@@ -77,12 +77,12 @@ class Process:
             cwd=cwd,
             start_new_session=True,
         )
-        self._selector = selectors.DefaultSelector()
-        self._open_streams = 0
+        self._poll = select.poll()
+        self._sinks: dict[int, bytearray] = {}  # For each stream that is still open.
         for stream, sink in ((self._shell.stdout, self.stdout), (self._shell.stderr, self.stderr)):
             if stream is not None:
-                self._selector.register(stream, selectors.EVENT_READ, sink)
-                self._open_streams += 1
+                self._poll.register(stream, select.POLLIN)
+                self._sinks[stream.fileno()] = sink
 
     def __enter__(self) -> Process:
         return self
@@ -90,28 +90,30 @@ class Process:
     def __exit__(self, *exception: object) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._shell.pid, signal.SIGKILL)
-        self._selector.close()
         self._shell.__exit__(None, None, None)
 
-    def wait(self, descriptor: int | None = None, on_data: Callable[[bytes], None] = len) -> None:  # type: ignore[assignment]
+    def wait(
+        self, descriptor: int | None = None, on_data: Callable[[bytes], None] | None = None
+    ) -> None:
         """Waits for success, passing what arrives on `descriptor` to `on_data` meanwhile.
 
         When `on_data` is called, `stderr` has all that the tool printed before it sent the data.
         """
         if descriptor is not None:
-            self._selector.register(descriptor, selectors.EVENT_READ)
-        select = self._selector.select
+            self._poll.register(descriptor, select.POLLIN)
+        poll, sinks, patience = self._poll.poll, self._sinks, int(1000 * _CHECK_SECONDS)
         while True:
-            running = self._open_streams > 0
-            events = select(_CHECK_SECONDS if running else 0)
-            if len(events) == 1 and events[0][0].data is None:
-                on_data(os.read(events[0][0].fd, 1 << 16))
-            else:
-                for key, _ in events:
-                    if key.data is not None:
-                        self._drain(key)
-                if not events and self._has_exited(0 if running else 0.01):
-                    break
+            events = poll(patience if sinks else 0)
+            if len(events) == 1 and events[0][0] == descriptor and on_data is not None:
+                on_data(os.read(events[0][0], 1 << 16))
+            elif events:
+                for ready, _ in events:
+                    if ready in sinks:
+                        self._drain(ready)
+            elif not sinks or self._shell.poll() is not None:
+                # The shell holds the streams to its end, so this does not block.
+                self._shell.wait()
+                break
             if time.monotonic() >= self._next_check:
                 self.check_limits()
         status = self._shell.returncode
@@ -138,20 +140,13 @@ class Process:
         if memory is not None and self._resident_bytes() > memory:
             raise self.failure(f"used more than its memory cap of {memory >> 20} MB")
 
-    def _has_exited(self, patience: float) -> bool:
-        try:
-            self._shell.wait(patience)
-        except subprocess.TimeoutExpired:
-            return False
-        return True
-
-    def _drain(self, key: selectors.SelectorKey) -> None:
-        data = os.read(key.fd, 1 << 16)
+    def _drain(self, descriptor: int) -> None:
+        data, sink = os.read(descriptor, 1 << 16), self._sinks[descriptor]
         if not data:
-            self._selector.unregister(key.fileobj)
-            self._open_streams -= 1
-        key.data.extend(data)
-        if len(key.data) > (_MAX_OUTPUT_BYTES if key.data is self.stdout else 32 << 20):
+            self._poll.unregister(descriptor)
+            del self._sinks[descriptor]
+        sink.extend(data)
+        if len(sink) > (_MAX_STDOUT_BYTES if sink is self.stdout else _MAX_STDERR_BYTES):
             raise self.failure("printed without end")
 
     def _resident_bytes(self) -> int:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any
 
+_OBSERVATION = b'{"observation":'
 MAX_LINE_BYTES = 1 << 20
 MAX_OBSERVATION_BYTES = 64 << 20
 
@@ -111,6 +112,17 @@ class Reader:
         self._buffer = self._buffer[self._position :] + data
         self._position = 0
 
+    def observations(self, data: bytes) -> Iterable[bytes]:
+        """Feeds `data`, and returns the observations that it completes."""
+        header = self.header
+        # Nearly every read is exactly one observation, and this runs for each decision.
+        if header is not None and self._position == len(self._buffer):
+            start = len(data) - header.nbytes - 1
+            if data.startswith(_OBSERVATION) and data.find(10) + 1 == start and data[-1] == 10:
+                return (data[start:-1],)
+        self.feed(data)
+        return [raw for kind, raw in iter(self.next_record, None) if kind == "observation"]
+
     def next_record(self) -> tuple[str, bytes] | None:
         """Returns the next record, or None if more bytes are needed."""
         buffer = self._buffer
@@ -123,7 +135,7 @@ class Reader:
                 if len(buffer) - start >= MAX_LINE_BYTES:
                     raise errors.ProtocolError(f"a line is longer than {MAX_LINE_BYTES} bytes")
                 break
-            if self.header is not None and buffer.startswith(b'{"observation":', start):
+            if self.header is not None and buffer.startswith(_OBSERVATION, start):
                 kind, size = "observation", self.header.nbytes
             else:
                 kind, size = self._read_line(buffer[start:end])

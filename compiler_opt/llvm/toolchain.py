@@ -140,9 +140,3 @@ def find_compiler(chosen: str | None = None, extracted_with: str | None = None) 
     if not clangs:
         raise errors.ToolchainError(f"no clang was found.\n{INSTALL_ADVICE}")
     return max(clangs, key=lambda found: (found.has_heuristic, found.has_channel, found.release))
-
-
-def find_tool(tool: str, compiler: Compiler) -> str | None:
-    """An LLVM tool such as llvm-size, from the compiler's own installation if it has one."""
-    beside = which(os.path.join(os.path.dirname(os.path.realpath(compiler.path)), tool))
-    return beside or next(iter(installed(tool)), None)

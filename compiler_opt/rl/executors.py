@@ -52,7 +52,11 @@ class InlineExecutor(Executor):
         return future
 
 
-def _serve_until_parent_dies() -> None:
+def _serve_until_parent_dies(core: int | None) -> None:
+    if core is not None:
+        # A worker and its compiler take turns. On one core, neither waits for another to wake.
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, [core])
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # No traceback. The guard ends its compiler.
 
     def watch() -> None:
@@ -67,10 +71,13 @@ def _serve_until_parent_dies() -> None:
 class _Worker:
     """A pool of one, so that a process's death fails its own task and no other."""
 
-    def __init__(self) -> None:
+    def __init__(self, core: int | None) -> None:
         # Forking is unsafe once TensorFlow has started threads.
         context = multiprocessing.get_context("spawn")
-        self.pool = concurrent.futures.ProcessPoolExecutor(1, context, _serve_until_parent_dies)
+        self.pool = concurrent.futures.ProcessPoolExecutor(
+            1, context, _serve_until_parent_dies, (core,)
+        )
+        self.core = core
 
     def kill(self) -> None:
         for process in list((self.pool._processes or {}).values()):
@@ -87,6 +94,9 @@ class LocalExecutor(Executor):
         self._threads = concurrent.futures.ThreadPoolExecutor(num_workers)
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         self._busy: set[_Worker] = set()
+        # With fewer workers than cores, the system knows better which are free.
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+        self._cores = cores if len(cores) == num_workers else set()
         self._generation = 0
         self._lock = threading.Lock()
 
@@ -98,7 +108,7 @@ class LocalExecutor(Executor):
             with self._lock:
                 if generation != self._generation:
                     raise concurrent.futures.CancelledError
-                worker = _Worker() if attempt or self._idle.empty() else self._idle.get()
+                worker = self._new_worker() if attempt or self._idle.empty() else self._idle.get()
                 try:
                     future = worker.pool.submit(fn, *args, **kwargs)
                 except BrokenProcessPool:
@@ -112,6 +122,10 @@ class LocalExecutor(Executor):
                     return future.result()
             worker.pool.shutdown()
         return Failure("its worker process died twice. Is the machine out of memory?")
+
+    def _new_worker(self) -> _Worker:
+        taken = {worker.core for worker in (*self._busy, *self._idle.queue)}
+        return _Worker(min(self._cores - taken, default=None))
 
     def abandon(self) -> None:
         with self._lock:

@@ -153,18 +153,22 @@ class NetworkAdvisor(channel.Advisor):
         self._fields = [
             (spec.dtype, spec.size, header.spans[spec.name].start) for spec in network.features
         ]
-        self._columns = None
+        self._columns: Any = None
         if {spec.dtype for spec in header.features} == {"i8"}:
             spans = [np.arange(size) + start // 8 for _, size, start in self._fields]
             self._columns = np.concatenate(spans)
+            if (np.diff(self._columns) == 1).all():
+                self._columns = slice(self._columns[0], self._columns[-1] + 1)
         self._heuristic = header.spans[channel.HEURISTIC_FEATURE] if network.margin else None
         # Each layer's input ends in a constant 1, so that a layer is one product.
         kernels = [np.vstack(layer).astype(np.float64) for layer in network.layers]
         kernels[0][:-1] /= network.scale[:, None]
         kernels[0][-1] -= network.mean @ kernels[0][:-1]
-        self._hidden = [np.hstack([k, np.eye(len(k))[:, -1:]]) for k in kernels[:-1]]
-        self._output = kernels[-1][:, 1] - kernels[-1][:, 0]
-        self._inputs = np.ones(len(network.mean) + 1)
+        # Single precision and fixed buffers, because the compiler has emptied the caches by now.
+        widened = [np.hstack([k, np.eye(len(k))[:, -1:]]).astype("f4") for k in kernels[:-1]]
+        self._hidden = [(k, *np.zeros((2, k.shape[1]), "f4")) for k in widened]
+        self._output = (kernels[-1][:, 1] - kernels[-1][:, 0]).astype("f4")
+        self._inputs = np.ones(len(network.mean) + 1, "f4")
         width = sum(spec.size for spec in network.features)
         self._current, self._history = self._inputs[:width], self._inputs[width:-1]
         self._sum = np.zeros(width)
@@ -174,13 +178,14 @@ class NetworkAdvisor(channel.Advisor):
             raw = np.frombuffer(observation, np.int64)[self._columns]
         else:
             raw = np.concatenate([np.frombuffer(observation, *field) for field in self._fields])
-        np.arcsinh(raw, out=self._current, dtype=np.float64)
-        if self._history.size:
+        self._current[:] = raw
+        np.arcsinh(self._current, self._current)
+        if self._network.uses_history:
             self._sum += self._current
             np.divide(self._sum, len(self.preferences) + 1, out=self._history)
         values = self._inputs
-        for kernel in self._hidden:
-            values = np.maximum(values.dot(kernel), 0.0)
+        for kernel, zeros, output in self._hidden:
+            values = np.maximum(values.dot(kernel, output), zeros, out=output)
         preference = float(values.dot(self._output))
         if self._heuristic is not None:
             margin = self._network.margin

@@ -37,12 +37,7 @@ def main(flags: Any) -> None:
         print(f"    {_abilities(compiler)}")
     print("* is used unless a corpus was extracted with another.")
     named = config.macro("llvm_size_path")
-    size = (
-        toolchain.locate(named, "llvm_size_path")
-        if named
-        else toolchain.find_tool("llvm-size", chosen)
-    )
-    print(f"llvm-size: {size or 'not found, so sizes are read in process'}")
+    print("sizes:", toolchain.locate(named, "llvm_size_path") if named else "read in process")
     has_dask = importlib.util.find_spec("distributed") is not None
     print(
         "Dask:", "installed" if has_dask else 'not installed; for clusters: pip install ".[dask]"'

@@ -22,7 +22,6 @@ def open_corpus(data_path: str, module_filter: str | None = None) -> environment
         (name := config.macro(macro)) and toolchain.locate(name, macro)
         for macro in ("llvm_size_path", "launcher_path")
     )
-    size = size or toolchain.find_tool("llvm-size", compiler)
     return environment.Environment(corpus, compiler, size, launcher)
 
 

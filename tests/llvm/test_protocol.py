@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 
 import pytest
@@ -47,6 +48,8 @@ def test_any_tensors_round_trip_however_the_bytes_are_split(data):
     width = data.draw(st.integers(1, 50))
     found, records = read_all(stream[at : at + width] for at in range(0, len(stream), width))
     assert list(found.features) == specs
+    reader, cuts = protocol.Reader(), re.split(rb'(?={"(?:observation|context)")', stream)
+    assert [raw for cut in cuts for raw in reader.observations(cut)] == [raw for _, raw in steps]
     assert records == [(context, "observation", raw) for context, raw in steps]
 
 

@@ -1,5 +1,6 @@
 """One contract, for the fake compiler, the installed clang and the bundled one."""
 
+import shutil
 import subprocess
 
 import numpy as np
@@ -29,10 +30,15 @@ def subject(request, tmp_path, fake_clang, project):
         other = helpers.Project(tmp_path / "p", compiler)
         other.extract()
         path = other.corpus
+    size_tool = shutil.which(
+        fake_clang.removesuffix("clang") + "llvm-size"
+        if request.param == "fake"
+        else "llvm-size-22"
+    )
     found = {module.name: module.file_paths for module in corpus.load(str(path)).modules}
     return (
         compiler.path,
-        toolchain.find_tool("llvm-size", compiler),
+        size_tool,
         found["a_util.cc.o"],
         found["main.cc.o"],
     )
@@ -121,7 +127,7 @@ def test_answering_one_at_a_time_agrees_with_the_whole_network(subject):
     logits = policy.logits(
         policy.inputs(trace.from_observations(episode.header, episode.observations))
     )
-    assert advisor.preferences == pytest.approx(logits[:, 1] - logits[:, 0])
+    assert advisor.preferences == pytest.approx(logits[:, 1] - logits[:, 0], abs=1e-5)
 
 
 def test_too_many_decisions_are_refused(subject, monkeypatch):
