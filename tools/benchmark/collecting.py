@@ -116,7 +116,10 @@ def collect(on: bench.Bench) -> dict[str, Any]:
         "the heuristic through the channel is byte-identical": same,
         "same sampled traces with 1 and 2 workers": len(digests) == 1,
         "plain seconds": round(statistics.mean(plain), 1),
-        **{f"{name} time ratio": [round(statistics.mean(found), 2), found] for name, found in ratios.items()},
+        **{
+            f"{name} time ratio": [round(statistics.mean(found), 2), found]
+            for name, found in ratios.items()
+        },
         **{f"{name} host µs a decision": round(1e6 * t / n, 1) for name, (t, n) in host.items()},
         "largest worker, MB": worker,
     }

@@ -26,8 +26,8 @@ def pictures(on: bench.Bench) -> dict[str, Any]:
     names = [project.package for project in projects.BENCHMARK]
     chart, axes = _chart("", "linked text saved against -Oz, %")
     bars = (
-        ("compiler-opt tune", "tune", "linked %"),
-        ("one flip a compile", "rivals", "one flip %"),
+        ("tune, 60 compiles a module", "tune", "linked %"),
+        ("one flip a compile, 21 compiles", "rivals", "one flip %"),
         ("best -inline-threshold", "rivals", "threshold %"),
     )
     for index, (label, section, key) in enumerate(bars):

@@ -20,7 +20,7 @@ from tools.benchmark import bench, collecting, projects
 
 def store(on: bench.Bench) -> dict[str, Any]:
     """Reads 30 copies of the benchmark's traces with `snapshot.read`, checks included, and with a
-    bare Dataset.load of what Dataset.save wrote. The ratio is of speeds, each the best of three."""
+    bare Dataset.load of the same files. The ratio is of speeds, each the best of three."""
     from compiler_opt.data.tf_import import tf
 
     source = on.scratch("store")
@@ -28,15 +28,14 @@ def store(on: bench.Bench) -> dict[str, Any]:
     traces = list(snapshot.read(str(source)).as_numpy_iterator())
     figures = {}
     for compression in (None, "GZIP", "SNAPPY"):
-        ours, theirs = str(on.scratch("ours")), str(on.scratch("theirs"))
+        ours = str(on.scratch("copies"))
         with writer.Writer(ours, "", options.Snapshot(compression=compression)) as run:
             for trace in traces * 30:
                 run.add(trace)
             run.commit({})
-        tf.data.Dataset.from_tensor_slices(traces).repeat(30).save(theirs, compression)
         readers = (
             lambda path=ours: snapshot.read(path),
-            lambda path=theirs, codec=compression: tf.data.Dataset.load(path, compression=codec),
+            lambda path=ours, codec=compression: tf.data.Dataset.load(path, compression=codec),
         )
         checked, bare = (
             min(bench.timed(lambda read=read: sum(1 for _ in read())) for _ in range(3))  # type: ignore[misc]

@@ -33,6 +33,11 @@ class Shard(NamedTuple):
     elements: int
     size: int
     sha256: str
+    crc32c: int  # For readers: SHA-256 takes half as long as reading does.
+
+    @classmethod
+    def of(cls, path: str, elements: int, size: int) -> Shard:
+        return cls(elements, size, files.digest(path), records.file_checksum(path))
 
 
 class Block(NamedTuple):
@@ -110,7 +115,7 @@ class Manifest:
 
     def check_shard(self, index: int) -> None:
         path = self.check_size(index)
-        if files.digest(path) != self.shards[index].sha256:
+        if records.file_checksum(path) != self.shards[index].crc32c:
             raise damaged(path)
 
     def blocks(self) -> Iterator[Block]:
@@ -125,8 +130,9 @@ class Manifest:
         return (block.note for block in self.blocks() if block.note is not None)
 
     def verify(self) -> None:
-        for index in range(len(self.shards)):
-            self.check_shard(index)
+        for index, shard in enumerate(self.shards):
+            if Shard.of(path := self.check_size(index), shard.elements, shard.size) != shard:
+                raise damaged(path)
         next(self.blocks(), None)
 
 

@@ -26,6 +26,14 @@ def checksum(data: bytes) -> int:
     return google_crc32c.value(data)
 
 
+def file_checksum(path: str) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 18):
+            crc = google_crc32c.extend(crc, chunk)
+    return crc
+
+
 def masked_crc(data: bytes) -> bytes:
     crc = checksum(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

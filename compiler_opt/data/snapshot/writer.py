@@ -130,7 +130,7 @@ class Writer:
 
     def _manifest(self, metadata: dict[str, Any]) -> manifest.Manifest:
         shards = [
-            manifest.Shard(elements, size, files.digest(manifest.shard_path(self._run, index)))
+            manifest.Shard.of(manifest.shard_path(self._run, index), elements, size)
             for index, (elements, size) in enumerate(self._shards)
         ]
         return manifest.Manifest(
