@@ -3,7 +3,7 @@
 The model follows references from the roots, as section garbage collection does. It takes one
 copy of each COMDAT function, folds identical code if the binary shows that the linker did, and
 charges for each imported symbol. The binary tells it which modules were linked, in which order,
-and what the roots are.
+what the roots are, and whether the linker collected garbage at all.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ class _Rules:
     exported: frozenset[str]
     static: set[str] | None  # Defined outside the corpus; None if nothing is imported.
     folded: Mapping[str, str]
+    keeps_all: bool = False  # There was no garbage collection.
 
     def cost(self, name: str, piece: Piece | None) -> tuple[str, int]:
         """The account that a live name is charged to, and its bytes."""
@@ -90,8 +91,9 @@ class _Surroundings:
     def live(self, module: str, pieces: Pieces) -> dict[str, tuple[str, Piece | None]]:
         """Each name that the linker keeps, with the module that supplies it."""
         defined = (pieces, self.earlier, self.later)
+        kept, keeps_all = self.rules.kept, self.rules.keeps_all
         pending = [*self.needed, *(name for name, piece in pieces.items() if piece.retained)]
-        pending += [name for names in defined for name in names if name in self.rules.kept]
+        pending += [name for names in defined for name in names if keeps_all or name in kept]
         live: dict[str, tuple[str, Piece | None]] = {}
         while pending:
             name = pending.pop()
@@ -228,6 +230,7 @@ class Link:
             rules.exported & known,
             None if rules.static is None else known & rules.static,
             rules.folded and {"": "", **{n: rules.folded[n] for n in known if n in rules.folded}},
+            rules.keeps_all,
         )
         return names, _Surroundings(nearby, needed, earlier, later, paid)
 
@@ -271,6 +274,9 @@ def _infer_rules(image: Image, copies: Mapping[str, tuple[str, Piece]]) -> _Rule
         for name in present - reached.keys()
         if definers[_plain(name)] <= len(image.symbols[_plain(name)])
     }
+    rules.keeps_all = all(
+        name in present for name, (_, piece) in copies.items() if piece.linkage != LOCAL
+    )
     # Aliases share an address in any binary. Two functions with their own code do only if folded.
     classes = collections.Counter(
         image.folded[name] for name in present if name in image.folded and copies[name][1].content

@@ -50,6 +50,13 @@ def test_a_comdat_function_goes_only_when_every_module_drops_it(model):
     assert change(found, "b", {"b": strong(20)}) == 10 - 44
 
 
+def test_without_garbage_collection_what_a_discarded_copy_calls_stays(model):
+    first = {"a": strong(10, "f"), "f": weak(20, "g"), "g": weak(30)}
+    modules = {"a": first, "b": {"b": strong(10, "f"), "f": first["f"], "g": first["g"]}}
+    found = model(modules, "a f g b")
+    assert change(found, "a", {"a": first["a"], "f": weak(25)}) == 5
+
+
 def test_folded_code_is_paid_for_once(model):
     twins = {"f": weak(30, content=7), "g": weak(30, content=7)}
     found = model(
