@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 from typing import Any
 
@@ -32,6 +33,11 @@ def executor(flags: Any) -> executors.Executor:
         return executors.LocalExecutor(flags.num_workers)
     if importlib.util.find_spec("distributed") is None:
         raise errors.Error('--scheduler_address needs Dask. Run: pip install ".[dask]"')
-    from compiler_opt.rl import cluster
-
+    # Dask's import makes objects that last, and collecting among them takes a quarter of its time.
+    gc.disable()
+    try:
+        from compiler_opt.rl import cluster
+    finally:
+        gc.freeze()
+        gc.enable()
     return cluster.DaskExecutor(flags.scheduler_address)
