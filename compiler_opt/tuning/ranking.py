@@ -32,11 +32,10 @@ def promise(
             growth = piece.symbol_size - _CALL_BYTES
         freed = 0.0
         if flip.is_for_callee and (piece is None or piece.linkage != STRONG):
-            folded = piece.size / 2 if piece and call.callee in bill.folds else 0
             freed = bill.accounts[call.callee] / weight
             if piece is not None and call.callee in bill.folds:
                 alone = bill.members[next(iter(bill.folds[call.callee]))] <= 1
-                freed = piece.size + piece.link_overhead if alone else folded / 4
+                freed = piece.size + piece.link_overhead if alone else piece.size / 8
             freed /= 1 + 2 * scale.other_users.get(call.callee, 0)
         mean = freed - flip.copies * growth
     else:

@@ -124,8 +124,7 @@ class Search:
 
     def forget_gains(self) -> None:
         for name, target in self.targets.items():
-            self.model.replace(name, target.plain.pieces)
-            target.state = module_search.State(target.plain, compiles=target.state.compiles)
+            self.follow(name, module_search.State(target.plain, compiles=target.state.compiles))
 
     @property
     def saved(self) -> int:
