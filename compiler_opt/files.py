@@ -127,6 +127,22 @@ def claim_directory(path: str, kind: str, is_ours: Callable[[str], bool]) -> Non
         )
 
 
+def try_lock(directory: str, *, shared: bool = False) -> int | None:
+    """Returns a descriptor that holds the directory's lock until it is closed."""
+    import fcntl  # The launcher takes no lock.
+
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
 def digest(*paths: str) -> str:
     """Returns the SHA-256 of the files' contents, one after another."""
     import hashlib

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import gin
 import hypothesis
@@ -8,6 +9,8 @@ from compiler_opt.llvm import toolchain
 from tests import fakes, helpers
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
+# A shell ignores it in background jobs, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )

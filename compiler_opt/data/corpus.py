@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -73,6 +74,12 @@ def read_command(path: str) -> list[str]:
     return [os.fsdecode(argument) for argument in data.removesuffix(b"\0").split(b"\0")]
 
 
+def main_file_name(arguments: Sequence[str]) -> str:
+    """The source's base name, if a -cc1 command gives it."""
+    pairs = itertools.pairwise(arguments)
+    return next((value for flag, value in pairs if flag == "-main-file-name"), "")
+
+
 def encode_command(arguments: Iterable[str]) -> bytes:
     return b"".join(os.fsencode(argument) + b"\0" for argument in arguments)
 
@@ -135,9 +142,7 @@ class Corpus:
         if source := self.origin.get("sources", {}).get(module.name):
             return str(source)
         arguments = read_command(module.file_paths[1]) if module.has_command else []
-        if "-main-file-name" in arguments[:-1]:
-            return arguments[arguments.index("-main-file-name") + 1]
-        return os.path.basename(module.name).removesuffix(".o")
+        return main_file_name(arguments) or os.path.basename(module.name).removesuffix(".o")
 
 
 def name_filter(pattern: str | None) -> re.Pattern[str]:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from compiler_opt.data import wire
-from compiler_opt.llvm import protocol
+from compiler_opt.llvm import channel, protocol
 
 DECISION = "inlining_decision"
 REWARD = "reward"
 LOGITS = "CategoricalProjectionNetwork_logits"
+# In traces of measured flips, and of a sampling policy that takes the language.
+IS_C = "source_is_c"
 # Only in traces of measured flips.
 HISTORY = "history"
 OBJECT_REWARD = "object_reward"
-NOT_FEATURES = frozenset((DECISION, REWARD, LOGITS, HISTORY, OBJECT_REWARD))
+NOT_FEATURES = frozenset((DECISION, REWARD, LOGITS, IS_C, HISTORY, OBJECT_REWARD))
 
 # Each feature list as an array with one row per step.
 Trace = dict[str, np.ndarray]
@@ -26,6 +29,25 @@ def from_observations(header: protocol.Header, observations: Sequence[bytes]) ->
     return {
         spec.name: np.ascontiguousarray(raw[:, header.spans[spec.name]]).view(spec.dtype)
         for spec in header.features
+    }
+
+
+def from_episode(episode: channel.Episode) -> Trace:
+    """A compile's features and decisions."""
+    trace = from_observations(episode.header, episode.observations)
+    return {**trace, DECISION: np.array(episode.decisions, np.int64)}
+
+
+def logits(preferences: Sequence[float]) -> np.ndarray:
+    """For refusing and for inlining, from their differences."""
+    return np.outer(preferences, [-0.5, 0.5])
+
+
+def context(module_name: str, default_size: float, policy_size: float) -> dict[str, bytes | int]:
+    return {
+        "module_name": os.fsencode(module_name),
+        "default_size": int(default_size),
+        "policy_size": int(policy_size),
     }
 
 

@@ -133,7 +133,7 @@ class _Job:
 
         chosen = policy.load(path)
         policy.check(chosen, self.compiler)
-        self._compile(chosen.advisor(), None)
+        self._compile(chosen.advisor(is_c=command_line.is_c(self.source)), None)
 
     def _compile(self, advisor: channel.Advisor, expected: plan.Answers | None) -> NoReturn:
         from compiler_opt.llvm import channel, process

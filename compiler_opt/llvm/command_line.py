@@ -97,6 +97,11 @@ def options(arguments: Sequence[str]) -> Iterator[tuple[str, ...]]:
             yield (argument,)
 
 
+def is_c(source: str) -> bool:
+    """Whether a source is C and not C++, by its name."""
+    return source.endswith((".c", ".i", ".m"))
+
+
 def output_of(option: tuple[str, ...]) -> str | None:
     """The path that an option gives as the output, if it is that option."""
     flag = option[0]

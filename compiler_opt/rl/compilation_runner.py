@@ -76,11 +76,7 @@ class CompilationRunner:
         if not steps:
             return NOTHING_TO_LEARN
         name = module_name or os.path.basename(file_paths[0]).removesuffix(".bc")
-        context: dict[str, bytes | int] = {
-            "module_name": os.fsencode(name),
-            "default_size": int(default_reward),
-            "policy_size": int(size),
-        }
+        context = traces.context(name, default_reward, size)
         decay = self._moving_average_decay_rate
         return Result(
             _serialize(trace, steps, 1 - size / average, context),

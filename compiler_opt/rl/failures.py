@@ -16,10 +16,9 @@ class Failures:
 
     def add(self, name: str, failure: executors.Failure) -> None:
         self.records.append({"name": name, "message": failure.message})
+        first_line = failure.message.partition("\n")[0]
         in_full = len(self.records) <= _PRINTED_IN_FULL
-        progress.say(
-            f"failed {name}: {failure.message if in_full else failure.message.split(chr(10))[0]}"
-        )
+        progress.say(f"failed {name}: {failure.message if in_full else first_line}")
 
     def check(self) -> None:
         if len(self.records) > self._allowed_share * self._total:

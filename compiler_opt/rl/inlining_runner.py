@@ -14,7 +14,7 @@ import numpy as np
 from compiler_opt import errors, files
 from compiler_opt.data import corpus
 from compiler_opt.data import trace as traces
-from compiler_opt.llvm import channel, objects, process, remarks, toolchain
+from compiler_opt.llvm import channel, command_line, objects, process, remarks, toolchain
 from compiler_opt.rl import compilation_runner, network, policy
 
 
@@ -54,17 +54,19 @@ class InliningRunner(compilation_runner.CompilationRunner):
     def _compile_fn(
         self, file_paths: Sequence[str], tf_policy_path: str, reward_only: bool
     ) -> tuple[traces.Trace | None, int]:
-        advisor = self._advisor(file_paths, tf_policy_path, reward_only)
+        is_plain = reward_only and not tf_policy_path
+        advisor = None if is_plain else self.advisor(file_paths, tf_policy_path)
         with self.compile(file_paths, advisor) as (object_path, episode, _):
             size = objects.text_size(object_path, self._llvm_size_path)
         if reward_only or not episode.decisions:
             return None, size
-        trace = traces.from_observations(episode.header, episode.observations)
+        trace = traces.from_episode(episode)
         if not self._inspect().has_heuristic:
             trace.pop(channel.HEURISTIC_FEATURE, None)
-        trace[traces.DECISION] = np.array(episode.decisions, np.int64)
         if self._seed is not None and isinstance(advisor, network.NetworkAdvisor):
-            trace[traces.LOGITS] = np.outer(advisor.preferences, [-0.5, 0.5])
+            trace[traces.LOGITS] = traces.logits(advisor.preferences)
+            if advisor.network.uses_language:
+                trace[traces.IS_C] = np.full(len(episode.decisions), self.is_c(file_paths))
         return trace, size
 
     def size(self, file_paths: Sequence[str], tf_policy_path: str = "") -> int:
@@ -123,21 +125,23 @@ class InliningRunner(compilation_runner.CompilationRunner):
         launcher = [self._launcher_path] if self._launcher_path else []
         return [*launcher, *command, "-x", "ir", os.fspath(file_paths[0])]
 
+    def is_c(self, file_paths: Sequence[str]) -> bool:
+        has_command = os.path.isfile(file_paths[1])
+        arguments = corpus.read_command(file_paths[1]) if has_command else ()
+        return command_line.is_c(corpus.main_file_name(arguments))
+
+    def advisor(self, file_paths: Sequence[str], policy_path: str) -> channel.Advisor:
+        """What answers for a module: the policy, sampling if there is a seed, or the heuristic."""
+        if not policy_path:
+            self._inspect().require_heuristic()
+            return channel.Heuristic()
+        chosen, seed = policy.load(policy_path), self._seed
+        policy.check(chosen, self._inspect())
+        if seed is not None:
+            stream = hashlib.sha256(f"{seed} {files.digest(file_paths[0])}".encode())
+            seed = int(stream.hexdigest(), 16)
+        return chosen.advisor(seed, is_c=self.is_c(file_paths))
+
     def _inspect(self) -> toolchain.Compiler:
         self._compiler = self._compiler or toolchain.inspect(str(self._clang_path))
         return self._compiler
-
-    def _advisor(
-        self, file_paths: Sequence[str], policy_path: str, reward_only: bool
-    ) -> channel.Advisor | None:
-        if not policy_path:
-            if reward_only:
-                return None
-            self._inspect().require_heuristic()
-            return channel.Heuristic()
-        chosen = policy.load(policy_path)
-        policy.check(chosen, self._inspect())
-        if self._seed is None:
-            return chosen.advisor()
-        stream = hashlib.sha256(f"{self._seed} {files.digest(file_paths[0])}".encode())
-        return chosen.advisor(int(stream.hexdigest(), 16))

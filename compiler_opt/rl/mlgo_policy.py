@@ -11,9 +11,8 @@ from ai_edge_litert import interpreter
 from compiler_opt import errors, files
 from compiler_opt.llvm import channel, protocol
 from compiler_opt.rl import network
+from compiler_opt.rl.policy import OUTPUT_SPEC, TFLITE_MODEL
 
-MODEL = "model.tflite"
-OUTPUT_SPEC = "output_spec.json"
 _TIME_STEP_INPUTS = ("discount", "reward", "step_type")
 _TYPES = {dtype: name for name, dtype in protocol.DTYPES.items()}
 
@@ -24,7 +23,7 @@ class MlgoPolicy:
         spec = files.read_json(os.path.join(path, OUTPUT_SPEC), errors.PolicyError)
         try:
             self.model = interpreter.Interpreter(
-                os.path.join(path, MODEL),
+                os.path.join(path, TFLITE_MODEL),
                 experimental_op_resolver_type=(
                     interpreter.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
                 ),
@@ -38,7 +37,7 @@ class MlgoPolicy:
             self.output = outputs[name if name in outputs else decision["name"]]
         except (ValueError, RuntimeError, LookupError, TypeError) as error:
             raise errors.PolicyError(
-                f"{MODEL} or {OUTPUT_SPEC} in {path} is damaged, or they disagree: {error}"
+                f"{TFLITE_MODEL} or {OUTPUT_SPEC} in {path} is damaged, or they disagree: {error}"
             ) from None
         self.inputs: dict[protocol.TensorSpec, int] = {}
         for tensor in self.model.get_input_details():
@@ -46,13 +45,12 @@ class MlgoPolicy:
             dtype, shape = np.dtype(tensor["dtype"]), tuple(tensor["shape"].tolist())
             self.model.set_tensor(tensor["index"], np.zeros(shape, dtype))
             if name not in _TIME_STEP_INPUTS:
-                self.inputs[protocol.TensorSpec(name, _TYPES[dtype.str[1:]], shape)] = tensor[
-                    "index"
-                ]
+                feature = protocol.TensorSpec(name, _TYPES[dtype.str[1:]], shape)
+                self.inputs[feature] = tensor["index"]
         self.features = tuple(self.inputs)
 
-    def advisor(self, seed: int | None = None) -> channel.Advisor:
-        """The model itself is greedy or sampling, so the seed is not used."""
+    def advisor(self, seed: int | None = None, *, is_c: bool = False) -> channel.Advisor:
+        """The model itself is greedy or sampling, and knows no language, so neither is used."""
         return _Advisor(MlgoPolicy(self._path))  # An interpreter serves one thread.
 
 

@@ -14,7 +14,8 @@ from compiler_opt.llvm import channel, process, protocol, toolchain
 from compiler_opt.rl import network
 
 BUILTIN = "builtin"
-_MLGO_FILES = ("model.tflite", "output_spec.json")
+# As LLVM and MLGO name them.
+TFLITE_MODEL, OUTPUT_SPEC, SAVED_MODEL = "model.tflite", "output_spec.json", "saved_model.pb"
 # Where a training run, ours or MLGO's, keeps its policy.
 _SUBDIRECTORIES = ("", "policy", "saved_policy")
 
@@ -23,7 +24,7 @@ class Policy(Protocol):
     @property
     def features(self) -> tuple[protocol.TensorSpec, ...]: ...
 
-    def advisor(self, seed: int | None = None) -> channel.Advisor: ...
+    def advisor(self, seed: int | None = None, *, is_c: bool = False) -> channel.Advisor: ...
 
 
 class Directory(str):
@@ -43,9 +44,9 @@ def _find(path: str) -> str:
     for name in _SUBDIRECTORIES:
         directory = os.path.realpath(os.path.join(path, name))
         present = os.listdir(directory) if os.path.isdir(directory) else []
-        if network.DESCRIPTION in present or _MLGO_FILES[0] in present:
+        if network.DESCRIPTION in present or TFLITE_MODEL in present:
             return directory
-        if "saved_model.pb" in present:
+        if SAVED_MODEL in present:
             return _converted(directory)
     state = f"has no {network.DESCRIPTION}" if os.path.exists(path) else "does not exist"
     raise errors.PolicyError(
@@ -56,7 +57,7 @@ def _find(path: str) -> str:
 
 def file_paths(directory: str) -> list[str]:
     ours = os.path.exists(os.path.join(directory, network.DESCRIPTION))
-    names = (network.DESCRIPTION, network.WEIGHTS) if ours else _MLGO_FILES
+    names = (network.DESCRIPTION, network.WEIGHTS) if ours else (TFLITE_MODEL, OUTPUT_SPEC)
     return [path for name in names if os.path.exists(path := os.path.join(directory, name))]
 
 

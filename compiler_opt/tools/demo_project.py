@@ -61,6 +61,11 @@ _LIBCPP_HARDENING_MODE=_LIBCPP_HARDENING_MODE_NONE _LIBCXXABI_HAS_NO_THREADS
 _LIBCPP_PSTL_BACKEND_SERIAL _LIBCPP_ASSERTION_SEMANTIC_DEFAULT=_LIBCPP_ASSERTION_SEMANTIC_IGNORE
 _LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS=0 _LIBCPP_DISABLE_VISIBILITY_ANNOTATIONS
 """.split()
+_COMPILE_FLAGS = """
+-std=c++23 -Oz -w -nostdinc -fno-exceptions -fno-rtti -ffunction-sections -fdata-sections
+-fvisibility=hidden
+""".split()
+_LINK_FLAGS = ("-Os", "-g", "-fno-sanitize=all", "-Wl,--gc-sections")
 # Always for Linux, so that the program needs nothing from this machine.
 _MACHINE = "aarch64" if platform.machine() in ("arm64", "aarch64") else "x86_64"
 _TARGET = f"{_MACHINE}-linux-musl"
@@ -83,16 +88,8 @@ def configure(directory: str, compiler: toolchain.Compiler) -> None:
     includes += [f"libc/include/{name}" for name in (_TARGET, "generic-musl", "any-linux-any")]
     includes.append(f"libc/include/{_MACHINE.removesuffix('_64')}-linux-any")
     flags = [
-        *(
-            f"--target={_TARGET}",
-            "-std=c++23",
-            "-Oz",
-            "-w",
-            "-nostdinc",
-            "-fno-exceptions",
-            "-fno-rtti",
-        ),
-        *("-ffunction-sections", "-fdata-sections", "-fvisibility=hidden"),
+        f"--target={_TARGET}",
+        *_COMPILE_FLAGS,
         *(f"-isystem{os.path.join(library, name)}" for name in includes),
         *(f"-D{define}" for define in _DEFINES),
     ]
@@ -119,18 +116,7 @@ def build(directory: str) -> None:
             sys.stderr.buffer.write(done.stderr)
     # Zig builds musl on first use, and keeps it in its cache.
     caches = [f"ZIG_{kind}_CACHE_DIR={files.cache_dir('zig')}" for kind in ("GLOBAL", "LOCAL")]
-    link = [
-        "env",
-        *caches,
-        _zig(),
-        "cc",
-        "-target",
-        _TARGET,
-        "-Os",
-        "-g",
-        "-fno-sanitize=all",
-        "-Wl,--gc-sections",
-    ]
+    link = ["env", *caches, _zig(), "cc", "-target", _TARGET, *_LINK_FLAGS]
     process.run([*link, *(command[-1] for command in commands), "-o", PROGRAM], cwd=directory)
 
 

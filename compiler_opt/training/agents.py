@@ -134,7 +134,7 @@ class Imitation(Cloning):
 
 
 class Ppo(Agent):
-    """Each decision's return is its module's reward, undiscounted and unsummed, as in MLGO."""
+    """Each decision's return is its own reward, undiscounted and unsummed, as in MLGO."""
 
     def __init__(self, layers: Layers, optimizer: Any, seed: int) -> None:
         super().__init__(layers, optimizer, seed)

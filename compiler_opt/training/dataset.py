@@ -157,8 +157,7 @@ def _lanes_of(replica: int, placement: strategy.Placement) -> range:
 def load(
     placement: strategy.Placement,
     paths: Sequence[str],
-    features: Sequence[protocol.TensorSpec],
-    uses_history: bool,
+    inputs: network.Inputs,
     examples: Callable[[traces.Trace], Table],
 ) -> Lanes:
     """Reads this process's lanes. `examples` gives an agent's columns for a trace."""
@@ -166,8 +165,8 @@ def load(
     parts: dict[int, list[Table]] = {lane: [] for lane in lanes}
     for turn, path in enumerate(paths):
         contents = Contents.of(path)
-        network.check_features(features, contents.features, f"the snapshot {path}")
-        specs = [*features, *contents.others.values()]
+        network.check_features(inputs.features, contents.features, f"the snapshot {path}")
+        specs = [*inputs.features, *contents.others.values()]
         nothing = {spec.name: np.zeros((0, spec.size)) for spec in specs}
         for lane in lanes:
             # Turning the shares evens out snapshots with fewer traces than there are lanes.
@@ -175,7 +174,7 @@ def load(
             for name, trace in [(b"", nothing), *_parsed(path, share, specs)]:
                 table = examples(trace)
                 table["decision"] = table["decision"].astype(np.int32)
-                table["inputs"] = _inputs(trace, features, uses_history, contents)
+                table["inputs"] = _inputs(trace, inputs, contents)
                 # Traces from MLGO have no module name.
                 number = lottery_number(name or table["inputs"].tobytes())
                 parts[lane].append({**table, "lottery": np.full(len(table["inputs"]), number)})
@@ -202,17 +201,10 @@ def _parsed(
         ) from None
 
 
-def _inputs(
-    trace: traces.Trace,
-    features: Sequence[protocol.TensorSpec],
-    uses_history: bool,
-    contents: Contents,
-) -> np.ndarray:
-    rows = network.squash(np.hstack([trace[spec.name] for spec in features]))
-    if uses_history and traces.HISTORY in trace:
-        header = protocol.Header(spec._replace(type="int8_t") for spec in contents.features)
-        stored = [trace[traces.HISTORY][:, header.spans[spec.name]] for spec in features]
-        rows = np.hstack([rows, *stored])
-    elif uses_history:
-        rows = np.hstack([rows, network.running_mean(rows)])
-    return rows.astype(np.float32)
+def _inputs(trace: traces.Trace, inputs: network.Inputs, contents: Contents) -> np.ndarray:
+    history = None
+    if inputs.uses_history and traces.HISTORY in trace:
+        # With one byte an element, a header's spans are columns.
+        spans = protocol.Header(spec._replace(type="int8_t") for spec in contents.features).spans
+        history = np.hstack([trace[traces.HISTORY][:, spans[s.name]] for s in inputs.features])
+    return inputs.rows(trace, history).astype(np.float32)

@@ -43,7 +43,8 @@ def distil(
         }
 
     lessons = data.map(relabel)
-    return clone(context, methods.fresh_network(features, False, lessons, context.seed), lessons)
+    student = methods.fresh_network(network.Inputs(tuple(features)), lessons, context.seed)
+    return clone(context, student, lessons)
 
 
 def importance(chosen: network.Network, data: dataset.Lanes) -> dict[str, float]:

@@ -23,9 +23,9 @@ _TIME_STEP = (
 
 
 def is_embeddable(policy: network.Network) -> bool:
-    """An embedded model sees one observation, and never the heuristic's decision."""
+    """An embedded model sees one observation, and neither the language nor the heuristic's say."""
     names = {spec.name for spec in policy.features}
-    return not policy.uses_history and channel.HEURISTIC_FEATURE not in names
+    return not (policy.uses_history or policy.uses_language or channel.HEURISTIC_FEATURE in names)
 
 
 def write(policy: network.Network, path: str) -> None:

@@ -11,7 +11,17 @@ import numpy as np
 from compiler_opt import errors
 from compiler_opt.llvm import channel, protocol
 from compiler_opt.rl import network
-from compiler_opt.training import agents, dataset, rounds, run_directory, settings, strategy
+from compiler_opt.training import (
+    agents,
+    dataset,
+    flip_rounds,
+    rounds,
+    run_directory,
+    settings,
+    strategy,
+)
+
+_AMPLE_DECISIONS = 25_000
 
 
 @dataclasses.dataclass
@@ -34,28 +44,33 @@ class Context:
             raise errors.TrainingError("the chief stopped. Its output says why.")
 
 
-def choose_features(
-    agent: str, given: Sequence[protocol.TensorSpec]
-) -> tuple[protocol.TensorSpec, ...]:
+def choose_inputs(agent: str, given: Sequence[protocol.TensorSpec]) -> network.Inputs:
     excluded = set(settings.Train().excluded_features)
     if unknown := excluded - {spec.name for spec in given}:
         raise errors.TrainingError(
             f"Train.excluded_features has unknown features: {sorted(unknown)}"
         )
-    if agent != "imitation":
-        excluded.add(channel.HEURISTIC_FEATURE)
-    return tuple(spec for spec in given if spec.name not in excluded)
+    features = tuple(spec for spec in given if spec.name not in excluded)
+    if agent == "imitation":
+        how = settings.Imitation()
+        return network.Inputs(features, how.uses_history, how.uses_language)
+    return network.Inputs(tuple(s for s in features if s.name != channel.HEURISTIC_FEATURE))
 
 
-def fresh_network(
-    features: Sequence[protocol.TensorSpec], uses_history: bool, data: dataset.Lanes, seed: int
-) -> network.Network:
+def fresh_network(inputs: network.Inputs, data: dataset.Lanes, seed: int) -> network.Network:
     mean, scale = data.moments()
     hidden = settings.Train().hidden_units
     if min(hidden, default=1) < 1:
         raise errors.TrainingError("Train.hidden_units must all be at least 1.")
     layers = agents.initial_layers([len(mean), *hidden, 2], seed)
-    return network.Network(tuple(features), mean, scale, layers, uses_history)
+    return network.Network(
+        inputs.features,
+        mean,
+        scale,
+        layers,
+        inputs.uses_history,
+        uses_language=inputs.uses_language,
+    )
 
 
 def fit(policy: network.Network, data: dataset.Lanes) -> dict[str, float]:
@@ -85,7 +100,6 @@ class Method:
             self.how = settings.Ppo()
         else:
             self.how = settings.Cloning() if agent == "bc" else settings.Imitation()
-        self.uses_history = isinstance(self.how, settings.Imitation) and self.how.uses_history
         self.training: dataset.Lanes | None = None
         self.held_out: dataset.Lanes | None = None
 
@@ -97,16 +111,20 @@ class Method:
         """The policy to use, from the one being trained."""
         names = {spec.name for spec in policy.features}
         if isinstance(self.how, settings.Imitation) and channel.HEURISTIC_FEATURE in names:
-            return dataclasses.replace(policy, margin=self.how.margin)
+            return dataclasses.replace(
+                policy, margin=self.how.margin, refusal_margin=self.how.refusal_margin
+            )
         return policy
 
-    def _load(
-        self, paths: Sequence[str], features: Sequence[protocol.TensorSpec], uses_history: bool
-    ) -> dataset.Lanes:
+    def _load(self, paths: Sequence[str], inputs: network.Inputs) -> dataset.Lanes:
         examples = agents.BY_NAME[self.agent].examples
-        data = dataset.load(self.context.placement, paths, features, uses_history, examples)
+        data = dataset.load(self.context.placement, paths, inputs, examples)
         if not len(data):
             raise errors.TrainingError(f"{paths[-1]} holds no decisions to learn from.")
+        if self.agent == "imitation":
+            # Against the same weight decay, less data should count for less.
+            factor = np.float32(np.clip((len(data) / _AMPLE_DECISIONS) ** 0.5, 0.3, 1))
+            return data.map(lambda table: {**table, "weight": table["weight"] * factor})
         return data
 
     def begin(
@@ -134,18 +152,16 @@ class Offline(Method):
         if warm is not None:
             self.data(warm, position)
             return warm
-        features = choose_features(self.agent, dataset.Contents.of(self._path).features)
-        return fresh_network(
-            features, self.uses_history, self._split(features, self.uses_history), self.context.seed
-        )
+        inputs = choose_inputs(self.agent, dataset.Contents.of(self._path).features)
+        return fresh_network(inputs, self._split(inputs), self.context.seed)
 
-    def _split(self, features: Sequence[protocol.TensorSpec], uses_history: bool) -> dataset.Lanes:
-        data = self._load([self._path], features, uses_history)
+    def _split(self, inputs: network.Inputs) -> dataset.Lanes:
+        data = self._load([self._path], inputs)
         self.training, self.held_out = data.split(settings.Train().held_out_share)
         return self.training
 
     def data(self, policy: network.Network, position: run_directory.Position) -> dataset.Lanes:
-        return self.training or self._split(policy.features, policy.uses_history)
+        return self.training or self._split(policy.inputs)
 
     def judge(self, policy: network.Network) -> dict[str, float]:
         data = self.held_out or self.training
@@ -213,44 +229,45 @@ class OnlinePpo(Online):
             lambda: self.corpora.collect_sample(path, self._stored(policy), position)
         )
         directory.keep_rounds(settings.Ppo().snapshots_kept)
-        self.training = self._load([path], policy.features, policy.uses_history)
+        self.training = self._load([path], policy.inputs)
         return self.training
 
 
 class OnlineImitation(Online):
-    default_rounds = 4
+    default_rounds = 7
 
     def __init__(self, context: Context, corpora: rounds.Corpora, teacher_path: str) -> None:
         super().__init__("imitation", context, corpora)
         self._teacher_path = teacher_path  # What the first round's flips depart from.
+        self._rounds = flip_rounds.FlipRounds(corpora)
 
     def begin(
         self, warm: network.Network | None, position: run_directory.Position
     ) -> network.Network:
         if warm is not None:
             return warm
-        features = choose_features(self.agent, self.corpora.features)
-        data = self._measure(lambda: self._teacher_path, features, self.uses_history, position)
-        return fresh_network(features, self.uses_history, data, self.context.seed)
+        inputs = choose_inputs(self.agent, self.corpora.features)
+        data = self._measure(lambda: self._teacher_path, inputs, position)
+        return fresh_network(inputs, data, self.context.seed)
 
     def data(self, policy: network.Network, position: run_directory.Position) -> dataset.Lanes:
         if position.round == 0 and self.training is not None:
             return self.training
         return self._measure(
             lambda: self._stored(self.finished(policy)) if position.round else self._teacher_path,
-            *(policy.features, policy.uses_history, position),
+            policy.inputs,
+            position,
         )
 
     def _measure(
         self,
         policy_path: Callable[[], str],
-        features: Sequence[protocol.TensorSpec],
-        uses_history: bool,
+        inputs: network.Inputs,
         position: run_directory.Position,
     ) -> dataset.Lanes:
         context = self.context
         path, seconds = context.directory.round_path(position.round + 1), context.seconds_left()
-        context.on_chief(lambda: self.corpora.measure_flips(path, policy_path(), position, seconds))
+        context.on_chief(lambda: self._rounds.measure(path, policy_path(), position, seconds))
         paths = context.directory.keep_rounds(settings.Imitation().snapshots_kept)
-        self.training = self._load(paths, features, uses_history)
+        self.training = self._load(paths, inputs)
         return self.training

@@ -1,4 +1,4 @@
-"""Online training's data: a round of compiles under the current policy, into a snapshot."""
+"""Online training's data: its corpora, and a round of whole compiles into a snapshot."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from compiler_opt import errors, progress
+from compiler_opt import errors
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import options, writer
 from compiler_opt.llvm import protocol
 from compiler_opt.rl import collector, environment, evaluation, executors, failures
 from compiler_opt.training import dataset, run_directory, settings
-from compiler_opt.tuning import search
+from compiler_opt.tuning import function_rewards
 
 _STRAGGLER_SHARE = 0.2
 _LEAST_PATIENCE_SECONDS = 2
@@ -29,10 +29,9 @@ class Member(NamedTuple):
     key: str
 
 
-def sample_by_size(
-    members: Sequence[Member], count: int, buckets: int, generator: random.Random
-) -> list[Member]:
+def sample_by_size(members: Sequence[Member], count: int, generator: random.Random) -> list[Member]:
     """Takes evenly from buckets of similar size, so that rounds cost alike. Largest first."""
+    buckets = settings.Ppo().size_buckets
     order = {member: rank for rank, member in enumerate(members)}
     edges = [len(members) * index // buckets for index in range(buckets + 1)]
     piles = [generator.sample(members[a:b], b - a) for a, b in itertools.pairwise(edges)]
@@ -47,7 +46,7 @@ class Corpora:
     def __init__(
         self, envs: Sequence[environment.Environment], executor: executors.Executor, seed: int
     ) -> None:
-        self.envs, self._executor, self._seed = envs, executor, seed
+        self.envs, self.executor, self.seed = envs, executor, seed
         self.features = [
             protocol.TensorSpec.from_json(spec) for spec in collector.features(envs[0])
         ]
@@ -62,17 +61,14 @@ class Corpora:
         self.training = [m for m, number in zip(members, numbers, strict=True) if number >= limit]
         self.held_out = [m for m, number in zip(members, numbers, strict=True) if number < limit]
         self.failures: dict[str, str] = {}
-        self._explorers: dict[int, search.Search] = {}
-        self._survey_compiles = 0
+        self._plain_sizes: dict[Member, Mapping[str, int]] = {}
 
     def judge(self, policy_path: str) -> tuple[int, int]:
         """The held-out modules' default and policy sizes; all modules' if none is held out."""
         judged, default, size = self.held_out or self.training, 0, 0
         for index, env in enumerate(self.envs):
             if modules := [member.module for member in judged if member.env == index]:
-                result = evaluation.evaluate(
-                    env, self._executor, policy_path, modules, lenient=True
-                )
+                result = evaluation.evaluate(env, self.executor, policy_path, modules, lenient=True)
                 default, size = default + result["default_size"], size + result["policy_size"]
         if not default:
             raise errors.TrainingError("no held-out module could be compiled.")
@@ -80,16 +76,15 @@ class Corpora:
 
     def collect_all(self, path: str, policy_path: str, position: run_directory.Position) -> None:
         """Every module once, greedily: what cloning learns from."""
-        self._collect(path, self.training + self.held_out, policy_path, None, None, position)
+        self._collect(path, self.training + self.held_out, policy_path, None, position)
 
     def collect_sample(self, path: str, policy_path: str, position: run_directory.Position) -> None:
         """A round of PPO. It updates the moving averages in `position`."""
-        how, generator = settings.Ppo(), random.Random(f"{self._seed} {position.round}")
+        how, generator = settings.Ppo(), random.Random(f"{self.seed} {position.round}")
         useful = [m for m in self.training if position.sizes.get(m.key, [1])[0]]
-        chosen = sample_by_size(useful, how.modules_per_round, how.size_buckets, generator)
-        self._collect(
-            path, chosen, policy_path, generator.getrandbits(32), how.straggler_patience, position
-        )
+        chosen = sample_by_size(useful, how.modules_per_round, generator)
+        collect = self._collect if how.reward == "module" else self._collect_by_function
+        collect(path, chosen, policy_path, generator.getrandbits(32), position)
 
     def _collect(
         self,
@@ -97,72 +92,78 @@ class Corpora:
         members: Sequence[Member],
         policy_path: str,
         seed: int | None,
-        patience: float | None,
         position: run_directory.Position,
     ) -> None:
-        runners = [env.runner(seed) for env in self.envs]
-        (policy_path, *_) = [env.checked_policy(policy_path) for env in self.envs]
-
-        def task(member: Member) -> executors.Task:
-            default, average = position.sizes.get(member.key, (None, None))
-            return functools.partial(
+        runners, directory = (
+            [env.runner(seed) for env in self.envs],
+            self.checked_policy(policy_path),
+        )
+        tasks = {
+            member: functools.partial(
                 runners[member.env].collect_data,
-                *(member.module.file_paths, policy_path, default, average),
+                member.module.file_paths,
+                directory,
+                *position.sizes.get(member.key, (None, None)),
                 module_name=member.module.name,
             )
-
-        started, deadline, results = time.monotonic(), [math.inf], {}
-        tasks = ((member, task(member)) for member in members)
-        for member, result in executors.fan_out(self._executor, tasks, lambda: deadline[0]):
-            results[member] = result
-            if patience is not None and len(results) == math.ceil(
-                len(members) * (1 - _STRAGGLER_SHARE)
-            ):
-                now = time.monotonic()
-                deadline[0] = now + max(patience * (now - started), _LEAST_PATIENCE_SECONDS)
-        position.compiles += len(members)
+            for member in members
+        }
         traces = []
-        for member, (trace, default, average, _) in self._succeeded(members, results):
+        for member, (trace, default, average, _) in self._run(tasks, seed is not None, position):
             traces.append(trace)
             position.sizes[member.key] = [default, average]
-        self._write(path, traces, position)
+        self.write(path, traces, position)
 
-    def measure_flips(
-        self, path: str, policy_path: str, position: run_directory.Position, seconds: float
+    def _collect_by_function(
+        self,
+        path: str,
+        members: Sequence[Member],
+        policy_path: str,
+        seed: int | None,
+        position: run_directory.Position,
     ) -> None:
-        """A round of imitation. Gains are link-aware where a corpus knows its binaries."""
-        deadline = time.monotonic() + seconds
-        how, generator = settings.Imitation(), random.Random(f"{self._seed} {position.round}")
-        chosen = sample_by_size(
-            self.training, how.modules_per_round, settings.Ppo().size_buckets, generator
-        )
-        jobs = {}
-        for member in chosen:
-            directory = self.envs[member.env].checked_policy(policy_path)
-            explorer, seed = self._explorer(member.env), generator.getrandbits(32)
-            if job := explorer.exploration(
-                member.module.name, directory, how.compiles_per_module, seed
-            ):
-                jobs[member] = job
-        results: dict[Member, Any] = {}
-        with progress.Progress("measure", len(jobs), "modules") as bar:
-            for member, result in executors.fan_out(
-                self._executor, jobs.items(), lambda: deadline if results else math.inf
-            ):
-                results[member] = result
-                bar.advance()
+        directory = self.checked_policy(policy_path)
+        tasks = {
+            member: functools.partial(
+                function_rewards.collect,
+                self.envs[member.env].inlining_runner(seed),
+                member.module.file_paths,
+                directory,
+                member.module.name,
+                self._plain_sizes.get(member),
+            )
+            for member in members
+        }
         traces = []
-        for member, (state, measured) in self._succeeded(list(jobs), results):
-            position.compiles += state.compiles - jobs[member].state.compiles
-            self._explorers[member.env].follow(member.module.name, state)
-            traces += measured
-        position.compiles += self._survey_compiles
-        self._survey_compiles = 0
-        # Once every flip has been measured, the earlier rounds' are still there to learn from.
-        if traces or not position.round:
-            self._write(path, traces, position)
+        for member, (trace, plain_sizes) in self._run(tasks, True, position):
+            self._plain_sizes[member] = plain_sizes
+            traces.append(trace)
+            if not trace:
+                position.sizes[member.key] = [0, 0]
+        self.write(path, traces, position)
 
-    def _succeeded(
+    def checked_policy(self, policy_path: str) -> str:
+        """The policy's directory, if every corpus's compiler can run it."""
+        return [env.checked_policy(policy_path) for env in self.envs][0]
+
+    def _run(
+        self,
+        tasks: Mapping[Member, executors.Task],
+        drops_stragglers: bool,
+        position: run_directory.Position,
+    ) -> Iterator[tuple[Member, Any]]:
+        patience = settings.Ppo().straggler_patience if drops_stragglers else None
+        most = math.ceil(len(tasks) * (1 - _STRAGGLER_SHARE))
+        started, deadline, results = time.monotonic(), [math.inf], {}
+        for member, result in executors.fan_out(self.executor, tasks.items(), lambda: deadline[0]):
+            results[member] = result
+            if patience is not None and len(results) == most:
+                now = time.monotonic()
+                deadline[0] = now + max(patience * (now - started), _LEAST_PATIENCE_SECONDS)
+        position.compiles += len(tasks)
+        return self.succeeded(list(tasks), results)
+
+    def succeeded(
         self, members: Sequence[Member], results: Mapping[Member, Any]
     ) -> Iterator[tuple[Member, Any]]:
         """In the members' order, so that training does not depend on which worker was quicker."""
@@ -175,23 +176,7 @@ class Corpora:
                 yield member, result
         failed.check()
 
-    def _explorer(self, index: int) -> search.Search:
-        if index not in self._explorers:
-            env = self.envs[index]
-            env.compiler.require_heuristic()
-            binaries = env.corpus.origin.get("binaries", [])
-            if not all(map(os.path.exists, binaries)):
-                progress.say(f"warning: {env.corpus.path}'s binary is gone; counting object bytes.")
-                binaries = []
-            explorer = search.Search(
-                env.corpus, env.inlining_runner(), self._executor, search.Budget()
-            )
-            explorer.survey(binaries)
-            self._explorers[index] = explorer
-            self._survey_compiles += explorer.compiles
-        return self._explorers[index]
-
-    def _write(self, path: str, traces: Sequence[bytes], position: run_directory.Position) -> None:
+    def write(self, path: str, traces: Sequence[bytes], position: run_directory.Position) -> None:
         if not any(traces):
             raise errors.TrainingError(
                 f"round {position.round + 1} gave no inlining decisions to learn from. "

@@ -23,7 +23,7 @@ import gin
 import numpy as np
 
 from compiler_opt import errors, files
-from compiler_opt.data.snapshot import manifest, runs
+from compiler_opt.data.snapshot import manifest
 from compiler_opt.data.tf_import import tf
 from compiler_opt.rl import network
 
@@ -58,7 +58,7 @@ class RunDirectory:
         self._lock = self._events = None
         if is_chief:
             files.claim_directory(self.path, "training run", _CONFIG.__eq__)
-            if (lock := runs.try_lock(self.path)) is None:
+            if (lock := files.try_lock(self.path)) is None:
                 raise errors.TrainingError(f"another run is training in {self.path}.")
             self._lock = lock
             self.save_config()

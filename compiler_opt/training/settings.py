@@ -29,6 +29,7 @@ class Cloning:
 
 @settings.group
 class Ppo:
+    reward: Literal["module", "function"] = "module"
     modules_per_round: int = settings.within(48, 1)
     size_buckets: int = settings.within(8, 1)
     straggler_patience: float | None = settings.within(0.5, 0)
@@ -43,15 +44,18 @@ class Ppo:
 
 @settings.group
 class Imitation:
+    first_round_modules: int = settings.within(12, 1)
     modules_per_round: int = settings.within(400, 1)
-    compiles_per_module: int = settings.within(8, 2)
+    compiles_per_module: int = settings.within(5, 2)
     steps_per_round: int = settings.within(2000, 1)
     snapshots_kept: int = settings.within(20, 1)
     learning_rate: float = settings.within(2e-3, 0)
     learning_rate_decay: float = settings.within(0.8, 0, 1)
-    weight_decay: float = settings.within(1e-3, 0)
+    weight_decay: float = settings.within(3e-3, 0)
     max_bytes_at_stake: float = settings.within(200.0, 1)
-    unmeasured_bytes: float = settings.within(2.0, 0)
-    object_share: float = settings.within(0.3, 0, 1)
+    unmeasured_bytes: float = settings.within(1.0, 0)
+    object_share: float = settings.within(0.7, 0, 1)
     uses_history: bool = False
-    margin: float = settings.within(0.5, 0)
+    uses_language: bool = True
+    margin: float = settings.within(0.0, 0)
+    refusal_margin: float = settings.within(6.0, 0)

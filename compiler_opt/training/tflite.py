@@ -13,6 +13,7 @@ import sys
 from compiler_opt import files
 from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import quietly, tf
+from compiler_opt.rl import policy
 
 SIGNATURE = "action"
 
@@ -30,9 +31,9 @@ def convert(saved_model_path: str, output_path: str) -> None:
     decision = outputs.get(traces.DECISION) or next(iter(outputs.values()))
     name, _, port = decision["name"].partition(":")
     spec = {"name": name, "port": int(port or 0), "type": "int64_t", "shape": [1]}
-    files.write_atomically(os.path.join(output_path, "model.tflite"), model)
+    files.write_atomically(os.path.join(output_path, policy.TFLITE_MODEL), model)
     files.write_json(
-        os.path.join(output_path, "output_spec.json"),
+        os.path.join(output_path, policy.OUTPUT_SPEC),
         [{"logging_name": traces.DECISION, "tensor_spec": spec}],
     )
 

@@ -135,7 +135,7 @@ class _Run:
         context.on_chief(lambda: None)  # All have looked before the chief writes one.
         if checkpoint is None:
             start = self._method.begin(
-                warm and dataclasses.replace(warm, margin=0.0), self.position
+                warm and dataclasses.replace(warm, margin=0.0, refusal_margin=0.0), self.position
             )
             context.on_chief(lambda: start.save(directory.start_path))
         else:

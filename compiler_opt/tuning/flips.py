@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt.llvm import channel, objects, protocol, remarks
 from compiler_opt.llvm.objects.parts import STRONG, Piece
-from compiler_opt.rl import inlining_runner, network, policy
+from compiler_opt.rl import inlining_runner, network
 from compiler_opt.tuning import plan
 
 # A rule's key is "CALLEE" for every call to a function, or "CALLEE CALLER" for those in one
@@ -110,7 +111,7 @@ def compile_with(
     seconds: float | None = None,
 ) -> Observed:
     """Compiles under the rules, and otherwise under the policy or the heuristic."""
-    advisor = policy.load(policy_path).advisor() if policy_path else None
+    advisor = runner.advisor(file_paths, policy_path) if policy_path else None
     ranks = advisor if isinstance(advisor, network.NetworkAdvisor) else None
     if advisor is not None and follow_policy:
         overruler = _Overruler(rules, advisor, None)
@@ -194,6 +195,20 @@ def possible(build: Build, live: Mapping[str, int]) -> list[Flip]:
             }
             result.append(Flip(key, answer, sites, footprint, copies))
     return result
+
+
+def independent(candidates: Iterable[Flip], limit: float = math.inf) -> list[Flip]:
+    """Takes flips in turn, leaving out each that could change what an earlier one measures."""
+    chosen: list[Flip] = []
+    taken: set[str] = set()
+    relied_on: set[str] = set()
+    for flip in candidates:
+        if taken.isdisjoint(flip.footprint) and relied_on.isdisjoint(flip.footprint):
+            if len(chosen) < limit and taken.isdisjoint(flip.depends_on):
+                chosen.append(flip)
+                taken |= flip.footprint
+                relied_on |= flip.depends_on
+    return chosen
 
 
 def _copies(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import random
+from collections.abc import Iterable
 
 from compiler_opt.llvm.objects.parts import STRONG
 from compiler_opt.tuning import flips, link_model
@@ -59,3 +61,16 @@ def doubt(flip: flips.Flip) -> float:
     """
     call = flip.sites[0][1]
     return (0.2 if call.heuristic else 1.0) / (1 + call.preference**2 / 4)
+
+
+def best_first(candidates: Iterable[flips.Flip], generator: random.Random) -> list[flips.Flip]:
+    """A flip with a wide footprint keeps others out of its compile, so it must promise more."""
+    return sorted(
+        candidates,
+        key=lambda flip: -flip.promise / len(flip.footprint) ** 0.5 * generator.uniform(1, 1.1),
+    )
+
+
+def shuffled(candidates: Iterable[flips.Flip], generator: random.Random) -> list[flips.Flip]:
+    """In a random order, weighted by promise."""
+    return sorted(candidates, key=lambda flip: generator.expovariate(flip.promise))

@@ -11,10 +11,11 @@ _MAX_ROWS = 300
 
 
 def describe(found: search.Search, settings: dict[str, Any]) -> dict[str, Any]:
+    survey = found.survey
     modules: list[dict[str, Any]] = []
     functions: list[dict[str, Any]] = []
     decisions: list[dict[str, Any]] = []
-    for name, target in found.targets.items():
+    for name, target in survey.targets.items():
         before, after = target.plain.pieces, target.state.build.pieces
         modules += [
             {
@@ -22,7 +23,7 @@ def describe(found: search.Search, settings: dict[str, Any]) -> dict[str, Any]:
                 "default_size": target.plain.object_size,
                 "policy_size": target.state.build.object_size,
                 "compiles": target.state.compiles,
-                "linked": found.model.counts(name),
+                "linked": survey.model.counts(name),
             }
             for twin in target.twins
         ]
@@ -49,17 +50,17 @@ def describe(found: search.Search, settings: dict[str, Any]) -> dict[str, Any]:
     return {
         "format_version": evaluation.FORMAT_VERSION,
         "kind": "plan",
-        "counts": "linked" if found.model.links else "object",
-        "measured": not found.model.links,
+        "counts": "linked" if survey.model.links else "object",
+        "measured": not survey.model.links,
         "default_size": found.default_size,
-        "policy_size": found.default_size - found.saved,
-        "predicted_size": found.default_size - found.saved,
-        "compiles": found.compiles,
+        "policy_size": found.default_size - survey.saved,
+        "predicted_size": found.default_size - survey.saved,
+        "compiles": survey.compiles,
         "interrupted": found.interrupted,
         "settings": settings,
         "curve": found.curve,
         "modules": sorted(modules, key=lambda row: row["name"]),
         "decisions": sorted(decisions, key=lambda row: (-row["saved"], row["callee"]))[:_MAX_ROWS],
         "functions": functions,
-        "failures": found.failures.records,
+        "failures": survey.failures.records,
     }

@@ -6,14 +6,15 @@ import contextlib
 import os
 import shlex
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from compiler_opt import errors, files, progress
-from compiler_opt.data.snapshot import options, runs, writer
+from compiler_opt.data.snapshot import options, writer
 from compiler_opt.llvm import objects, process
-from compiler_opt.rl import collector, environment, executors, policy
-from compiler_opt.tuning import checkpoint, plan, result, search, settings
+from compiler_opt.rl import collector, environment, executors
+from compiler_opt.tuning import checkpoint, plan, result, search, settings, survey
 
 
 def tune(
@@ -52,24 +53,24 @@ def tune(
             _rebuild(build_command, binaries, None)
         for path in binaries:
             objects.image(path).require_symbols(path)
-        saved = checkpoint.Checkpoint(
-            output_path, env, (binaries, directory and policy.digest(directory))
-        )
+        started = time.monotonic()
+        saved = checkpoint.Checkpoint(output_path, env, binaries, policy_path)
+        earlier = saved.load()
+        surveyed = survey.Survey(env, executor, binaries, earlier.plain, budget.deadline(started))
+        surveyed.adopt({n: state for n, state in earlier.states.items() if n in surveyed.targets})
         found = search.Search(
-            env.corpus,
-            env.inlining_runner(),
+            surveyed,
             executor,
             budget,
+            started,
             policy_path=directory,
             seed=seed,
             on_trace=flips.add if flips else None,
         )
-        known, whole = saved.load()
-        found.survey(binaries, known)
-        if whole:
+        if whole := earlier.whole:
             # By now the binary may have been rebuilt with the plan.
             found.resume(whole["curve"], None if build_command else whole["default_size"])
-            progress.say(f"Resuming after {found.compiles} compiles.")
+            progress.say(f"Resuming after {surveyed.compiles} compiles.")
 
         def write() -> dict[str, Any]:
             saved.save(found)
@@ -95,7 +96,7 @@ def _default_policy(env: environment.Environment) -> str:
 @contextlib.contextmanager
 def _claimed(path: str) -> Iterator[None]:
     files.claim_directory(path, "plan", {plan.DESCRIPTION, checkpoint.DIRECTORY}.__contains__)
-    if (lock := runs.try_lock(path)) is None:
+    if (lock := files.try_lock(path)) is None:
         raise errors.Error(f"another tune is writing {path}. Wait for it, or choose another path.")
     try:
         yield
@@ -120,8 +121,8 @@ def _write(
     found: search.Search, path: str, compiler: str, described: dict[str, Any]
 ) -> dict[str, Any]:
     entries = (
-        plan.Entry(twin.name, found.corpus.source_of(twin), target.answers)
-        for target in found.targets.values()
+        plan.Entry(twin.name, found.survey.corpus.source_of(twin), target.answers)
+        for target in found.survey.targets.values()
         for twin in target.twins
     )
     plan.write(path, compiler, entries)
@@ -156,7 +157,7 @@ def _verify(
     """Measures the plan, and empties one that makes the binaries larger."""
     before = files.digest(*binaries)
     size = _rebuild(command, binaries, path)
-    if found.saved and files.digest(*binaries) == before:
+    if found.survey.saved and files.digest(*binaries) == before:
         raise errors.Error(
             f"the plan is in {path}, but --build_command gave the same binary with it as without. "
             "It must recompile everything (--clean-first), with compiler-opt-cc as its launcher."
@@ -165,7 +166,7 @@ def _verify(
         progress.say(
             f"warning: the plan added {size - found.default_size} bytes, so it was emptied."
         )
-        found.forget_gains()
+        found.survey.forget_gains()
         outcome = _write(found, path, outcome["settings"]["compiler"], outcome["settings"])
         size = _rebuild(command, binaries, path)
     outcome |= {"measured": True, "policy_size": size}

@@ -3,9 +3,12 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
-from compiler_opt.llvm import objects, toolchain
+from compiler_opt.data import corpus
+from compiler_opt.llvm import objects, protocol, toolchain
+from compiler_opt.rl import inlining_runner, network
 from tests import fakes, helpers
 
 OBJECT = "a_util.cc.o"
@@ -124,6 +127,26 @@ def test_the_policy_covers_what_the_plan_does_not(moved):
     assert "Using the policy" in moved.launch(policy=policy).stderr
     assert moved.output() == expected != moved.plain()
     assert "not a policy" in moved.launch(plan="", policy="nowhere").stderr
+
+
+@pytest.mark.parametrize(("source", "inlines"), [("m.c", False), ("m.cc", True)])
+def test_a_policy_is_told_the_language_here_as_in_a_corpus(tmp_path, compiler, source, inlines):
+    spec = protocol.TensorSpec("cost_estimate", "int64_t", (1,))
+    only_cpp = (np.array([[0, 0], [2.0, 0]]), np.array([0, 1.0]))
+    policy = network.Network((spec,), np.zeros(2), np.ones(2), (only_cpp,), uses_language=True)
+    policy.save(str(tmp_path / "policy"))
+    (tmp_path / source).write_text("int one(void) { return 1; } int two(void) { return one(); }")
+    words = [*toolchain.driver(compiler.path), "--target=x86_64-linux-gnu", "-Oz", "-c", source]
+    env = {"COMPILER_OPT_POLICY": tmp_path / "policy", "COMPILER_OPT_STRICT": 1}
+    helpers.run([helpers.LAUNCHER, *words, "-o", "m.o"], cwd=tmp_path, env=env)
+    entry = {"directory": str(tmp_path), "file": source, "arguments": words}
+    (tmp_path / "compile_commands.json").write_text(json.dumps([entry]))
+    helpers.tool("extract", input=tmp_path, output_dir=tmp_path / "corpus")
+    paths = corpus.load(str(tmp_path / "corpus")).modules[0].file_paths
+    runner = inlining_runner.InliningRunner(compiler.path, None)
+    with runner.compile(paths, runner.advisor(paths, str(tmp_path / "policy"))) as compilation:
+        assert set(compilation.episode.decisions) == {inlines}
+        assert objects.pieces(compilation.object_path) == objects.pieces(str(tmp_path / "m.o"))
 
 
 def test_the_builtin_policy_shrinks_an_untuned_project(moved):

@@ -115,18 +115,28 @@ def test_a_missing_feature_is_named(subject, tmp_path):
         inlining_runner.InliningRunner(*subject[:2]).size(subject[2], policy)
 
 
-def test_answering_one_at_a_time_agrees_with_the_whole_network(subject):
+@pytest.mark.parametrize("is_c", [False, True])
+def test_answering_one_at_a_time_agrees_with_the_whole_network(subject, is_c):
     specs = tuple(map(protocol.TensorSpec.from_json, toolchain.inspect(subject[0]).features))[::-1]
-    width = 2 * len(specs)
+    width = 2 * len(specs) + 1
     layers = tuple(
         (kernel, bias + 0.1) for kernel, bias in agents.initial_layers([width, 5, 4, 2], 0)
     )
-    policy = network.Network(specs, np.arange(width) / 9, np.full(width, 2.0), layers, True, 0.5)
-    advisor = policy.advisor()
-    episode = object_of(inlining_runner.InliningRunner(*subject[:2]), subject[2], advisor)[1]
-    logits = policy.logits(
-        policy.inputs(trace.from_observations(episode.header, episode.observations))
+    policy = network.Network(
+        specs,
+        np.arange(width) / 9,
+        np.full(width, 2.0),
+        layers,
+        True,
+        0.5,
+        uses_language=True,
+        refusal_margin=2,
     )
+    advisor = policy.advisor(is_c=is_c)
+    episode = object_of(inlining_runner.InliningRunner(*subject[:2]), subject[2], advisor)[1]
+    steps = trace.from_observations(episode.header, episode.observations)
+    steps[trace.IS_C] = np.full((len(episode.decisions), 1), is_c)
+    logits = policy.logits(policy.inputs.rows(steps))
     assert advisor.preferences == pytest.approx(logits[:, 1] - logits[:, 0], abs=1e-5)
 
 

@@ -57,7 +57,7 @@ class Alone(strategy.Placement):
 def test_an_epoch_gives_each_decision_to_exactly_one_replica(sampled):
     features, seen = dataset.Contents.of(str(sampled)).features, []
     parts = [
-        dataset.load(Alone(r), [str(sampled)], features, False, agents.Ppo.examples)
+        dataset.load(Alone(r), [str(sampled)], network.Inputs(features), agents.Ppo.examples)
         for r in range(4)
     ]
     sizes = sum(part.sizes for part in parts)
@@ -139,8 +139,12 @@ def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
 def test_the_step_compiles_under_xla_and_traces_for_a_tpu(sampled, agent):
     placement = strategy.Placement(tf.distribute.get_strategy())
     features = dataset.Contents.of(str(sampled)).features
-    data = dataset.load(placement, [str(sampled)], features, False, agents.BY_NAME[agent].examples)
-    student = learner.Learner(placement, agent, methods.fresh_network(features, False, data, 0), 0)
+    data = dataset.load(
+        placement, [str(sampled)], network.Inputs(features), agents.BY_NAME[agent].examples
+    )
+    student = learner.Learner(
+        placement, agent, methods.fresh_network(network.Inputs(features), data, 0), 0
+    )
     batch = tf.nest.map_structure(tf.constant, data.batches(0, 16, [0])[0])
     compiled = tf.function(student.replica_step, jit_compile=True)
     assert "HloModule" in compiled.experimental_get_compiler_ir(batch)()

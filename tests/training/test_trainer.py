@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 
 import gin
@@ -9,7 +10,7 @@ from compiler_opt.data import corpus, trace
 from compiler_opt.data.snapshot import options, writer
 from compiler_opt.llvm import toolchain
 from compiler_opt.rl import environment, executors, network
-from compiler_opt.training import rounds, run_directory, strategy, trainer
+from compiler_opt.training import flip_rounds, rounds, run_directory, strategy, trainer
 from tests import fakes, helpers
 
 
@@ -89,6 +90,33 @@ def test_imitation_learns_from_real_flips_and_exports_a_distilled_policy(tmp_pat
     page = (tmp_path / "report.html").read_text()
     assert "Features that the policy leans on" in page
     assert f"{result['default_size'] - result['policy_size']} bytes saved" in page
+
+
+def test_small_rounds_of_flips_double_and_put_off_the_survey(tmp_path, project):
+    data = corpus.load(str(project.corpus))
+    data = dataclasses.replace(data, origin={"binaries": [str(project.binary)]})
+    gin.parse_config(["Imitation.first_round_modules = 1", "Imitation.compiles_per_module = 2"])
+    gin.parse_config("Train.held_out_share = 0")
+    envs = [environment.Environment(data, project.compiler)]
+    measurer = flip_rounds.FlipRounds(rounds.Corpora(envs, executors.InlineExecutor(), 0))
+    first, third = (run_directory.Position({}, round=number) for number in (0, 2))
+    for position in (first, third):
+        measurer.measure(str(tmp_path / str(position.round)), "", position, 100)
+    assert first.compiles == 2
+    assert third.compiles == 4 + 2 + 2 + 1, "the survey, two modules with flips, and main"
+
+
+def test_a_first_round_grows_until_it_has_flips(tmp_path, project):
+    data = corpus.load(str(project.corpus), "main|b_util")
+    gin.parse_config(["Imitation.first_round_modules = 1", "Imitation.compiles_per_module = 2"])
+    gin.parse_config("Train.held_out_share = 0")
+    envs, spent = [environment.Environment(data, project.compiler)], set()
+    for seed in range(4):
+        corpora = rounds.Corpora(envs, executors.InlineExecutor(), seed)
+        position = run_directory.Position({})
+        flip_rounds.FlipRounds(corpora).measure(str(tmp_path / str(seed)), "", position, 100)
+        spent.add(position.compiles)
+    assert spent == {2, 1 + 3}, "main has no decisions, so after it both modules are taken"
 
 
 def test_a_straggler_does_not_hold_up_a_round(tmp_path, fake_clang):

@@ -1,3 +1,4 @@
+import json
 import os
 import platform
 import shlex
@@ -121,6 +122,18 @@ def test_an_interrupted_search_leaves_a_plan_and_resumes(project, tmp_path):
     resumed = tune(project, plan, 8, **flags)
     assert resumed["policy_size"] <= stopped["policy_size"]
     assert resumed["compiles"] - stopped["compiles"] == len(log.read_text())
+
+
+def test_another_builtin_policy_keeps_what_a_search_found(project, tmp_path):
+    first = tune(project, tmp_path / "plan", 4)
+    for path in tmp_path.glob("plan/.search/*.json"):
+        path.write_text(json.dumps(helpers.read_json(path) | {"policy_sha256": "another"}))
+    second = tune(project, tmp_path / "plan", 6)
+    assert f"Resuming after {first['compiles']} compiles" in second["shown"]
+    assert second["policy_size"] <= first["policy_size"] < first["default_size"]
+    assert '"follows_policy":true' not in "".join(
+        path.read_text() for path in tmp_path.glob("plan/.search/*.json")
+    )
 
 
 def test_a_plan_that_makes_the_binary_larger_is_emptied(tmp_path, compiler):

@@ -1,4 +1,4 @@
-"""How a snapshot is written and read. docs/snapshots.md describes each option."""
+"""How a snapshot is written and read. docs/settings.md describes each option."""
 
 from __future__ import annotations
 

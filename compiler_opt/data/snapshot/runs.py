@@ -7,7 +7,6 @@ who can take that lock, and who also holds the snapshot's own lock.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -23,20 +22,6 @@ _OURS = re.compile(rf"{re.escape(_LOCK)}|{manifest.RUN_PATTERN.pattern}")
 _leases: dict[str, int] = {}
 
 
-def try_lock(directory: str, *, shared: bool = False) -> int | None:
-    """Returns a descriptor that holds the directory's lock until it is closed."""
-    try:
-        descriptor = os.open(directory, os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
-
-
 @contextlib.contextmanager
 def exclusive(path: str) -> Iterator[None]:
     """Held for a moment, to start, commit or remove runs."""
@@ -44,7 +29,7 @@ def exclusive(path: str) -> Iterator[None]:
     lock = os.path.join(path, _LOCK)
     os.makedirs(lock, exist_ok=True)
     deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-    while (descriptor := try_lock(lock)) is None:
+    while (descriptor := files.try_lock(lock)) is None:
         if time.monotonic() > deadline:
             raise errors.SnapshotError(f"another process holds {lock}. Is it suspended?")
         time.sleep(0.01)
@@ -73,7 +58,7 @@ def others(path: str) -> list[str]:
 
 def has_pending_writer(path: str, expiry_seconds: float) -> bool:
     for run in others(path):
-        if (descriptor := try_lock(run, shared=True)) is not None:
+        if (descriptor := files.try_lock(run, shared=True)) is not None:
             os.close(descriptor)
             continue
         with contextlib.suppress(FileNotFoundError):
@@ -84,7 +69,7 @@ def has_pending_writer(path: str, expiry_seconds: float) -> bool:
 
 def remove_unused(path: str) -> None:
     for run in others(path):
-        if (descriptor := try_lock(run)) is not None:
+        if (descriptor := files.try_lock(run)) is not None:
             shutil.rmtree(run, ignore_errors=True)
             os.close(descriptor)
 
@@ -101,7 +86,7 @@ def lease(path: str) -> manifest.Manifest:
         found = manifest.load(path)
         if found.run_path in _leases:
             return found
-        descriptor = try_lock(found.run_path, shared=True)
+        descriptor = files.try_lock(found.run_path, shared=True)
         if descriptor is not None:
             _leases[found.run_path] = descriptor
         # An overwrite may have come between reading the manifest and locking its run.

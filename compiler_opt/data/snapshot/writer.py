@@ -211,7 +211,7 @@ class Writer:
                     files.read_json(os.path.join(run, manifest.PENDING), errors.SnapshotError)
                     == pending
                 ):
-                    if (lock := runs.try_lock(run)) is not None:
+                    if (lock := files.try_lock(run)) is not None:
                         self._run, self._lock = run, lock
                         self._recover()
                         return True

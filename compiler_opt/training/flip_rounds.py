@@ -1,0 +1,95 @@
+"""Imitation's data: a round of flips of the current policy's decisions, into a snapshot."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import random
+import time
+from typing import Any
+
+from compiler_opt import progress
+from compiler_opt.rl import executors
+from compiler_opt.training import rounds, run_directory, settings
+from compiler_opt.tuning import exploration, flips, link_model, survey, trials
+
+
+class FlipRounds:
+    """Rounds start small and double, so that a young policy's worst habits are soon corrected."""
+
+    def __init__(self, corpora: rounds.Corpora) -> None:
+        self._corpora = corpora
+        self._surveys: dict[int, survey.Survey | None] = {}  # By corpus; None if it has no binary.
+        self._states: dict[rounds.Member, trials.State] = {}  # Of modules that no survey has.
+
+    def measure(
+        self, path: str, policy_path: str, position: run_directory.Position, seconds: float
+    ) -> None:
+        how, deadline = settings.Imitation(), time.monotonic() + seconds
+        count = min(how.first_round_modules << position.round, how.modules_per_round)
+        most = min(how.modules_per_round, len(self._corpora.training))
+        traces = self._flips(count, policy_path, position, deadline)
+        while not traces and not position.round and count < most:
+            count = min(2 * count, how.modules_per_round)  # Many modules have no decisions.
+            traces = self._flips(count, policy_path, position, deadline)
+        # Once every flip has been measured, the earlier rounds' are still there to learn from.
+        if traces or not position.round:
+            self._corpora.write(path, traces, position)
+
+    def _flips(
+        self, count: int, policy_path: str, position: run_directory.Position, deadline: float
+    ) -> list[bytes]:
+        corpora, how = self._corpora, settings.Imitation()
+        generator = random.Random(f"{corpora.seed} {position.round}")
+        chosen = rounds.sample_by_size(corpora.training, count, generator)
+        # A survey compiles every module, which the first small rounds are not worth.
+        is_small = count < how.modules_per_round
+        if not is_small or count * how.compiles_per_module >= len(corpora.training):
+            for index in sorted({member.env for member in chosen} - self._surveys.keys()):
+                self._surveys[index] = surveyed = self._survey(index)
+                position.compiles += surveyed.compiles if surveyed else 0
+        directory = corpora.checked_policy(policy_path)
+        subjects = {m: subject for m in chosen if (subject := self._subject(m, directory))}
+        tasks = {
+            member: functools.partial(
+                exploration.explore, subject, how.compiles_per_module, generator.getrandbits(32)
+            )
+            for member, subject in subjects.items()
+        }
+        results: dict[rounds.Member, Any] = {}
+        with progress.Progress("measure", len(tasks), "modules") as bar:
+            for member, result in executors.fan_out(
+                corpora.executor, tasks.items(), lambda: deadline if results else math.inf
+            ):
+                results[member] = result
+                bar.advance()
+        traces = []
+        for member, (state, measured) in corpora.succeeded(list(tasks), results):
+            position.compiles += state.compiles - subjects[member].state.compiles
+            if surveyed := self._surveys.get(member.env):
+                surveyed.follow(member.module.name, state)
+            else:
+                self._states[member] = state
+            traces += measured
+        return traces
+
+    def _survey(self, index: int) -> survey.Survey | None:
+        env = self._corpora.envs[index]
+        binaries = env.corpus.origin.get("binaries", [])
+        if not all(map(os.path.exists, binaries)):
+            progress.say(f"warning: {env.corpus.path}'s binary is gone; counting object bytes.")
+            return None
+        return survey.Survey(env, self._corpora.executor, binaries) if binaries else None
+
+    def _subject(self, member: rounds.Member, directory: str) -> trials.Subject | None:
+        """None for a module that is known not to reach a binary."""
+        env, name = self._corpora.envs[member.env], member.module.name
+        env.compiler.require_heuristic()
+        if surveyed := self._surveys.get(member.env):
+            return surveyed.subject(name, directory) if surveyed.counts(name) else None
+        state = self._states.get(member) or trials.State(flips.Build({}, {}))
+        scale = link_model.Scale(name, None, {})
+        return trials.Subject(
+            env.inlining_runner(), member.module.file_paths, scale, state, directory
+        )

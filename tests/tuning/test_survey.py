@@ -1,0 +1,31 @@
+import pytest
+
+from compiler_opt.data import corpus
+from compiler_opt.rl import environment, executors
+from compiler_opt.tuning import flips, survey, trials
+
+SHARED = "_Z6sharedi"
+
+
+def without_shared(target, growth):
+    """The module as if it had inlined the shared function, at this cost to each caller."""
+    pieces = {
+        name: piece._replace(
+            size=piece.size + growth * (SHARED in piece.references),
+            references=tuple(other for other in piece.references if other != SHARED),
+        )
+        for name, piece in target.plain.pieces.items()
+        if name != SHARED
+    }
+    return trials.State(flips.Build({}, pieces), follows_policy=True, started=True)
+
+
+@pytest.mark.parametrize(("growth", "pays"), [(10, True), (500, False)])
+def test_a_policy_is_taken_where_only_all_modules_together_gain(project, growth, pays):
+    env = environment.Environment(corpus.load(str(project.corpus)), project.compiler)
+    surveyed = survey.Survey(env, executors.InlineExecutor(), [str(project.binary)])
+    users, cost = sorted(surveyed.model.users(SHARED)), surveyed.model.cost(SHARED)
+    assert len(users) == 2
+    surveyed.adopt_best({name: without_shared(surveyed.targets[name], growth) for name in users})
+    assert surveyed.saved == (cost - 2 * growth if pays else 0)
+    assert [surveyed.targets[name].state.follows_policy for name in users] == [pays, pays]
