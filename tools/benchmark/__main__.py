@@ -22,8 +22,11 @@ SECTIONS = {
     "launcher": "tuning",
     "clone": "learning",
     "ppo": "learning",
+    "ppo_by_function": "learning",
     "builtin": "learning",
-    "unseen": "learning",
+    "unseen": "unseen",
+    "validation": "unseen",
+    "curves": "unseen",
     "head_start": "tuning",
     "pictures": "pictures",
 }
@@ -33,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
     parser.add_argument("sections", nargs="+", choices=["all", *SECTIONS])
     parser.add_argument("--work", default=".benchmark", help="for sources, builds and results")
-    parser.add_argument("--minutes", type=float, default=20, help="for each training run")
+    parser.add_argument("--minutes", type=float, help="to train for, in place of set rounds")
     arguments = parser.parse_args()
     work = pathlib.Path(arguments.work).resolve()
     work.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ def percent(before: float, after: float) -> float:
 
 
 class Bench:
-    def __init__(self, work: pathlib.Path, minutes: float) -> None:
+    def __init__(self, work: pathlib.Path, minutes: float | None = None) -> None:
         self.work, self.minutes = work, minutes
 
     def checkouts(self, chosen: Sequence[projects.Project]) -> list[projects.Checkout]:

@@ -21,8 +21,7 @@ def _chart(x_label: str, y_label: str) -> tuple[figure.Figure, Any]:
     return chart, axes
 
 
-def pictures(on: bench.Bench) -> dict[str, Any]:
-    """Draws docs/tuning.png and docs/learning.png."""
+def _draw_tuning(on: bench.Bench) -> None:
     names = [project.package for project in projects.BENCHMARK]
     chart, axes = _chart("", "linked text saved against -Oz, %")
     bars = (
@@ -39,16 +38,25 @@ def pictures(on: bench.Bench) -> dict[str, Any]:
     axes.legend(frameon=False)
     chart.savefig(_DOCS / "tuning.png")
 
+
+def _draw_learning(on: bench.Bench) -> None:
     chart, axes = _chart("compiles spent on training", "object text saved on unseen C++, %")
     for run, label, colour in zip(
         ("imitation", "ppo"), ("imitation", "PPO"), _COLOURS, strict=False
     ):
         axes.plot(
-            *zip(*on.figures("unseen")[f"{run} curve"], strict=True),
+            *zip(*on.figures("curves")[run], strict=True),
             "o-",
             label=label,
             color=colour,
         )
+    axes.set_xscale("log")
     axes.legend(frameon=False)
     chart.savefig(_DOCS / "learning.png")
+
+
+def pictures(on: bench.Bench) -> dict[str, Any]:
+    """Draws docs/tuning.png and docs/learning.png."""
+    _draw_tuning(on)
+    _draw_learning(on)
     return {"written": ["docs/tuning.png", "docs/learning.png"]}

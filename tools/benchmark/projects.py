@@ -66,18 +66,42 @@ LIBRARIES = (
     Project("lerc"),
     Project("gflags"),
     Project("double-conversion"),
+    Project("graphite2", targets="graphite2"),
+    Project("libpolyclipping", cmake_dir="cpp"),
     Project("libuv1", "-DLIBUV_BUILD_TESTS=OFF", "uv_a", language="C"),
     Project("c-ares", "-DCARES_STATIC=ON -DCARES_SHARED=OFF -DCARES_BUILD_TOOLS=OFF", language="C"),
     Project("libogg", language="C"),
+    Project(
+        "libevent",
+        "-DEVENT__LIBRARY_TYPE=STATIC -DEVENT__DISABLE_OPENSSL=ON -DEVENT__DISABLE_TESTS=ON "
+        "-DEVENT__DISABLE_SAMPLES=ON -DEVENT__DISABLE_BENCHMARK=ON",
+        "event_static",
+        language="C",
+    ),
+    Project("openjpeg2", "-DBUILD_CODEC=OFF", language="C"),
 )
-# Never trained on, and never used to choose a setting.
-HELD_OUT = (
+# Never trained on. Settings are chosen on these.
+VALIDATION = (
     Project("tinyobjloader"),
     Project("muparser", "-DENABLE_OPENMP=OFF -DENABLE_SAMPLES=OFF"),
     Project("libebml"),
     Project("uchardet", "-DBUILD_BINARY=OFF"),
     Project("cmark", "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF", programs=["src/cmark"], language="C"),
     Project("lz4", programs=["lz4"], targets="lz4cli", language="C", cmake_dir="build/cmake"),
+)
+# Never trained on, and never used to choose a setting.
+HELD_OUT = (
+    Project("ninja-build", targets="ninja", programs=["ninja"]),
+    Project("libjsoncpp", "-DJSONCPP_WITH_TESTS=OFF -DBUILD_OBJECT_LIBS=OFF"),
+    Project("unittest++", "-DUTPP_INCLUDE_TESTS_IN_BUILD=OFF"),
+    Project("libsquish"),
+    Project("libyaml", language="C"),
+    Project(
+        "jansson",
+        "-DJANSSON_BUILD_DOCS=OFF -DJANSSON_WITHOUT_TESTS=ON -DJANSSON_EXAMPLES=OFF",
+        language="C",
+    ),
+    Project("cjson", "-DENABLE_CJSON_TEST=OFF -DENABLE_CUSTOM_COMPILER_FLAGS=OFF", language="C"),
 )
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import json
-import math
 import pathlib
 import shutil
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -28,10 +27,12 @@ _NO_POLICY = "--gin_bindings=Tune.default_policy=''"
 
 
 def _for_each(
-    on: bench.Bench, measure: Callable[[projects.Checkout], dict[str, float]]
+    on: bench.Bench,
+    measure: Callable[[projects.Checkout], dict[str, float]],
+    chosen: Sequence[projects.Project] = projects.BENCHMARK,
 ) -> dict[str, Any]:
     """Two projects at a time, since googletest is one long module that leaves a core idle."""
-    checkouts = on.checkouts(projects.BENCHMARK)
+    checkouts = on.checkouts(chosen)
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         rows = dict(zip(checkouts, pool.map(measure, checkouts), strict=True))
     cpp = [row for checkout, row in rows.items() if checkout.project.language == "C++"]
@@ -64,11 +65,15 @@ def _saving(checkout: projects.Checkout, build: pathlib.Path) -> float:
     return bench.percent(checkout.linked_size(checkout.baseline), checkout.linked_size(build))
 
 
+def _curve(result: dict[str, Any]) -> tuple[list[int], list[int]]:
+    """Compiles spent and bytes saved, after each round."""
+    return [p["compiles"] for p in result["curve"]], [p["saved"] for p in result["curve"]]
+
+
 def _tuned_after(checkout: projects.Checkout, compiles: float) -> float:
     """The saving that the section `tune` had predicted after so many compiles."""
     result = json.loads((checkout.root / "plan/result.json").read_text())
-    spent, saved = ([point[key] for point in result["curve"]] for key in ("compiles", "saved"))
-    return round(100 * float(numpy.interp(compiles, spent, saved)) / result["default_size"], 2)
+    return round(100 * float(numpy.interp(compiles, *_curve(result))) / result["default_size"], 2)
 
 
 def tune(on: bench.Bench) -> dict[str, Any]:
@@ -91,19 +96,24 @@ def tune(on: bench.Bench) -> dict[str, Any]:
 
 
 def head_start(on: bench.Bench) -> dict[str, Any]:
-    """As `tune`, but with the builtin policy and 30 compiles a module, predicted. Beside it is what
-    `tune` had predicted, with no policy, after as many compiles and at its end."""
+    """On `unseen`'s projects, less the largest: `tune` with no policy and 60 compiles a module,
+    against `tune` with the builtin policy and 30. Savings are predicted linked text. "To match" is
+    the compiles after which the second run had saved all that the first did, between two rounds."""
 
-    def measure(checkout: projects.Checkout) -> dict[str, float]:
+    def measure(checkout: projects.Checkout) -> dict[str, Any]:
+        former = _tune(checkout, "plan", COMPILES, _NO_POLICY)
         result = _tune(checkout, "plan-builtin", COMPILES // 2, "--policy_path=builtin")
+        spent, saved = _curve(result)
+        goal = former["default_size"] - former["policy_size"]
         return {
+            "without %": bench.percent(former["default_size"], former["policy_size"]),
+            "compiles without": former["compiles"],
             "with builtin %": bench.percent(result["default_size"], result["policy_size"]),
-            "without, as many compiles %": _tuned_after(checkout, result["compiles"]),
-            "without, 60 compiles %": _tuned_after(checkout, math.inf),
-            "compiles": result["compiles"],
+            "compiles with": result["compiles"],
+            "to match": round(numpy.interp(goal, saved, spent)) if saved[-1] >= goal else None,
         }
 
-    return _for_each(on, measure)
+    return _for_each(on, measure, projects.HELD_OUT[1:])
 
 
 def _best_threshold(checkout: projects.Checkout) -> int:
