@@ -26,10 +26,14 @@ from compiler_opt import errors, files
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.data.tf_import import tf
 from compiler_opt.rl import network
+from compiler_opt.rl.policy import OUTPUT_SPEC, SAVED_MODEL, TFLITE_MODEL
 
 FORMAT_VERSION = 1
 LOG = "training.json"
+EMBEDDED = "embedded"  # In policy/, the distilled policy that the export holds.
 _CONFIG = "operative_config.gin"
+_BESIDE_SAVED_MODEL = ("fingerprint.pb", "variables", "assets")
+_EXPORTED = {SAVED_MODEL, *_BESIDE_SAVED_MODEL, TFLITE_MODEL, OUTPUT_SPEC, EMBEDDED}
 
 
 @dataclasses.dataclass
@@ -135,8 +139,3 @@ class RunDirectory:
         for name in sorted(os.listdir(staging), key=network.WEIGHTS.__ne__):
             os.replace(os.path.join(staging, name), os.path.join(self.policy_path, name))
         os.rmdir(staging)
-
-
-_EXPORTED = set(
-    "saved_model.pb fingerprint.pb variables assets model.tflite output_spec.json embedded".split()
-)

@@ -248,7 +248,7 @@ class _Run:
         def write(path: str) -> None:
             export.write(embedded, path)
             if embedded is not best:
-                embedded.save(os.path.join(path, "embedded"))
+                embedded.save(os.path.join(path, run_directory.EMBEDDED))
 
         self._context.on_chief(lambda: self._directory.publish(best, write))
         self._directory.log(self.position.step, {}, summary)
