@@ -126,7 +126,12 @@ class _Totals(_Common, Sizes):
     measured: bool
 
 
-class Evaluation(_Totals):
+class _Spills(TypedDict, total=False):
+    default_spill_cost: float
+    policy_spill_cost: float
+
+
+class Evaluation(_Totals, _Spills):
     """A policy against the heuristic."""
 
     modules: list[ModuleSizes]

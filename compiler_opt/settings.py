@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import types
 import typing
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import gin
@@ -33,6 +34,11 @@ def within(default: _T, lowest: float, highest: float = float("inf")) -> _T:
     return dataclasses.field(default=default, metadata={"range": (lowest, highest)})
 
 
+def among(default: _T, choices: Callable[[], Iterable[str]]) -> _T:
+    """Declares a name whose choices are looked up only when it is set."""
+    return dataclasses.field(default=default, metadata={"choices": choices})
+
+
 def _matches(value: object, hint: Any) -> bool:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
@@ -52,6 +58,9 @@ def _check(self: Any) -> None:
         value, label = getattr(self, field.name), f"{type(self).__name__}.{field.name}"
         if not _matches(value, hints[field.name]):
             raise errors.Error(f"{label} is {value!r}, and must be of type {field.type}.")
+        if value is not None and "choices" in field.metadata:
+            if value not in (choices := sorted(field.metadata["choices"]())):
+                raise errors.Error(f"{label} is {value!r}, and must be one of {choices}.")
         lowest, highest = field.metadata.get("range", (None, None))
         if value is not None and lowest is not None and not lowest <= value <= highest:
             allowed = f"at least {lowest}" if highest == float("inf") else f"{lowest} to {highest}"

@@ -10,6 +10,7 @@ from google.protobuf import message
 from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import tf
 from compiler_opt.llvm import protocol
+from compiler_opt.problems import catalogue
 
 _TYPES = {"int64_list": "int64_t", "float_list": "float"}
 
@@ -41,7 +42,8 @@ def is_empty(serialized: bytes) -> bool:
 
 def features(serialized: bytes) -> list[protocol.TensorSpec]:
     """Those feature lists that came from the compiler."""
-    return [spec for spec in feature_lists(serialized) if spec.name not in traces.not_features()]
+    others = frozenset().union(*map(traces.not_features, catalogue.problems()))
+    return [spec for spec in feature_lists(serialized) if spec.name not in others]
 
 
 def parse(serialized: Any, specs: Sequence[protocol.TensorSpec]) -> tuple[Any, dict[str, Any]]:

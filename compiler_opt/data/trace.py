@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -9,15 +10,15 @@ import numpy as np
 
 from compiler_opt.data import wire
 from compiler_opt.llvm import protocol, session
-from compiler_opt.problems import inlining
 from compiler_opt.problems import problem as problems
 
 REWARD = "reward"
-# In traces of measured flips, and of a sampling policy that takes the language.
-IS_C = "source_is_c"
+# In traces of measured flips, and of a sampling policy that takes them as inputs.
+IS_C, IS_LINK = "source_is_c", "is_link"
 # Only in traces of measured flips.
 HISTORY = "history"
 OBJECT_REWARD = "object_reward"
+_OURS = (REWARD, IS_C, IS_LINK, HISTORY, OBJECT_REWARD)
 
 # Each feature list as an array with one row per step.
 Trace = dict[str, np.ndarray]
@@ -32,9 +33,9 @@ def from_observations(header: protocol.Header, observations: Sequence[bytes]) ->
     }
 
 
-def not_features(problem: problems.Problem = inlining.INLINING) -> frozenset[str]:
+def not_features(problem: problems.Problem) -> frozenset[str]:
     """The lists of a trace that did not come from the compiler."""
-    return frozenset((problem.decision, problem.logits_name, REWARD, IS_C, HISTORY, OBJECT_REWARD))
+    return frozenset((problem.decision, problem.logits_name, *_OURS))
 
 
 def from_episode(episode: session.Episode, problem: problems.Problem) -> Trace:
@@ -46,7 +47,7 @@ def from_episode(episode: session.Episode, problem: problems.Problem) -> Trace:
 def logits(scores: Sequence[float], problem: problems.Problem) -> Trace:
     """The list of the smallest logits that give a policy's scores."""
     weights = np.array(problem.score_weights)
-    return {problem.logits_name: np.outer(scores, weights / (weights @ weights))}
+    return {problem.logits_name: problem.logits(np.outer(scores, weights / (weights @ weights)))}
 
 
 def context(module_name: str, default_size: float, policy_size: float) -> dict[str, bytes | int]:
@@ -82,17 +83,23 @@ def _scalar(value: bytes | int) -> bytes:
 
 def _floats(rows: np.ndarray) -> bytes:
     payload = np.ascontiguousarray(rows, "<f4").view(np.uint8)
-    width = payload.shape[1]
+    prefix = _float_prefix(payload.shape[1])
+    steps = np.empty((len(rows), len(prefix) + payload.shape[1]), np.uint8)
+    steps[:, : len(prefix)], steps[:, len(prefix) :] = prefix, payload
+    return steps.tobytes()
+
+
+@functools.cache
+def _float_prefix(width: int) -> np.ndarray:
     feature = wire.bytes_field(1, wire.bytes_field(2, wire.bytes_field(1, bytes(width))))
-    prefix = np.frombuffer(feature[: len(feature) - width], np.uint8)
-    return np.hstack([np.broadcast_to(prefix, (len(rows), prefix.size)), payload]).tobytes()
+    return np.frombuffer(feature[: len(feature) - width], np.uint8)
 
 
 def _integers(rows: np.ndarray) -> bytes:
-    if rows.shape[1] == 1 and rows.size and 0 <= rows.min() and rows.max() < 0x80:
-        # Most features: one byte a step, so every step has the same prefix.
-        steps = np.empty((len(rows), 7), np.uint8)
-        steps[:, :6], steps[:, 6:] = (0x0A, 5, 0x1A, 3, 0x0A, 1), rows
+    if (width := rows.shape[1]) < 0x78 and rows.size and 0 <= rows.min() and rows.max() < 0x80:
+        # Most features: one byte an element, so every step has the same prefix.
+        steps = np.empty((len(rows), 6 + width), np.uint8)
+        steps[:, :6], steps[:, 6:] = (0x0A, width + 4, 0x1A, width + 2, 0x0A, width), rows
         return steps.tobytes()
     # Tags and lengths are varints too, so a whole feature list is one array of them:
     # feature { int64_list { value: [...] } }, that is 0x0A n 0x1A n 0x0A n values.

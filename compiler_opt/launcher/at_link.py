@@ -81,7 +81,7 @@ def flags(command: compile_command.CompileCommand, plan: index.Index, path: str)
     )
 
 
-def for_policy(command: compile_command.CompileCommand) -> Link | None:
+def for_policy(command: compile_command.CompileCommand, *, inlines: bool) -> Link | None:
     """The command's link, if it is by lld for ELF and so may do LTO that a policy can steer."""
     if not command.start or not command.has_inputs() or (link := link_of(command)) is None:
         return None
@@ -93,5 +93,5 @@ def for_policy(command: compile_command.CompileCommand) -> Link | None:
                 f"{os.path.basename(link.linker)} cannot take a policy. Link with -fuse-ld=lld."
             )
         return None
-    taken = ("opt-remarks-", "lto-obj-path", "lto-newpm-passes", "thinlto-index-only")
+    taken = ("opt-remarks-", "lto-obj-path", "thinlto-index-only", *["lto-newpm-passes"] * inlines)
     return None if any(part in word for word in link.arguments for part in taken) else link

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 from compiler_opt import errors
 from compiler_opt.launcher import at_link, compile_command, policy_run
-from compiler_opt.llvm import driver, lld, process, session
+from compiler_opt.llvm import driver, link_output, lld, process, session
 from compiler_opt.plans import rules
 from compiler_opt.policies import interface, loading
 from compiler_opt.size import compiled, linked
-from compiler_opt.tuning import link_output, overruling
+from compiler_opt.tuning import overruling
 
 
 def link(
@@ -50,15 +50,19 @@ class _Link:
         except errors.ObjectError:
             return 0  # The linker wrote a raw image, which cannot be weighed.
         plain = compiled.from_records(pieces, link_output.records(directory), is_plain=True)
-        is_c = not any(name.startswith("_Z") for name in pieces)
+        is_c, policy = not any(name.startswith("_Z") for name in pieces), self._policy
+        guard = policy_run.guards_of(plain, keep, is_linked=True)
         try:
-            is_sound = policy_run.within_guards(
-                policy_run.guards_of(plain, keep, is_linked=True),
-                lambda: self._policy.advisor(is_c=is_c),
-                self._try,
-                # Under full LTO, the plain link never gets to these questions.
-                rules.NEVER if self._lto == "full" else overruling.HEURISTIC,
-            )
+            if policy.problem.is_per_function:
+                is_sound = policy_run.allocate_within_guards(guard, policy, self._try)
+            else:
+                is_sound = policy_run.within_guards(
+                    guard,
+                    lambda: policy.advisor(is_c=is_c, is_link=True),
+                    self._try,
+                    # Under full LTO, the plain link never gets to these questions.
+                    rules.NEVER if self._lto == "full" else overruling.HEURISTIC,
+                )
             if is_sound and self._flashed() < size:
                 return 0
         except (process.ToolError, errors.Error) as error:
@@ -72,20 +76,18 @@ class _Link:
             return 1
         return 0
 
-    def _try(self, overruler: overruling.Overruler) -> overruling.Observed:
+    def _try(self, advisor: session.Advisor) -> policy_run.Attempt:
         directory = tempfile.mkdtemp(dir=self._directory)
+        inlines = not self._policy.problem.is_per_function
         flags = [
             *link_output.flags(directory),
-            *lld.channel_flags(self._lto, self._link.arguments),
+            *lld.channel_flags(self._lto, self._link.arguments, inlines=inlines),
             *self._policy.problem.flags(base := f"{directory}/fifo", is_learned=True),
         ]
         with session.Session(self._words(flags), [base], policy_run.NO_LIMITS) as running:
-            running.answer_all(overruler)
+            running.answer_all(advisor)
         records = link_output.records(directory)
-        observed = overruler.observed(running.episodes[0], link_output.pieces(directory), records)
-        for caller, calls in compiled.from_records({}, records, is_plain=False).calls.items():
-            observed.code.calls.setdefault(caller, []).extend(calls)  # What was not asked.
-        return observed
+        return policy_run.Attempt(running.episodes[0], link_output.pieces(directory), records)
 
     def _words(self, flags: Sequence[str]) -> list[str]:
         arguments = driver.with_options(self._command.arguments, *self._link.for_command(flags))

@@ -9,15 +9,26 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from compiler_opt.launcher import compile_command
 from compiler_opt.llvm import process, session
+from compiler_opt.llvm.objects.parts import Piece
+from compiler_opt.policies import interface
+from compiler_opt.rl import costs
 from compiler_opt.size import compiled
 from compiler_opt.tuning import guards, overruling, recursion
 
 NO_LIMITS = process.Limits(None, None)
 _MAX_ATTEMPTS = 5
+
+
+class Attempt(NamedTuple):
+    """What a compile or a link over the channel left."""
+
+    episode: session.Episode
+    pieces: dict[str, Piece]
+    records: bytes
 
 
 class _Signalled(BaseException):
@@ -73,17 +84,43 @@ def guards_of(
     return guards.Guards(plain, recursive, keep, is_guarded, is_linked=is_linked)
 
 
+def allocate_within_guards(
+    guard: guards.Guards, policy: interface.Policy, attempt: Callable[[session.Advisor], Attempt]
+) -> bool:
+    """For register allocation: whether the last attempt broke no guard.
+
+    No function can be handed back to the compiler, so one at fault gets the stand-in's decisions.
+    """
+    at_fault: set[str] = set()
+
+    def advisor(function: str) -> session.Advisor:
+        return policy.problem.default_advisor() if function in at_fault else policy.advisor()
+
+    for _ in range(0 if guard.kept_names else _MAX_ATTEMPTS):
+        _, pieces, records = attempt(costs.ByEpisode(policy.problem, advisor))
+        code = compiled.from_records(pieces, records, is_plain=False)
+        if not (names := {violation.name for violation in guard.check(code)}):
+            return True
+        if names & at_fault or not names <= code.frames.keys():
+            break
+        at_fault |= names
+    return False
+
+
 def within_guards(
     guard: guards.Guards,
     new_advisor: Callable[[], session.Advisor],
-    attempt: Callable[[overruling.Overruler], overruling.Observed],
+    attempt: Callable[[session.Advisor], Attempt],
     veto: int = overruling.HEURISTIC,
 ) -> bool:
     """Whether the last attempt broke no guard. Each vetoes the calls at fault in the one before."""
     vetoes: dict[str, int] = {}
     names: dict[int, str] = {}
     for _ in range(_MAX_ATTEMPTS if guard.plain.calls else 0):
-        code, _, order = attempt(overruling.Overruler(new_advisor(), vetoes, names))
+        overruler = overruling.Overruler(new_advisor(), vetoes, names)
+        code, _, order = overruler.observed(*(done := attempt(overruler)))
+        for caller, calls in compiled.from_records({}, done.records, is_plain=False).calls.items():
+            code.calls.setdefault(caller, []).extend(calls)  # What a link did not ask about.
         if not (violations := guard.check(code)):
             return True
         overruled = [

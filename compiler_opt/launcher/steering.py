@@ -19,6 +19,8 @@ def steer(words: list[str], plan_path: str, policy_path: str, is_strict: bool) -
     except errors.Error:
         return words
     keep: Sequence[str] = ()
+    if policy_path:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         if plan_path:
             from compiler_opt.launcher import with_plan
@@ -28,19 +30,30 @@ def steer(words: list[str], plan_path: str, policy_path: str, is_strict: bool) -
                 plan = index.read(os.path.abspath(plan_path))
                 command = with_plan.with_build_flags(command, plan)
                 planned, keep = with_plan.apply(command, plan, os.path.abspath(plan_path))
-                if planned:
+                if planned and (not policy_path or _inlines(policy_path)):
                     return planned
+                if planned:  # A plan's rules say nothing of registers.
+                    command, keep = compile_command.CompileCommand(planned, is_strict), plan.keep
             except errors.PlanError as error:
                 if command.job():
                     command.warn(
                         error, "Using the policy." if policy_path else "Compiling as usual."
                     )
         if policy_path:
-            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
             _use_policy(command, policy_path, keep)
     except (errors.Error, OSError) as error:
         command.warn(error)
     return command.words
+
+
+def _inlines(policy_path: str) -> bool:
+    """A policy that cannot be opened is reported where it would be used."""
+    from compiler_opt.policies import loading
+
+    try:
+        return not loading.load(policy_path).problem.is_per_function
+    except errors.Error:
+        return True
 
 
 def _use_policy(command: compile_command.CompileCommand, path: str, keep: Sequence[str]) -> None:
@@ -51,7 +64,7 @@ def _use_policy(command: compile_command.CompileCommand, path: str, keep: Sequen
     elif "-c" not in command.expanded:
         from compiler_opt.launcher import at_link
 
-        if link := at_link.for_policy(command):
+        if link := at_link.for_policy(command, inlines=_inlines(path)):
             from compiler_opt.launcher import link_policy
 
             link_policy.link(command, link, path, keep)

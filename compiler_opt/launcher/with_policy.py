@@ -13,12 +13,20 @@ from collections.abc import Sequence
 
 from compiler_opt import errors, files
 from compiler_opt.launcher import compile_command, policy_run
-from compiler_opt.llvm import cc1, command_line, driver, objects, process, remarks, session
+from compiler_opt.llvm import (
+    cc1,
+    command_line,
+    driver,
+    link_output,
+    objects,
+    process,
+    remarks,
+    session,
+)
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.policies import interface, loading
 from compiler_opt.problems import support
 from compiler_opt.size import compiled
-from compiler_opt.tuning import overruling, units
 
 # With these, a flag of ours in the user's command would show in its results.
 _SHOWS_FLAGS = ("-opt-record-file", "-record-command-line", "-dwarf-debug-flags", "-gcodeview")
@@ -48,7 +56,10 @@ class _Compile:
         directory: str,
     ) -> None:
         self._command, self._job, self._policy, self._keep = command, job, policy, keep
-        self._object, self._records, self._base = (f"{directory}/{name}" for name in "orc")
+        self._directory = directory
+        self._object, self._records, self._base = (
+            f"{directory}/{n}" for n in ("o", "records", "c")
+        )
 
     def run(self) -> int:
         command = self._command
@@ -62,7 +73,7 @@ class _Compile:
         try:
             if not can_record:
                 process.run(self._job_command(), policy_run.NO_LIMITS)
-            records = units.read_records(self._records)
+            records = link_output.records(self._directory)
             if self._steer(compiled.from_records(_pieces(command.output), records, is_plain=True)):
                 files.write_atomically(command.output, files.read_bytes(self._object))
                 return 0
@@ -77,14 +88,16 @@ class _Compile:
         """Whether the policy gave an object that breaks no guard."""
         is_c = command_line.is_c(self._job.input)
         guard = policy_run.guards_of(plain, self._keep)
+        if self._policy.problem.is_per_function:
+            return policy_run.allocate_within_guards(guard, self._policy, self._try)
         return policy_run.within_guards(guard, lambda: self._policy.advisor(is_c=is_c), self._try)
 
-    def _try(self, overruler: overruling.Overruler) -> overruling.Observed:
+    def _try(self, advisor: session.Advisor) -> policy_run.Attempt:
         words = self._job_command() + self._policy.problem.flags(self._base, is_learned=True)
         with session.Session(words, [self._base], policy_run.NO_LIMITS) as running:
-            running.answer_all(overruler)
-        records = units.read_records(self._records)
-        return overruler.observed(running.episodes[0], _pieces(self._object), records)
+            running.answer_all(advisor)
+        records = link_output.records(self._directory)
+        return policy_run.Attempt(running.episodes[0], _pieces(self._object), records)
 
     def _job_command(self) -> list[str]:
         """The compiler proper, writing its object and its records into our directory."""
@@ -100,4 +113,4 @@ class _Compile:
 
 def _pieces(path: str) -> dict[str, Piece]:
     """Empty for a format that has only a size, in which only frames and `keep` can be guarded."""
-    return compiled.read_pieces(path) if objects.has_pieces(path) else {}
+    return objects.all_pieces(path) if objects.has_pieces(path) else {}

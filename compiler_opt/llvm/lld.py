@@ -49,10 +49,12 @@ def own_passes(lto: str, arguments: Iterable[str]) -> str:
     return f"{'thinlto' if lto == 'thin' else 'lto'}<O{level}>"
 
 
-def channel_flags(lto: str, arguments: Iterable[str]) -> list[str]:
+def channel_flags(lto: str, arguments: Iterable[str], *, inlines: bool = True) -> list[str]:
     """What a link needs, besides a problem's flags, to ask its questions on one channel."""
     if lto == "thin":
         return ["--thinlto-jobs=1"]
+    if not inlines:
+        return ["--lto-partitions=1"]
     # Full LTO's own inliner never asks, so a compile's pipeline follows it.
     return [f"--lto-newpm-passes={own_passes(lto, arguments)},default<O2>"]
 

@@ -92,6 +92,10 @@ class Process:
             os.killpg(self._shell.pid, signal.SIGKILL)
         self._shell.__exit__(None, None, None)
 
+    def restart_clock(self) -> None:
+        """Counts the deadline from now, for a host that takes its own time between answers."""
+        self._started = time.monotonic()
+
     def watch(self, descriptor: int) -> None:
         """Makes `read` return what the tool sends to a descriptor."""
         self._poll.register(descriptor, select.POLLIN)

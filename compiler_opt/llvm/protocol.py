@@ -19,7 +19,7 @@ from compiler_opt import errors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
     # A number for a tensor of one element, else a sequence of them.
@@ -68,6 +68,11 @@ class TensorSpec(collections.namedtuple("TensorSpec", "name type shape")):
         return math.prod(self.shape)
 
     @property
+    def format(self) -> str:
+        """For `struct`."""
+        return f"={self.size}{_STRUCT_CODES[self.dtype]}"
+
+    @property
     def nbytes(self) -> int:
         return self.size * int(self.dtype[1])
 
@@ -84,7 +89,7 @@ class Header:
         self.features = tuple(features)
         self.advice = advice
         self.score = score
-        self._advice_format = f"={advice.size}{_STRUCT_CODES[advice.dtype]}" if advice else ""
+        self._advice_format = advice.format if advice else ""
         self._advice_is_scalar = advice is not None and advice.size == 1
         self.spans: dict[str, slice] = {}  # Where each feature lies in a raw observation.
         self.nbytes = 0
@@ -95,6 +100,21 @@ class Header:
             raise errors.ProtocolError("the header names a feature twice")
         if self.nbytes > MAX_OBSERVATION_BYTES:
             raise errors.ProtocolError(f"an observation of {self.nbytes} bytes is absurd")
+
+    def reader(self, *names: str) -> Callable[[bytes], list[tuple[Any, ...]]]:
+        """A function that gives the elements of some features in a raw observation."""
+        specs = {spec.name: spec for spec in self.features}
+        if missing := set(names) - specs.keys():
+            raise errors.ProtocolError(f"the header has no {min(missing)}")
+        fields = [(struct.Struct(specs[n].format).unpack_from, self.spans[n].start) for n in names]
+        return lambda observation: [unpack(observation, start) for unpack, start in fields]
+
+    def is_legal(self, advice: Advice, observation: bytes) -> bool:
+        """Whether an observation's mask, if it has one, allows the index that is advised."""
+        if (span := self.spans.get("mask")) is None:
+            return True
+        mask = memoryview(observation[span]).cast("q")
+        return 0 <= advice < len(mask) and bool(mask[advice])
 
     def pack_advice(self, advice: Advice) -> bytes:
         """The raw tensor. Raises struct.error for a value that its type cannot hold."""

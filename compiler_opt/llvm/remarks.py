@@ -1,4 +1,4 @@
-"""Reads LLVM's optimisation records: what was inlined where, and each function's stack frame.
+"""Reads LLVM's optimisation records: what was inlined where, and each function's frame and spills.
 
 The records are YAML of a fixed shape. A parser would take longer over them than clang takes to
 compile, so the few fields that matter are matched directly.
@@ -14,6 +14,9 @@ from compiler_opt import errors
 from compiler_opt.llvm import session
 
 PASSES = "^(inline|inline-ml|prologepilog)$"
+SPILL_PASSES = "^regalloc$"
+# MLGO's weights. A folded spill or reload is one that another instruction does on the side.
+_SPILL_WEIGHTS = {b"Reloads": 4.0, b"Spills": 1.0, b"Copies": 0.2}
 
 _HEAD = rb"\n(?:(?:DebugLoc| ).*\n)*Function: +(.*)\n(?:Hotness.*\n)?Args:\n"
 # "Inining" is LLVM's spelling.
@@ -25,6 +28,9 @@ _CALL = re.compile(
 )
 _FRAME = re.compile(rb"\nName: +StackSize" + _HEAD + rb"  - NumStackBytes: +'(\d+)")
 
+_SPILLS = re.compile(rb"\nName: +SpillReloadCopies" + _HEAD + rb"((?: .*\n)*)")
+_SPILL_COST = re.compile(rb"Total(?:Folded)?(Reloads|Spills|Copies)Cost: +'([\d.e+-]+)'")
+
 
 class CallRecord(NamedTuple):
     """What the heuristic made of one direct call."""
@@ -35,9 +41,9 @@ class CallRecord(NamedTuple):
     cost: int | None  # None if it had no choice, as with `noinline` or a declaration.
 
 
-def flags(path: str) -> list[str]:
+def flags(path: str, passes: str = PASSES) -> list[str]:
     """The -cc1 flags that write the records to a file."""
-    return ["-opt-record-file", path, "-opt-record-passes", PASSES]
+    return ["-opt-record-file", path, "-opt-record-passes", passes]
 
 
 def calls(text: bytes) -> list[CallRecord]:
@@ -56,6 +62,16 @@ def calls(text: bytes) -> list[CallRecord]:
 def frames(text: bytes) -> dict[str, int]:
     """The bytes of stack that each compiled function takes for itself."""
     return {_symbol(function): int(size) for function, size in _FRAME.findall(text)}
+
+
+def spill_costs(text: bytes) -> dict[str, float]:
+    """Each function's reloads, spills and copies, weighted by kind and by how often they run."""
+    return {
+        _symbol(function): sum(
+            _SPILL_WEIGHTS[kind] * float(cost) for kind, cost in _SPILL_COST.findall(arguments)
+        )
+        for function, arguments in _SPILLS.findall(text)
+    }
 
 
 def name_decisions(text: bytes, episode: session.Episode) -> list[tuple[str, str]]:

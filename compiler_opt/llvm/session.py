@@ -93,7 +93,7 @@ class Session:
             for descriptor in self._channels:
                 self._compiler.watch(descriptor)
             self.close = stack.pop_all().close
-        self.stderr = self._compiler.stderr
+        self.stderr, self.restart_clock = self._compiler.stderr, self._compiler.restart_clock
 
     def __enter__(self) -> Session:
         return self
@@ -127,6 +127,10 @@ class Session:
         episode = self.episodes[channel]
         if len(episode.decisions) >= MAX_DECISIONS:
             raise self._compiler.failure(f"asked for more than {MAX_DECISIONS:,} decisions")
+        if not episode.header.is_legal(advice, observation):  # Clang would crash, or worse.
+            raise self._compiler.failure(
+                f"was not sent the advice {advice}, which its mask forbids"
+            )
         data, descriptor = episode.header.pack_advice(advice), self._answers[channel]
         self._waiting.popleft()
         while data:

@@ -37,14 +37,14 @@ def replace(path: str, write: Callable[[str], None]) -> None:
             is_abandoned = name.startswith(_STAGING) and name != os.path.basename(staging)
             if name in _EXPORTED or is_abandoned:
                 (shutil.rmtree if os.path.isdir(stale) else os.unlink)(stale)
-        for name in sorted(os.listdir(staging), key=interface.WEIGHTS.__ne__):
+        for name in sorted(os.listdir(staging), key=interface.DESCRIPTION.__eq__):
             os.replace(os.path.join(staging, name), os.path.join(path, name))
 
 
 def copy(source: str, path: str) -> None:
     """Copies the models of a policy that MLGO trained. A bare SavedModel gets its TFLite model."""
     for directory in (source, loading.resolve(source)):
-        for name in set(os.listdir(directory)) & _EXPORTED:
+        for name in set(os.listdir(directory)) & {*_EXPORTED, interface.VOCABULARY}:
             found, target = os.path.join(directory, name), os.path.join(path, name)
             if os.path.isdir(found):
                 shutil.copytree(found, target, dirs_exist_ok=True)

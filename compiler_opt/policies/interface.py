@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from compiler_opt import errors
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
 from compiler_opt.problems import problem as problems
 
-DESCRIPTION, WEIGHTS = "policy.json", "weights.npz"
+DESCRIPTION, WEIGHTS, VOCABULARY = "policy.json", "weights.npz", "vocabulary.json"
 # As LLVM and MLGO name them.
 TFLITE_MODEL, OUTPUT_SPEC, SAVED_MODEL = "model.tflite", "output_spec.json", "saved_model.pb"
 EMBEDDED = "embedded"  # Beside a policy that LLVM cannot embed, the one distilled from it.
@@ -35,19 +37,30 @@ class Policy(Protocol):
     @property
     def features(self) -> tuple[protocol.TensorSpec, ...]: ...
 
-    def advisor(self, seed: int | None = None, *, is_c: bool = False) -> PolicyAdvisor:
+    def advisor(
+        self, seed: int | None = None, *, is_c: bool = False, is_link: bool = False
+    ) -> PolicyAdvisor:
         """Answers one compile: greedily, or by sampling if there is a seed."""
 
 
 def check_features(
     needed: Sequence[protocol.TensorSpec], given: Sequence[protocol.TensorSpec], giver: str
 ) -> None:
-    """Raises unless each needed feature is given, with the same type and shape."""
+    """Raises unless each needed feature is given, with the same type and size."""
     specs = {spec.name: spec for spec in given}
     for spec in needed:
-        if (found := specs.get(spec.name)) != spec:
+        if not (found := specs.get(spec.name)) or found.format != spec.format:
             state = f"has it as {found.type}{list(found.shape)}" if found else "lacks it"
             raise errors.PolicyError(
                 f"the policy needs the feature {spec.name} as {spec.type}{list(spec.shape)}, and "
                 f"{giver} {state}. Use the compiler that the policy was trained with, or retrain."
             )
+
+
+def pick(logits: np.ndarray, mask: np.ndarray, draw: float | None) -> int:
+    """A legal action: the best, or a sample if `draw` is a uniform random number."""
+    legal = np.flatnonzero(mask)
+    if draw is None:
+        return int(legal[logits[legal].argmax()])
+    sums = np.exp(logits[legal] - logits[legal].max()).cumsum()
+    return int(legal[sums[:-1].searchsorted(draw * sums[-1], "right")])

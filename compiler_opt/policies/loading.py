@@ -16,6 +16,7 @@ from compiler_opt.policies.interface import (
     OUTPUT_SPEC,
     SAVED_MODEL,
     TFLITE_MODEL,
+    VOCABULARY,
     WEIGHTS,
 )
 from compiler_opt.problems import support as supports
@@ -58,7 +59,11 @@ def file_paths(directory: str) -> list[str]:
     """The files that `load` reads."""
     ours = os.path.exists(os.path.join(directory, DESCRIPTION))
     names = (DESCRIPTION, WEIGHTS) if ours else (TFLITE_MODEL, OUTPUT_SPEC)
-    return [path for name in names if os.path.exists(path := os.path.join(directory, name))]
+    return [
+        path
+        for name in (*names, VOCABULARY)
+        if os.path.exists(path := os.path.join(directory, name))
+    ]
 
 
 def digest(path: str) -> str:
@@ -84,6 +89,11 @@ def _load(directory: str, stamps: object) -> interface.Policy:
 
 def check(policy: interface.Policy, support: supports.Support) -> None:
     """Raises unless a compiler gives all that the policy needs."""
+    if policy.problem.name != support.problem.name:
+        raise errors.PolicyError(
+            f"the policy takes {policy.problem.name} decisions, and this needs one for "
+            f"{support.problem.name}."
+        )
     support.require_channel()
     if any(spec.name == policy.problem.default_feature for spec in policy.features):
         support.require_default()

@@ -13,8 +13,9 @@ from ai_edge_litert import interpreter
 from compiler_opt import errors, files
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
-from compiler_opt.policies.interface import OUTPUT_SPEC, TFLITE_MODEL, PolicyAdvisor, check_features
-from compiler_opt.problems import inlining
+from compiler_opt.policies import interface
+from compiler_opt.policies.interface import OUTPUT_SPEC, TFLITE_MODEL, PolicyAdvisor
+from compiler_opt.problems import catalogue, inlining
 
 _TIME_STEP_INPUTS = ("discount", "reward", "step_type")
 _TYPES = {dtype: name for name, dtype in protocol.DTYPES.items()}
@@ -22,8 +23,6 @@ _TYPES = {dtype: name for name, dtype in protocol.DTYPES.items()}
 
 class MlgoPolicy:
     """A TFLite model, with the inputs and the output that MLGO gives one."""
-
-    problem = inlining.INLINING
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -45,6 +44,9 @@ class MlgoPolicy:
                 return int(outputs[f"{name}:{port}" if f"{name}:{port}" in outputs else name])
 
             self.decision_output = output(spec[0])
+            self.problem = catalogue.deciding([spec[0].get("logging_name")]) or inlining.INLINING
+            if os.path.exists(vocabulary := os.path.join(path, interface.VOCABULARY)):
+                self.problem = inlining.with_vocabulary(vocabulary)
             logits = [
                 entry for entry in spec[1:] if entry["logging_name"] == self.problem.logits_name
             ]
@@ -63,7 +65,9 @@ class MlgoPolicy:
                 self.inputs[feature] = tensor["index"]
         self.features = tuple(self.inputs)
 
-    def advisor(self, seed: int | None = None, *, is_c: bool = False) -> PolicyAdvisor:
+    def advisor(
+        self, seed: int | None = None, *, is_c: bool = False, is_link: bool = False
+    ) -> PolicyAdvisor:
         """A model that samples does so from a stream of its own, so we choose from its logits.
 
         One that gives no logits decides by itself, whatever the seed.
@@ -78,7 +82,9 @@ class _Advisor(PolicyAdvisor):
         self._logits: list[np.ndarray] = []
 
     def start(self, header: protocol.Header, stderr: bytearray) -> None:
-        check_features(self._policy.features, header.features, "the compiler")
+        interface.check_features(self._policy.features, header.features, "the compiler")
+        mask = self._policy.problem.mask_feature
+        self._read_mask = mask and header.reader(mask)
         self._inputs = [
             (index, header.spans[spec.name], spec.dtype, spec.shape)
             for spec, index in self._policy.inputs.items()
@@ -90,10 +96,13 @@ class _Advisor(PolicyAdvisor):
             model.set_tensor(index, np.frombuffer(question.observation[span], dtype).reshape(shape))
         model.invoke()
         if policy.logits_output is None:
-            return int(model.get_tensor(policy.decision_output).flat[0] != 0)
-        self._logits.append(model.get_tensor(policy.logits_output).ravel())
-        score = float(self._logits[-1] @ policy.problem.score_weights)
-        return policy.problem.choose(score, self._random() if self._random else None)
+            advice = model.get_tensor(policy.decision_output).flat[0].item()
+            return int(advice != 0) if policy.problem.default_feature else advice
+        self._logits.append(logits := model.get_tensor(policy.logits_output).ravel())
+        draw = self._random() if self._random else None
+        if self._read_mask:
+            return interface.pick(logits, np.array(self._read_mask(question.observation)), draw)
+        return policy.problem.choose(float(logits @ policy.problem.score_weights), draw)
 
     def sampling_lists(self) -> traces.Trace:
         return {self._policy.problem.logits_name: np.array(self._logits)} if self._logits else {}

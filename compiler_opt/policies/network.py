@@ -17,6 +17,7 @@ from compiler_opt.problems import inlining
 from compiler_opt.problems import problem as problems
 
 _ZERO = np.zeros((), np.float32)  # An array, which NumPy need not convert at each use.
+_FORBIDDEN = -1e30  # A logit. With infinity, losses would be NaN.
 
 
 def _affine(values: Any, layer: Any) -> Any:
@@ -35,6 +36,14 @@ def forward(
     return affine(values, layers[-1])
 
 
+def as_logits(problem: problems.Problem, outputs: Any, rows: Any) -> Any:
+    """Each action's, from a network's outputs for some rows. Arrays and tensors both work."""
+    if not problem.mask_feature:
+        return problem.logits(outputs)
+    legal = rows[..., -1]  # Never normalised.
+    return outputs[..., 0] * legal + (1 - legal) * _FORBIDDEN
+
+
 @dataclasses.dataclass(frozen=True)
 class Network:
     """A problem's logits from ReLU layers over normalised, squashed features."""
@@ -51,10 +60,14 @@ class Network:
     uses_language: bool = False
     refusal_margin: float = 0.0  # What refusing a call that the heuristic inlines needs besides.
     problem: problems.Problem = inlining.INLINING
+    # In an LTO link nearly every function is local, and its users are all in sight.
+    uses_link: bool = False
 
     @property
     def inputs(self) -> network_inputs.Inputs:
-        return network_inputs.Inputs(self.features, self.uses_history, self.uses_language)
+        return network_inputs.Inputs(
+            self.features, self.uses_history, self.uses_language, self.uses_link, self.problem
+        )
 
     @property
     def uses_default(self) -> bool:
@@ -63,48 +76,73 @@ class Network:
     @property
     def is_embeddable(self) -> bool:
         """LLVM gives an embedded model one observation, without the language or the default."""
-        return not (self.uses_history or self.uses_language or self.uses_default)
+        return not (self.uses_history or self.uses_language or self.uses_link or self.uses_default)
 
     @property
     def leanings(self) -> tuple[float, float]:
-        return self.problem.leanings(self.margin, self.refusal_margin)
+        """What the margins add to the score, where the default is 0 and where it is 1."""
+        return -self.margin, self.margin + self.refusal_margin
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
         """For rows laid out as `inputs` says."""
         values = forward((rows - self.mean) / self.scale, self.layers)
         if any(self.leanings):
-            default = rows[:, self.column(self.problem.default_feature)] > 0
+            default = rows[:, self.inputs.columns(self.problem.default_feature)[0]] > 0
             values[:, -1] += np.where(default, self.leanings[1], self.leanings[0])
-        return values
+        return np.asarray(as_logits(self.problem, values, rows))
 
-    def column(self, name: str) -> int:
-        """Where a feature starts in a row."""
-        names = [spec.name for spec in self.features]
-        return sum(spec.size for spec in self.features[: names.index(name)])
-
-    def advisor(self, seed: int | None = None, *, is_c: bool = False) -> NetworkAdvisor:
+    def advisor(
+        self, seed: int | None = None, *, is_c: bool = False, is_link: bool = False
+    ) -> interface.PolicyAdvisor:
         """Answers one compile: greedily, or by sampling if there is a seed."""
-        return NetworkAdvisor(self, seed, is_c)
+        if self.problem.mask_feature:
+            return _CandidateAdvisor(self, seed)
+        given = {traces.IS_C: is_c} if self.uses_language else {}
+        return NetworkAdvisor(
+            self, seed, given | ({traces.IS_LINK: is_link} if self.uses_link else {})
+        )
+
+
+class _CandidateAdvisor(interface.PolicyAdvisor):
+    def __init__(self, network: Network, seed: int | None) -> None:
+        self._network, self._inputs = network, network.inputs
+        self._random = None if seed is None else random.Random(seed).random
+        self._logits: list[np.ndarray] = []
+
+    def start(self, header: protocol.Header, stderr: bytearray) -> None:
+        interface.check_features(self._network.features, header.features, "the compiler")
+        self._record = np.dtype([(spec.name, spec.dtype, (spec.size,)) for spec in header.features])
+
+    def advise(self, question: session.Question) -> protocol.Advice:
+        features: Any = np.frombuffer(question.observation, self._record)
+        rows = self._inputs.rows(features)
+        self._logits.append(self._network.logits(rows)[0])
+        draw = self._random() if self._random else None
+        return self._network.problem.advice(interface.pick(self._logits[-1], rows[0, :, -1], draw))
+
+    def sampling_lists(self) -> traces.Trace:
+        return {self._network.problem.logits_name: np.array(self._logits)}
 
 
 class NetworkAdvisor(interface.PolicyAdvisor):
     """Runs a network on one observation at a time, and keeps each one's score."""
 
-    def __init__(self, network: Network, seed: int | None, is_c: bool) -> None:
-        self.network, self._is_c = network, is_c
+    def __init__(self, network: Network, seed: int | None, given: Mapping[str, bool]) -> None:
+        self.network, self._given = network, given  # The inputs that are not features.
         self._random = None if seed is None else random.Random(seed).random
         self.scores: list[float] = []
 
     def start(self, header: protocol.Header, stderr: bytearray) -> None:
         network = self.network
         interface.check_features(network.features, header.features, "the compiler")
-        self._fields = [
-            (spec.dtype, spec.size, header.spans[spec.name].start) for spec in network.features
-        ]
+        self._read = header.reader(*(spec.name for spec in network.features))
+        self._factors = network.inputs.factors
         self._columns: Any = None
-        if {spec.dtype for spec in header.features} == {"i8"}:
-            spans = [np.arange(size) + start // 8 for _, size, start in self._fields]
-            self._columns = np.concatenate(spans)
+        if {spec.dtype for spec in header.features} == {"i8"} and not network.problem.magnified:
+            starts = (header.spans[spec.name].start // 8 for spec in network.features)
+            self._columns = np.concatenate(
+                [np.arange(s.size) + next(starts) for s in network.features]
+            )
             if (np.diff(self._columns) == 1).all():
                 self._columns = slice(self._columns[0], self._columns[-1] + 1)
         self._leanings, self._choose = network.leanings, network.problem.choose
@@ -113,17 +151,20 @@ class NetworkAdvisor(interface.PolicyAdvisor):
         self._row = np.ones(len(network.mean) + 1, "f4")
         width = sum(spec.size for spec in network.features)
         self._current, self._history = self._row[:width], self._row[width : 2 * width]
-        if network.uses_language:
-            self._row[-2] = self._is_c
+        self._row[-1 - len(self._given) : -1] = list(self._given.values())
         self._sum = np.zeros(width)
 
     def advise(self, question: session.Question) -> protocol.Advice:
         observation = question.observation
         if self._columns is not None:
-            raw = np.frombuffer(observation, np.int64)[self._columns]
+            self._current[:] = np.frombuffer(observation, np.int64)[self._columns]
         else:
-            raw = np.concatenate([np.frombuffer(observation, *field) for field in self._fields])
-        self._current[:] = raw
+            largest = network_inputs.LARGEST  # As in `squash`, which is slow on so few numbers.
+            self._current[:] = [
+                max(min(largest, value * factor), -largest)
+                for values, factor in zip(self._read(observation), self._factors, strict=True)
+                for value in values
+            ]
         np.arcsinh(self._current, self._current)
         if self.network.uses_history:
             self._sum += self._current
@@ -136,9 +177,7 @@ class NetworkAdvisor(interface.PolicyAdvisor):
 
     def sampling_lists(self) -> traces.Trace:
         lists = traces.logits(self.scores, self.network.problem)
-        if self.network.uses_language:
-            lists[traces.IS_C] = np.full(len(self.scores), self._is_c)
-        return lists
+        return lists | {name: np.full(len(self.scores), v) for name, v in self._given.items()}
 
 
 def _folded(network: Network) -> list[np.ndarray]:

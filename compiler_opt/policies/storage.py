@@ -1,4 +1,4 @@
-"""A network's two files. docs/formats.md describes them."""
+"""A network's files. docs/formats.md describes them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,18 @@ import numpy as np
 from compiler_opt import errors, files
 from compiler_opt.llvm import protocol
 from compiler_opt.policies import network as networks
-from compiler_opt.policies.interface import DESCRIPTION, WEIGHTS
+from compiler_opt.policies.interface import DESCRIPTION, VOCABULARY, WEIGHTS
+from compiler_opt.problems import catalogue, inlining
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # Version 2 is still written for a network that it can describe.
+# For each earlier version, what the next one added.
+_IMPLIED: dict[int, dict[str, object]] = {
+    1: {"uses_language": False, "refusal_margin": 0},
+    2: {"problem": "inlining", "uses_link": False, "uses_vocabulary": False},
+}
 _DAMAGE = (
     *(OSError, EOFError, LookupError, TypeError, ValueError),
-    *(zipfile.BadZipFile, zlib.error, errors.ProtocolError),
+    *(zipfile.BadZipFile, zlib.error, AttributeError, errors.Error),
 )
 
 
@@ -30,8 +36,16 @@ def save(network: networks.Network, path: str) -> None:
     content = io.BytesIO()
     np.savez(content, **{name: array.astype(np.float32) for name, array in arrays.items()})
     files.write_atomically(os.path.join(path, WEIGHTS), content.getvalue())
+    problem = network.problem
+    if problem.vocabulary:
+        files.write_atomically(os.path.join(path, VOCABULARY), problem.vocabulary)
+    added = {
+        "problem": problem.name,
+        "uses_link": network.uses_link,
+        "uses_vocabulary": bool(problem.vocabulary),
+    }
     description = {
-        "format_version": FORMAT_VERSION,
+        **({"format_version": 2} if added == _IMPLIED[2] else {"format_version": 3, **added}),
         "features": [spec.to_json() for spec in network.features],
         "num_layers": len(network.layers),
         "uses_history": network.uses_history,
@@ -48,9 +62,12 @@ def load(path: str) -> networks.Network:
     description_path = os.path.join(path, DESCRIPTION)
     description = files.read_json(description_path, errors.PolicyError)
     files.check_version(description, FORMAT_VERSION, description_path, errors.PolicyError)
-    if description["format_version"] == 1:
-        description |= {"uses_language": False, "refusal_margin": 0}
+    for version in range(description["format_version"], FORMAT_VERSION):
+        description |= _IMPLIED[version]
     try:
+        problem = catalogue.named(description["problem"])
+        if description["uses_vocabulary"]:
+            problem = inlining.with_vocabulary(os.path.join(path, VOCABULARY))
         with np.load(os.path.join(path, WEIGHTS), allow_pickle=False) as arrays:
             network = networks.Network(
                 tuple(map(protocol.TensorSpec.from_json, description["features"])),
@@ -65,17 +82,18 @@ def load(path: str) -> networks.Network:
                 description.get("provenance", {}),
                 bool(description["uses_language"]),
                 float(description["refusal_margin"]),
+                problem,
+                bool(description["uses_link"]),
             )
-        width = (network.inputs.width,)
+        width, count = network.inputs.shape[-1:], len(problem.score_weights)
         shapes = [(network.mean.shape, width), (network.scale.shape, width)]
         shapes += [(bias.shape, kernel.shape[1:]) for kernel, bias in network.layers]
+        shapes.append((network.layers[-1][1].shape, (count,)))
         if any(found != wanted for found, wanted in shapes):
             raise ValueError("its arrays do not fit together")
         with np.errstate(all="ignore"):
-            sample = network.logits(np.ones((1, network.inputs.width)))
-        count = len(network.problem.score_weights)
-        if sample.shape != (1, count) or not np.isfinite(sample).all():
-            raise ValueError(f"the network does not give {count} finite logits")
+            if not np.isfinite(network.logits(np.ones((1, *network.inputs.shape)))).all():
+                raise ValueError("the network does not give finite logits")
     except _DAMAGE as error:
         raise errors.PolicyError(
             f"the policy in {path} is damaged ({DESCRIPTION} or {WEIGHTS}): {error}"

@@ -16,15 +16,12 @@ from ai_edge_litert import interpreter
 from compiler_opt import files
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import interface
-from compiler_opt.problems import inlining
-from compiler_opt.problems import problem as problems
+from compiler_opt.problems import catalogue, inlining
 
 SIGNATURE = "action"
 
 
-def convert(
-    saved_model_path: str, output_path: str, problem: problems.Problem = inlining.INLINING
-) -> None:
+def convert(saved_model_path: str, output_path: str) -> None:
     """Writes model.tflite and output_spec.json into `output_path`."""
     with quietly(), contextlib.redirect_stdout(io.StringIO()):
         import tensorflow_probability as tfp
@@ -34,9 +31,11 @@ def convert(
         model = converter.convert()
         runner = interpreter.Interpreter(model_content=model).get_signature_runner()
         outputs = runner.get_output_details()
+    problem = catalogue.deciding(outputs) or inlining.INLINING
     # LLVM takes the first for the decision, and logs the others.
     decision = outputs.get(problem.decision) or next(iter(outputs.values()))
-    specs = [_output_spec(problem.decision, "int64_t", decision)]
+    kind = "float" if isinstance(problem.advice(0), float) else "int64_t"
+    specs = [_output_spec(problem.decision, kind, decision)]
     if logits := outputs.get(problem.logits_name):
         specs.append(_output_spec(problem.logits_name, "float", logits))
     files.write_atomically(os.path.join(output_path, interface.TFLITE_MODEL), model)

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import math
+import json
 
-from compiler_opt import errors
+from compiler_opt import errors, files
 from compiler_opt.llvm import protocol, session
 from compiler_opt.problems import problem
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 # LLVM stops asking, and inlining, once the IR has grown by a factor. Its own limit of 2 would
 # stop the heuristic itself on small modules, and an untrained policy can inline without end.
 _UNLIMITED_GROWTH = 1000
 _POLICY_GROWTH = 4
+_VOCABULARY_SECTIONS = ("Opcodes", "Types", "Arguments")
 
 
 class Inlining(problem.Problem):
+    """With a vocabulary, the features include the caller's and the callee's embeddings."""
+
     name = "inlining"
     decision = "inlining_decision"
-    logits_name = "CategoricalProjectionNetwork_logits"
     default_feature = "inlining_default"
-    score_weights = (-1.0, 1.0)  # The logits are for refusing and for inlining.
     # Every heuristic inlines a static function's only call.
     probe_module = """
         define internal i32 @callee(i32 %x) {
@@ -36,30 +33,46 @@ class Inlining(problem.Problem):
         }
     """
 
-    def flags(self, base: str, *, is_learned: bool = False) -> list[str]:
+    def __init__(self, vocabulary: bytes = b"") -> None:
+        self.vocabulary = vocabulary
+
+    def options(self, base: str, is_learned: bool) -> list[str]:
         growth = _POLICY_GROWTH if is_learned else _UNLIMITED_GROWTH
-        options = (
+        options = [
             "-enable-ml-inliner=release",
             f"-inliner-interactive-channel-base={base}",
             "-inliner-interactive-include-default",
             f"-ml-advisor-size-increase-threshold={growth}",
-        )
-        return [argument for option in options for argument in ("-mllvm", option)]
+        ]
+        if self.vocabulary:  # Written beside the channel, so that any worker has it.
+            files.write_atomically(path := f"{base}.json", self.vocabulary)
+            options += [f"-ml-inliner-ir2vec-vocab-file={path}", f"-ir2vec-vocab-path={path}"]
+        return options
 
     def default_advisor(self) -> session.Advisor:
         return _Heuristic()
 
-    def choose(self, score: float, draw: float | None) -> int:
-        return int(score > 0 if draw is None else draw < 0.5 + 0.5 * math.tanh(score / 2))
 
-    def logit_indices(self, decisions: Any) -> Any:
-        return decisions != 0
-
-    def leanings(self, margin: float, refusal_margin: float) -> tuple[float, float]:
-        return -margin, margin + refusal_margin
+INLINING = PROBLEM = Inlining()
 
 
-INLINING = Inlining()
+def with_vocabulary(path: str) -> Inlining:
+    """Inlining with the IR2Vec vocabulary in a JSON file."""
+    found = files.read_json(path, errors.Error)
+    try:
+        sections = {
+            section: {key: [*map(float, vector)] for key, vector in found[section].items()}
+            for section in _VOCABULARY_SECTIONS
+        }
+        (size,) = {len(vector) for section in sections.values() for vector in section.values()}
+        if not size or not all(sections.values()):
+            raise ValueError
+        return Inlining(json.dumps(sections, sort_keys=True, allow_nan=False).encode())
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        raise errors.Error(
+            f"{path} is not an IR2Vec vocabulary. It must have the sections "
+            f"{', '.join(_VOCABULARY_SECTIONS)}, each of named lists of numbers, all of one length."
+        ) from None
 
 
 class _Heuristic(session.Advisor):

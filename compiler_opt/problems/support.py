@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import zlib
 
 from compiler_opt import errors
 from compiler_opt.llvm import process, protocol, session, toolchain
@@ -25,6 +26,11 @@ class Support(
     """
 
     def require_channel(self) -> None:
+        if self.problem.vocabulary and not any("embedding" in f.name for f in self.features):
+            raise errors.ToolchainError(
+                f"{self.compiler.name} gives no IR2Vec embeddings with this vocabulary. They need "
+                "clang 22 or newer, and a vocabulary for its release."
+            )
         if not self.has_channel:
             raise errors.ToolchainError(
                 f"{self.compiler.name} cannot take {self.problem.name} decisions from a policy.\n"
@@ -33,7 +39,7 @@ class Support(
 
     def require_default(self) -> None:
         self.require_channel()
-        if not self.has_default:
+        if self.problem.default_feature and not self.has_default:
             raise errors.ToolchainError(
                 f"{self.compiler.name} does not report its own {self.problem.name} decisions "
                 f"({self.problem.default_feature} is always 0, as in clang 19 and 20), and this "
@@ -51,9 +57,8 @@ def of(compiler: toolchain.Compiler, problem: problems.Problem = inlining.INLINI
     """Tries a compiler on a problem, once until its file changes."""
     found: dict[str, Any] = {"has_channel": False, "has_default": False, "features": []}
     if compiler.release:
-        found |= toolchain.remembered(
-            compiler.path, problem.name, lambda: _probe(compiler.path, problem)
-        )
+        topic = problem.name + f"-{zlib.crc32(problem.vocabulary):08x}" * bool(problem.vocabulary)
+        found |= toolchain.remembered(compiler.path, topic, lambda: _probe(compiler.path, problem))
     features = tuple(map(protocol.TensorSpec.from_json, found["features"]))
     return Support(compiler, problem, found["has_channel"], found["has_default"], features)
 
@@ -65,7 +70,7 @@ def _probe(path: str, problem: problems.Problem) -> dict[str, Any]:
         source, base = os.path.join(directory, "probe.ll"), os.path.join(directory, "channel")
         with open(source, "w") as file:
             file.write(problem.probe_module)
-        command = [*toolchain.driver(path), "-Oz", "-S", "-emit-llvm", source, "-o", base + ".ll"]
+        command = [*toolchain.driver(path), "-Oz", "-S", source, "-o", base + ".s"]
         try:
             with session.Session(command + problem.flags(base), [base], process.Limits(30)) as run:
                 run.answer_all(problem.default_advisor())
@@ -74,7 +79,7 @@ def _probe(path: str, problem: problems.Problem) -> dict[str, Any]:
     (episode,) = run.episodes
     return {
         "has_channel": bool(episode.decisions),
-        "has_default": any(episode.decisions),
+        "has_default": bool(problem.default_feature) and any(episode.decisions),
         "features": [spec.to_json() for spec in episode.header.features],
     }
 

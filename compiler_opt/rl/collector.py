@@ -10,7 +10,7 @@ import hashlib
 import io
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from compiler_opt import errors, files, identity, progress, results
@@ -18,7 +18,7 @@ from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import manifest, options, runs, writer
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import loading
-from compiler_opt.rl import size_cache, size_check
+from compiler_opt.rl import function_traces, size_cache, size_check
 from compiler_opt.rl import workspace as workspaces
 
 
@@ -29,6 +29,16 @@ class Record(NamedTuple):
     default_size: float
     policy_size: float
     moving_average: float
+    # Where each function has a trace: its default size, policy size and moving average.
+    functions: Mapping[str, Sequence[float]] | None = None
+
+    @property
+    def traces(self) -> int:
+        return bool(self.default_size) if self.functions is None else len(self.functions)
+
+    @property
+    def note(self) -> Sequence[Any]:
+        return self[:-1] if self.functions is None else self
 
 
 @dataclasses.dataclass
@@ -67,7 +77,7 @@ def collect(
     metadata = {
         "made_by": "collect",
         **workspace.describe(),
-        "policy": policy_path or "heuristic",
+        "policy": policy_path or ("heuristic" if workspace.problem.default_feature else "stand-in"),
         "policy_sha256": policy_path and loading.digest(policy_path),
         "seed": seed,
         "sample": how.sample,
@@ -93,22 +103,22 @@ def collect(
     compiled = functools.partial(_compile, workspace, executor, policy_path, seed, summary)
     if mode == "passthrough":
         summary.records = [record for record, _ in compiled(modules)]
-        return _checked(summary)
+        return _checked(summary, workspace)
     with writer.Writer(
         writer_path, chosen.snapshot_name or contents, chosen, resume_key=contents
     ) as run:
         summary.records = [Record(*note) for note in run.earlier_notes]
         summary.resumed = len(summary.records)
         try:
-            for record, trace in compiled(modules):
-                run.add(trace or None, record)
+            for record, traces in compiled(modules):
+                run.add_all(traces, record.note)
                 summary.records.append(record)
         except size_check.Disagreement:
             run.discard()  # A resumed run would keep the sizes that are in doubt.
             raise
-        if not any(record.default_size for record in summary.records):
+        if not any(record.traces for record in summary.records):
             run.discard()
-        _checked(summary)
+        _checked(summary, workspace)
         metadata |= {
             "failures": summary.failures,
             "features": None if how.runner else features(workspace),
@@ -140,11 +150,12 @@ def records_of(found: manifest.Manifest) -> list[Record]:
     return [Record(*note) for note in found.notes()]
 
 
-def _checked(summary: Summary) -> Summary:
-    if not any(record.default_size for record in summary.records):
+def _checked(summary: Summary, workspace: workspaces.Workspace) -> Summary:
+    if not any(record.traces for record in summary.records):
         raise errors.Error(
-            f"nothing was collected: {len(summary.records)} modules had no inlining decisions and "
-            f"{len(summary.failures)} failed. Is the corpus built with -Oz or -Os?"
+            f"nothing was collected: {len(summary.records)} modules had no "
+            f"{workspace.problem.name} decisions and {len(summary.failures)} failed. "
+            "Is the corpus built with -Oz or -Os?"
         )
     return summary
 
@@ -156,10 +167,11 @@ def _compile(
     seed: int,
     summary: Summary,
     modules: Sequence[corpora.Module],
-) -> Iterator[tuple[Record, bytes]]:
+) -> Iterator[tuple[Record, list[bytes]]]:
     """Compiles the modules that the summary does not have yet."""
     how, done = workspace.collecting, {record.name for record in summary.records}
-    runner = workspace.runner(seed if how.sample else None)
+    runner: Any = workspace.runner(seed if how.sample else None)
+    by_function, kind = workspace.problem.is_per_function, workspace.cost_kind
     with (
         # A user's runner may measure size in a way that changes unseen.
         contextlib.closing(size_cache.SizeCache(enabled=how.runner is None)) as sizes,
@@ -169,36 +181,57 @@ def _compile(
         summary.failures = stage.failures
 
         def task(module: corpora.Module, key: str) -> executors.Task:
-            size = sizes.get(key)
-            compile_module = functools.partial(
-                runner.collect_data,
-                module.file_paths,
-                policy_path,
-                size,
-                size,
-                module_name=module.name,
-            )
-            return functools.partial(size_check.postponing, compile_module)
+            paths, work = module.file_paths, functools.partial[Any]
+            if by_function:
+                plain = sizes.get_costs(key, kind)
+                job = work(
+                    function_traces.collect, runner, how, paths, module.name, policy_path, plain, {}
+                )
+            else:
+                size = sizes.get(key)
+                job = work(
+                    runner.collect_data, paths, policy_path, size, size, module_name=module.name
+                )
+            return functools.partial(size_check.postponing, job)
 
         tasks = (
             ((module.name, key := workspace.key(module)), task(module, key))
             for module in modules
             if module.name not in done
         )
-        for (name, module_key), result in stage.run(tasks, name=lambda pair: pair[0]):
-            (trace, default_size, average, policy_size), objects = result
-            unchecked.add(name, objects, functools.partial(sizes.put, module_key, default_size))
-            yield Record(name, default_size, policy_size, average), trace
+        for (name, module_key), (result, objects) in stage.run(tasks, name=lambda pair: pair[0]):
+            if by_function:
+                store = functools.partial(sizes.put_costs, module_key, kind, result.plain)
+                record, traces = _by_function(name, result), result.serialized
+            else:
+                trace, default_size, average, policy_size = result
+                store = functools.partial(sizes.put, module_key, default_size)
+                record, traces = (
+                    Record(name, default_size, policy_size, average),
+                    [trace] * bool(trace),
+                )
+            unchecked.add(name, objects, store)
+            yield record, traces
     stage.check(workspace.compiling.max_failure_share)
 
 
+def _by_function(name: str, found: function_traces.FunctionTraces) -> Record:
+    plain, steered = found.plain, found.steered
+    functions = {f: (plain.sizes[f], steered.sizes[f], mean) for f, mean in found.averages.items()}
+    return Record(name, plain.size, steered.size, 0, functions)
+
+
+def _as_text(name: str) -> str:
+    """Still the same path, and no spreadsheet takes it for a formula."""
+    return "./" + name if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
+
+
 def write_performance(path: str, records: Sequence[Record]) -> None:
-    """Writes each module's sizes as MLGO's CSV file."""
+    """Writes each module's or function's sizes as MLGO's CSV file."""
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
-    for name, default_size, policy_size, _ in sorted(records):
-        if default_size:
-            # Still the same path, and no spreadsheet takes it for a formula.
-            name = "./" + name if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name
-            rows.writerow([name, "default", default_size, policy_size])
+    for record in sorted(records, key=lambda record: record.name):
+        parts = {"default": record[1:3]} if record.functions is None else record.functions
+        for key, sizes in parts.items() if record.traces else ():
+            rows.writerow([_as_text(record.name), _as_text(key), *sizes[:2]])
     files.write_atomically(path, text.getvalue().encode(errors="surrogateescape"))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from compiler_opt import errors, results
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors, fan_out
-from compiler_opt.rl import problem_runner, size_cache
+from compiler_opt.rl import costs, problem_runner, size_cache
 from compiler_opt.rl import workspace as workspaces
 
 
@@ -18,10 +18,14 @@ def _measure(
     file_paths: Sequence[str],
     policy_path: str,
     default_size: int | None,
-) -> tuple[int, int]:
-    if default_size is None:
-        default_size = runner.size(file_paths)
-    return default_size, runner.size(file_paths, policy_path)
+    reward: str,
+) -> tuple[int, int, list[float]]:
+    """The two sizes, and the two spill costs if those are the reward."""
+    if reward == costs.SPILL_COST:
+        advisors = None, runner.advisor(file_paths, policy_path)
+        plain, steered = (costs.measure(runner, file_paths, a, reward)[0] for a in advisors)
+        return plain.size, steered.size, [sum(side.costs.values()) for side in (plain, steered)]
+    return default_size or runner.size(file_paths), runner.size(file_paths, policy_path), []
 
 
 def evaluate(
@@ -36,9 +40,10 @@ def evaluate(
 
     A module that fails is left out of the totals. Unless `lenient`, too many are an error.
     """
-    directory, runner = workspace.checked_policy(policy_path), workspace.inlining_runner()
+    directory, runner = workspace.checked_policy(policy_path), workspace.problem_runner()
     modules = workspace.corpus.largest_first() if modules is None else modules
     rows: list[results.ModuleSizes] = []
+    reward, spills = workspace.collecting.reward, []
     with (
         contextlib.closing(size_cache.SizeCache()) as sizes,
         fan_out.FanOut(executor, "evaluate", len(modules)) as stage,
@@ -48,19 +53,22 @@ def evaluate(
             (
                 (module.name, key := workspace.key(module)),
                 functools.partial(
-                    _measure, runner, module.file_paths, directory, sizes.get(key) or None
+                    _measure, runner, module.file_paths, directory, sizes.get(key), reward
                 ),
             )
             for module in modules
         )
-        for (name, module_key), (default, size) in stage.run(tasks, name=lambda pair: pair[0]):
+        for (name, module_key), (default, size, spilled) in stage.run(
+            tasks, name=lambda pair: pair[0]
+        ):
             sizes.put(module_key, default)
+            spills.append(spilled)
             rows.append({"name": name, "default_size": default, "policy_size": size})
     if not lenient:
         stage.check(workspace.compiling.max_failure_share)
         if not rows:
             raise errors.Error("no module could be evaluated.")
-    return {
+    result: results.Evaluation = {
         "format_version": results.FORMAT_VERSION,
         "kind": "evaluation",
         "counts": "linked" if workspace.is_linked else "object",
@@ -71,3 +79,8 @@ def evaluate(
         "failures": stage.failures,
         "settings": {**workspace.describe(), "policy": policy_path},
     }
+    if any(spills):
+        result["default_spill_cost"], result["policy_spill_cost"] = map(
+            sum, zip(*spills, strict=True)
+        )
+    return result

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from compiler_opt.data import corpus, links
-from compiler_opt.llvm import lld, process, session
-from compiler_opt.rl import compilation_runner, inlining_runner, module_compiler
+from compiler_opt.llvm import link_output, lld, remarks, session
+from compiler_opt.llvm.objects.parts import Piece
+from compiler_opt.rl import compilation_runner, module_compiler, problem_runner
 
 
 class LinkModule(corpus.Module):
@@ -28,8 +29,15 @@ class LinkModule(corpus.Module):
         return self.directory
 
 
-class LinkRunner(inlining_runner.InliningRunner):
+class _Linked(module_compiler.Compilation):
+    def pieces(self) -> dict[str, Piece]:
+        return link_output.pieces(self.directory)
+
+
+class LinkRunner(problem_runner.ProblemRunner):
     """Takes a LinkModule's `file_paths`. `c_links` are the names of those that have only C."""
+
+    is_link = True
 
     def __init__(
         self, recorded: Sequence[links.RecordedLink], c_links: Sequence[str], **arguments: Any
@@ -54,22 +62,28 @@ class LinkRunner(inlining_runner.InliningRunner):
         return super().collect_data(file_paths, tf_policy_path, *sizes, module_name=module_name)
 
     @contextlib.contextmanager
-    def _compile(
-        self, file_paths: Sequence[str], advisor: session.Advisor | None
+    def compile(
+        self,
+        file_paths: Sequence[str],
+        advisor: session.Advisor | None,
+        recorded: str = "",
+        seconds: float | None = None,
     ) -> Iterator[module_compiler.Compilation]:
-        link, limits = self._links[tuple(file_paths)], self.compiler.limits
+        link, problem = self._links[tuple(file_paths)], self.problem
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
-            output, base = os.path.join(directory, "binary"), os.path.join(directory, "channel")
-            command, episode = [*link.command(), "-o", output], session.Episode()
-            if advisor is None:
-                process.run(command, limits, link.directory)
-            else:
-                command += lld.channel_flags(link.lto, command)
-                command += self.problem.flags(base, is_learned=advisor.is_learned)
-                with session.Session(command, [base], limits, cwd=link.directory) as running:
-                    running.answer_all(advisor)
-                (episode,) = running.episodes
-            yield module_compiler.Compilation(output, episode, directory)
+            command = [*link.command(), "-o", output := os.path.join(directory, "binary")]
+            if recorded or problem.is_per_function:
+                command += link_output.flags(directory, recorded or remarks.SPILL_PASSES)
+            if advisor is not None:
+                command += lld.channel_flags(link.lto, command, inlines=not problem.is_per_function)
+            limits = self.compiler.limits_within(seconds)
+            episode = module_compiler.run(
+                command, advisor, problem, directory, limits, link.directory
+            )
+            yield _Linked(output, episode, directory)
 
-    def _describe(self, file_paths: Sequence[str]) -> tuple[str, bool]:
-        return file_paths[1], file_paths[0] in self._c_links
+    def is_c(self, file_paths: Sequence[str]) -> bool:
+        return file_paths[0] in self._c_links
+
+    def _digest(self, file_paths: Sequence[str]) -> str:
+        return file_paths[1]

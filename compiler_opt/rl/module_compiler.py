@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.data import carried, corpus
-from compiler_opt.llvm import command_line, process, session, toolchain
+from compiler_opt.llvm import command_line, link_output, objects, process, session, toolchain
+from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.problems import inlining
 from compiler_opt.problems import problem as problems
 
@@ -22,6 +23,31 @@ class Compilation(NamedTuple):
     object_path: str
     episode: session.Episode
     directory: str
+
+    def pieces(self) -> dict[str, Piece]:
+        return objects.all_pieces(self.object_path)
+
+    def records(self) -> bytes:
+        """The optimisation records, if they were asked for and anything was optimised."""
+        return link_output.records(self.directory)
+
+
+def run(
+    command: Sequence[str],
+    advisor: session.Advisor | None,
+    problem: problems.Problem,
+    directory: str,
+    limits: process.Limits,
+    cwd: str | None = None,
+) -> session.Episode:
+    """Runs a compile or a link, plainly or with a channel in `directory`."""
+    if advisor is None:
+        process.run(command, limits, cwd)
+        return session.Episode()
+    flags = problem.flags(base := f"{directory}/channel", is_learned=advisor.is_learned)
+    with session.Session([*command, *flags], [base], limits, cwd=cwd) as running:
+        running.answer_all(advisor)
+    return running.episodes[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,23 +74,14 @@ class ModuleCompiler:
 
         `flags` gives more -cc1 flags, which may name files in the compile's own directory.
         """
-        command, limits = self.command(file_paths), self.limits
-        if seconds is not None:
-            limits = limits._replace(seconds=min(seconds, limits.seconds or seconds))
+        command = self.command(file_paths)
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
-            output, base = os.path.join(directory, "o"), os.path.join(directory, "channel")
-            more = list(flags(directory))
+            output, more = os.path.join(directory, "o"), list(flags(directory))
             if "-cc1" not in command:
                 more = [word for flag in more for word in ("-Xclang", flag)]
-            full, episode = [*command, "-o", output, *more], session.Episode()
+            full = [*command, "-o", output, *more]
             try:
-                if advisor is None:
-                    process.run(full, limits)
-                else:
-                    full += problem.flags(base, is_learned=advisor.is_learned)
-                    with session.Session(full, [base], limits) as running:
-                        running.answer_all(advisor)
-                    (episode,) = running.episodes
+                episode = run(full, advisor, problem, directory, self.limits_within(seconds))
                 if not os.path.exists(output):
                     raise process.ToolError(1, full, "", "the compiler wrote no object")
             except process.ToolError as error:
@@ -72,6 +89,11 @@ class ModuleCompiler:
                 error.cmd = [*command, "-o", os.devnull]
                 raise
             yield Compilation(output, episode, directory)
+
+    def limits_within(self, seconds: float | None) -> process.Limits:
+        if seconds is None:
+            return self.limits
+        return self.limits._replace(seconds=min(seconds, self.limits.seconds or seconds))
 
     def command(self, file_paths: Sequence[str]) -> list[str]:
         """The command that compiles a module, less its output."""

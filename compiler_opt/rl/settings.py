@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal
 
 from compiler_opt import settings
 from compiler_opt.llvm import process
+from compiler_opt.problems import catalogue
 
 
 @settings.group
@@ -29,3 +31,6 @@ class Collect:
     moving_average_decay_rate: float = settings.within(0.8, 0, 1)
     sample: bool = False
     runner: Callable | None = None
+    problem: str | None = settings.among(None, lambda: [p.name for p in catalogue.problems()])
+    reward: Literal["size", "spill_cost"] = "size"
+    ir2vec_vocabulary: str | None = None

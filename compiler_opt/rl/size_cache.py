@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sqlite3
 
 from compiler_opt import files
+from compiler_opt.rl import costs
 
 
 class SizeCache:
@@ -25,8 +27,17 @@ class SizeCache:
         rows = self._execute("SELECT size FROM sizes WHERE key = ?", key)
         return rows[0][0] if rows else None
 
-    def put(self, key: str, size: float) -> None:
+    def put(self, key: str, size: float | str) -> None:
         self._execute("INSERT OR REPLACE INTO sizes VALUES (?, ?)", key, size)
+
+    def get_costs(self, key: str, kind: str) -> costs.Costs | None:
+        """A plain compile's, as one problem and reward count them."""
+        text = self.get(f"{key} {kind}")
+        return costs.Costs(*json.loads(str(text))) if text else None
+
+    def put_costs(self, key: str, kind: str, plain: costs.Costs) -> None:
+        self.put(key, plain.size)
+        self.put(f"{key} {kind}", json.dumps(plain))
 
     def close(self) -> None:
         if self._database is not None:

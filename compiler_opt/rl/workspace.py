@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 from typing import Any
 
-from compiler_opt import identity
+from compiler_opt import errors, identity
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors
 from compiler_opt.llvm import command_line, toolchain
 from compiler_opt.policies import loading
+from compiler_opt.problems import catalogue, inlining
 from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support as supports
-from compiler_opt.rl import compilation_runner, inlining_runner, link_runner, settings
+from compiler_opt.rl import compilation_runner, costs, link_runner, problem_runner, settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +29,18 @@ class Workspace:
     compiling: settings.Compile = settings.Compile()
     collecting: settings.Collect = settings.Collect()
     edits: corpora.FlagEdits = dataclasses.field(default_factory=corpora.FlagEdits)
+    problem: problems.Problem = inlining.INLINING
+
+    def with_problem(self, policy_path: str | None = None) -> Workspace:
+        """For the problem that the settings name, or else for the policy's."""
+        return dataclasses.replace(self, problem=chosen_problem(self.collecting, policy_path))
 
     @property
-    def problem(self) -> problems.Problem:
-        return inlining_runner.InliningRunner.problem
+    def cost_kind(self) -> str:
+        """What `costs.measure` gives here."""
+        return (
+            f"{'function' if self.problem.is_per_function else 'module'} {self.collecting.reward}"
+        )
 
     @functools.cached_property
     def support(self) -> supports.Support:
@@ -48,15 +58,16 @@ class Workspace:
         modules = tuple(map(link_runner.LinkModule.of, self.corpus.links))
         return dataclasses.replace(self, corpus=dataclasses.replace(self.corpus, modules=modules))
 
-    def inlining_runner(self, seed: int | None = None) -> inlining_runner.InliningRunner:
+    def problem_runner(self, seed: int | None = None) -> problem_runner.ProblemRunner:
         arguments: dict[str, Any] = self._arguments() | {
             "seed": seed,
+            "problem": self.problem,
             "limits": self.compiling.limits,
             "edits": self.edits,
             "command_override": self.corpus.command_override,
         }
         if not self.is_linked:
-            return inlining_runner.InliningRunner(**arguments)
+            return problem_runner.ProblemRunner(**arguments)
         sources = self.corpus.origin.get("sources", {})
         c_links = [
             module.name
@@ -68,7 +79,7 @@ class Workspace:
     def runner(self, seed: int | None = None) -> compilation_runner.CompilationRunner:
         """The runner that the settings choose for collecting."""
         custom = self.collecting.runner
-        return custom(**self._arguments()) if custom else self.inlining_runner(seed)
+        return custom(**self._arguments()) if custom else self.problem_runner(seed)
 
     def _arguments(self) -> dict[str, Any]:
         return {
@@ -107,4 +118,41 @@ class Workspace:
         )
 
     def describe(self) -> dict[str, Any]:
-        return {"corpus": self.corpus.path, "compiler": self.compiler.version}
+        """For a manifest or a result. Plain inlining goes unsaid, as its identities began."""
+        described = {"corpus": self.corpus.path, "compiler": self.compiler.version}
+        if self.problem.name != inlining.INLINING.name:
+            described |= {"problem": self.problem.name, "reward": self.collecting.reward}
+        return described | describe_vocabulary(self.problem)
+
+
+def describe_vocabulary(problem: problems.Problem) -> dict[str, str]:
+    """Its entry in a manifest, if the problem has one."""
+    digest = hashlib.sha256(problem.vocabulary).hexdigest()
+    return {"vocabulary_sha256": digest} if problem.vocabulary else {}
+
+
+def chosen_problem(how: settings.Collect, policy_path: str | None) -> problems.Problem:
+    """The policy's problem if there is a policy, which the settings must not contradict."""
+    problem = catalogue.named(how.problem or inlining.INLINING.name)
+    if how.ir2vec_vocabulary:
+        if problem is not inlining.INLINING:
+            raise errors.Error("only inlining has embeddings. Unset Collect.ir2vec_vocabulary.")
+        problem = inlining.with_vocabulary(how.ir2vec_vocabulary)
+    if policy_path and not how.runner:
+        own = loading.load(policy_path).problem
+        if how.problem and own.name != problem.name:
+            raise errors.PolicyError(
+                f"{policy_path} takes {own.name} decisions, and Collect.problem is "
+                f"{how.problem!r}. Leave that setting, or its config, out."
+            )
+        if own.vocabulary and problem.vocabulary not in (b"", own.vocabulary):
+            raise errors.PolicyError(
+                f"{policy_path} was trained with another vocabulary. Unset "
+                "Collect.ir2vec_vocabulary, since the policy has its own."
+            )
+        problem = problem if problem.name == own.name and not own.vocabulary else own
+    if how.reward == costs.SPILL_COST and not problem.is_per_function:
+        raise errors.Error("Collect.reward='spill_cost' is for register allocation's problems.")
+    if how.runner and problem is not inlining.INLINING:
+        raise errors.Error("Collect.runner chooses its own problem. Unset Collect.problem.")
+    return problem

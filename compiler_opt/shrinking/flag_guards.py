@@ -10,9 +10,8 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 
 from compiler_opt.data.extract import build_run, link_watch
-from compiler_opt.llvm import demangle, lld, objects, process
+from compiler_opt.llvm import demangle, link_output, lld, objects, process
 from compiler_opt.llvm.objects.parts import Definition, Piece
-from compiler_opt.tuning import link_output
 
 # Where the compiler itself puts things.
 _USUAL = re.compile(

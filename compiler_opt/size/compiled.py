@@ -6,10 +6,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from compiler_opt.llvm import objects, remarks
+from compiler_opt.llvm import remarks
 from compiler_opt.llvm.objects.parts import Piece
-
-_SHARED_BYTES = ".shared"
 
 
 class Call(NamedTuple):
@@ -51,13 +49,6 @@ class CompiledModule:
         """The symbols that the object needs from others."""
         needed = {name for piece in self.pieces.values() for name in piece.references}
         return needed - self.pieces.keys()
-
-
-def read_pieces(object_path: str) -> dict[str, Piece]:
-    """An object's pieces, whose sizes add up to the object's."""
-    pieces = objects.pieces(object_path)
-    rest = objects.text_size(object_path) - sum(piece.size for piece in pieces.values())
-    return {**pieces, _SHARED_BYTES: Piece(rest, "local", ())}
 
 
 def from_records(pieces: dict[str, Piece], records: bytes, *, is_plain: bool) -> CompiledModule:

@@ -10,10 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt import results
-from compiler_opt.llvm import objects, process, toolchain
-
-# ThinLTO renames a local function that other modules come to need, by a hash of its module.
-PROMOTED = r"\.llvm\.\d+"
+from compiler_opt.llvm import link_output, objects, process, toolchain
 
 
 class Contents(NamedTuple):
@@ -31,7 +28,7 @@ def contents(paths: Sequence[str]) -> Contents:
         for section in objects.sections(path) if objects.is_elf(path) else ():
             sections[section.name, section.is_text] += section.size
         for name, places in objects.image(path).symbols.items():
-            name = re.sub(PROMOTED, "", name)
+            name = re.sub(link_output.PROMOTED, "", name)
             symbols[name] = max(symbols.get(name, 0), *(size for _, size in places))
     return Contents(sections, symbols)
 

@@ -1,7 +1,10 @@
-"""Compiles a corpus and records every inlining decision into a snapshot.
+"""Compiles a corpus and records every decision into a snapshot.
 
 $ compiler-opt collect --data_path corpus --output_path snapshot
 Collected 31 traces from 39 modules into snapshot.
+
+Those are inlining's. Give --gin_files=configs/regalloc_eviction.gin or regalloc_priority.gin for
+register allocation's.
 """
 
 from __future__ import annotations
@@ -32,7 +35,7 @@ _OUTCOMES = {
 
 
 def main(flags: Any) -> None:
-    workspace = setup.open_for_policy(flags.data_path, flags.module_filter)
+    workspace = setup.open_for_policy(flags.data_path, flags.module_filter, flags.policy_path)
     with setup.executor(flags) as executor:
         summary = collector.collect(
             workspace,
@@ -50,13 +53,20 @@ def main(flags: Any) -> None:
         )
     if flags.output_performance_path:
         collector.write_performance(flags.output_performance_path, summary.records)
-    count = sum(bool(record.default_size) for record in summary.records)
+    count = sum(record.traces for record in summary.records)
     traces = f"{count} traces from {len(summary.records) + len(summary.failures)} modules"
     print(_OUTCOMES[summary.outcome].format(traces=traces, path=flags.output_path))
     if summary.resumed:
         print(f"Resumed an earlier run, which had finished {summary.resumed} modules.")
     if summary.failures:
         print(f"{len(summary.failures)} modules failed; `snapshot info` lists them.")
+    if not flags.policy_path and not workspace.problem.default_feature:
+        sizes = [row for record in summary.records for row in (record.functions or {}).values()]
+        print(
+            f"Clang does not report its own {workspace.problem.name} decisions, so a stand-in took "
+            f"them. It gave {sum(row[0] == row[1] for row in sizes)} of {len(sizes)} functions "
+            "their plain size."
+        )
     if flags.policy_path:
         before = int(sum(record.default_size for record in summary.records))
         after = int(sum(record.policy_size for record in summary.records))

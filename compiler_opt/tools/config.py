@@ -13,6 +13,7 @@ from typing import Any
 import gin
 
 from compiler_opt import errors, files, progress, settings
+from compiler_opt.training import catalogue
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 # In the wheel, and in a checkout.
@@ -65,6 +66,7 @@ def _parse_file(name: str, beside: str, depth: int) -> None:
 def _parse(text: str, name: str) -> None:
     stream = io.StringIO(text.encode(errors="surrogateescape").decode(errors="replace") + "\n")
     stream.name = name
+    _import_algorithms_of(text)
     named = [c for c in _TF_AGENTS_CLASSES if re.search(rf"^([\w./]+[./])?{c}\.", text, re.M)]
     try:
         # With anything to skip, gin also skips an import that fails.
@@ -87,6 +89,14 @@ def _parse(text: str, name: str) -> None:
         key = str(error).partition(" ")[0]
         number = text.count("\n", 0, max(text.rfind(key), 0)) + 1
         raise errors.Error(f"{name}, line {number}: {without_gin_suffix(error)}") from None
+
+
+def _import_algorithms_of(text: str) -> None:
+    """Those whose settings a text names. Others would cost the import of TensorFlow."""
+    for agent, module in catalogue.modules().items():
+        group = agent.capitalize()
+        if re.search(rf"^\s*([\w./]+[./])?{group}\.", text, re.M) and not _is_registered(group):
+            importlib.import_module(module)
 
 
 def _is_registered(selector: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from compiler_opt import errors
 from compiler_opt.llvm import toolchain
 from compiler_opt.plans import probe
-from compiler_opt.problems import support
+from compiler_opt.problems import catalogue, support
 from compiler_opt.rl import size_check
 from compiler_opt.tools import cli, config
 
@@ -44,6 +44,8 @@ def main(flags: Any) -> None:
         mark = "*" if compiler.path == chosen.path else " "
         print(f"{mark} {compiler.path}: {compiler.version or 'does not run'}")
         print(f"    {_abilities(compiler)}")
+        asked = [p.name for p in catalogue.problems() if support.of(compiler, p).has_channel]
+        print(f"    policies can decide: {', '.join(asked) or 'nothing'}")
     print("* is used unless a corpus was extracted with another.")
     named = config.macro("llvm_size_path")
     checker = size_check.find_tool(chosen.path)

@@ -26,7 +26,7 @@ _REGRESSIONS_SHOWN = 5
 def main(flags: Any) -> None:
     if os.path.isdir(flags.output_path):
         raise errors.Error(f"{flags.output_path} is a directory. Name a file, such as result.json.")
-    workspace = setup.open_for_policy(flags.data_path, flags.module_filter)
+    workspace = setup.open_for_policy(flags.data_path, flags.module_filter, flags.policy_path)
     with setup.executor(flags) as executor:
         result = evaluation.evaluate(workspace, executor, flags.policy_path)
     files.write_json(flags.output_path, result)
@@ -34,6 +34,10 @@ def main(flags: Any) -> None:
     grown = [row for row in rows if row["policy_size"] > row["default_size"]]
     change = progress.size_change(result["default_size"], result["policy_size"])
     print(f"{result['counts'].capitalize()} text of {len(rows)} modules: {change}")
+    if "default_spill_cost" in result:
+        print(
+            f"Spill cost: {result['default_spill_cost']:,.0f} to {result['policy_spill_cost']:,.0f}"
+        )
     if grown:
         print(f"{len(grown)} modules grew. The worst:")
     for row in grown[:_REGRESSIONS_SHOWN]:

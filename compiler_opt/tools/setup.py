@@ -40,9 +40,11 @@ def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.W
     )
 
 
-def open_for_policy(data_path: str, module_filter: str | None) -> workspace.Workspace:
+def open_for_policy(
+    data_path: str, module_filter: str | None, policy_path: str | None
+) -> workspace.Workspace:
     """A corpus's LTO links stand for its modules, unless a filter asks for some of those."""
-    opened = open_corpus(data_path, module_filter)
+    opened = open_corpus(data_path, module_filter).with_problem(policy_path)
     return opened if module_filter else opened.with_links_as_modules()
 
 

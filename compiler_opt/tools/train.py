@@ -4,7 +4,9 @@ $ compiler-opt train --gin_files=configs/bc.gin --snapshot_path snapshot --root_
 $ compiler-opt train --data_path corpus --root_dir run --time_budget 10m
 
 configs/bc.gin clones a snapshot's decisions. configs/imitation.gin, the default for corpora,
-learns from measured flips. configs/ppo.gin is MLGO's method. Run it again to resume.
+learns from measured flips. configs/ppo.gin is MLGO's method, and there are es.gin and dqn.gin.
+Add configs/regalloc_priority.gin or regalloc_eviction.gin to learn those decisions, by default with
+es.gin. Run it again to resume.
 """
 
 from __future__ import annotations
@@ -15,9 +17,9 @@ from typing import Any
 from compiler_opt import errors
 from compiler_opt.data.snapshot import options
 from compiler_opt.policies import loading
-from compiler_opt.settings import configured
+from compiler_opt.settings import configured, groups
 from compiler_opt.tools import cli, config, setup
-from compiler_opt.training import settings
+from compiler_opt.training import catalogue, settings
 
 COMMAND = cli.Command("train", __doc__)
 COMMAND.text(
@@ -35,6 +37,7 @@ COMMAND.gin()
 
 def run_settings() -> settings.RunSettings:
     """Training's settings, as gin has them."""
+    catalogue.load_all()
     return settings.RunSettings(
         configured(settings.Train),
         configured(settings.Cloning),
@@ -42,13 +45,14 @@ def run_settings() -> settings.RunSettings:
         configured(settings.Imitation),
         configured(options.Snapshot),
         config.as_text(),
+        [configured(group) for group in groups()],
     )
 
 
 def main(flags: Any) -> None:
     if bool(flags.snapshot_path) == bool(flags.data_path):
         raise errors.Error("give either --snapshot_path, to learn offline, or --data_path.")
-    workspaces = [setup.open_corpus(path) for path in flags.data_path]
+    workspaces = [setup.open_for_policy(path, None, flags.policy_path) for path in flags.data_path]
     if flags.policy_path:
         loading.resolve(flags.policy_path)  # Fails before the slow import.
     with setup.executor(flags) as executor:

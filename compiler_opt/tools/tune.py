@@ -12,6 +12,7 @@ from typing import Any
 
 from compiler_opt import progress, results, settings
 from compiler_opt.data.snapshot import options
+from compiler_opt.policies import loading
 from compiler_opt.tools import cli, plan_summary, setup
 from compiler_opt.tuning import search, tuner
 from compiler_opt.tuning.settings import Guards, Tune
@@ -38,6 +39,8 @@ COMMAND.gin()
 
 def main(flags: Any) -> None:
     workspace = setup.open_corpus(flags.data_path)
+    if flags.policy_path and loading.load(flags.policy_path).problem.vocabulary:
+        workspace = workspace.with_problem(flags.policy_path)
     compiles = flags.max_compiles_per_module or (None if flags.time_budget else _DEFAULT_COMPILES)
     request = tuner.Request(
         flags.output_path,

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from compiler_opt.data.tf_import import quietly, tf
+from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import network
+from compiler_opt.training import initialisation
 
 with quietly():
     import tensorflow_probability as tfp
@@ -24,8 +26,9 @@ def _relu(values: Any, zero: Any) -> Any:
 class Perceptron(networks.Network):
     """`network.forward` over variables. A subclass says what its outputs mean."""
 
-    def __init__(self, layers: Layers, name: str) -> None:
-        super().__init__(tf.TensorSpec([len(layers[0][0])], tf.float32), name=name)
+    def __init__(self, inputs: network_inputs.Inputs, layers: Layers, name: str) -> None:
+        super().__init__(tf.TensorSpec(inputs.shape, tf.float32), name=name)
+        self.problem = inputs.problem
         self.arrays = [tf.Variable(array, dtype=tf.float32) for layer in layers for array in layer]
 
     @property
@@ -35,28 +38,52 @@ class Perceptron(networks.Network):
     def outputs(self, values: Any) -> Any:
         return network.forward(values, self.dense_layers, _relu)
 
-    def head(self, outputs: Any) -> Any:
+    def head(self, rows: Any) -> Any:
         raise NotImplementedError
 
     def call(
         self, observation: Any, step_type: Any = (), network_state: Any = (), training: bool = False
     ) -> Any:
-        return self.head(self.outputs(observation)), network_state
+        return self.head(observation), network_state
 
 
-class _Actor(Perceptron):
-    def head(self, outputs: Any) -> Any:
-        return tfp.distributions.Categorical(logits=outputs, dtype=tf.int32)
+class Actor(Perceptron):
+    """The policy that is being trained."""
+
+    def logits(self, rows: Any) -> Any:
+        return network.as_logits(self.problem, self.outputs(rows), rows)
+
+    def head(self, rows: Any) -> Any:
+        return tfp.distributions.Categorical(logits=self.logits(rows), dtype=tf.int32)
+
+
+class Critic(Perceptron):
+    """Values an observation, whatever is decided. It has the hidden layers of the policy."""
+
+    def __init__(self, like: network.Network, seed: int, name: str) -> None:
+        widths = [len(kernel) for kernel, _ in like.layers]
+        super().__init__(like.inputs, initialisation.initial_layers([*widths, 1], seed), name)
+
+    def head(self, rows: Any) -> Any:
+        values = self.outputs(rows)[..., 0]
+        if not self.problem.mask_feature:
+            return values
+        legal = rows[..., -1]
+        return tf.math.divide_no_nan(tf.reduce_sum(values * legal, -1), tf.reduce_sum(legal, -1))
 
 
 class Agent:
     """The variables to train and their loss. The actor's become the policy."""
 
-    def __init__(self, layers: Layers) -> None:
-        self.actor = _Actor(layers, "actor")
+    def __init__(self, start: network.Network) -> None:
+        self.actor = Actor(start.inputs, start.layers, "actor")
         self.variables = list(self.actor.arrays)
         self.time_step_spec = trajectories.time_step_spec(self.actor.input_tensor_spec)
-        self.action_spec = specs.BoundedTensorSpec((), tf.int32, 0, len(layers[-1][1]) - 1)
+        actions = start.logits(np.ones((1, *start.inputs.shape))).shape[1]
+        self.action_spec = specs.BoundedTensorSpec((), tf.int32, 0, actions - 1)
+
+    def begin_round(self) -> None:
+        """Called outside any step, before each round of them."""
 
     def loss(self, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Returns this replica's part of the global batch's mean loss, and values to log."""

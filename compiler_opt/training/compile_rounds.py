@@ -1,4 +1,4 @@
-"""Cloning's and PPO's data: a round of whole compiles under a policy, into a snapshot."""
+"""Data for cloning, PPO and DQN: a round of whole compiles under a policy, into a snapshot."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from compiler_opt.execution import executors, fan_out
+from compiler_opt.policies import network
+from compiler_opt.rl import costs, function_traces
 from compiler_opt.training import settings
-from compiler_opt.training.corpora import Corpora, Member, sample_by_size
+from compiler_opt.training.context import Context
+from compiler_opt.training.corpora import Member, sample_by_size
 from compiler_opt.training.position import Position
 from compiler_opt.tuning import function_rewards
 
@@ -19,27 +22,38 @@ _LEAST_PATIENCE_SECONDS = 2
 
 
 class CompileRounds:
-    def __init__(self, corpora: Corpora) -> None:
-        self._corpora = corpora
+    def __init__(self, context: Context) -> None:
+        self._context, self._corpora = context, context.corpora
         self._function_sizes: dict[Member, Mapping[str, int]] = {}  # Under the heuristic.
+        self._plain_costs: dict[Member, costs.Costs] = {}
+        self._is_per_function = context.problem.is_per_function
 
     def collect_all(self, path: str, policy_path: str, position: Position) -> None:
         """Every module once, greedily."""
         members = self._corpora.training + self._corpora.held_out
-        traces = self._by_module(members, policy_path, None, {}, None)
+        collect = self._of_functions if self._is_per_function else self._by_module
+        traces = collect(members, policy_path, None, Position(), None)
         position.compiles += len(members)
         self._corpora.write(path, traces, position)
 
-    def collect_sample(
-        self, path: str, policy_path: str, position: Position, how: settings.Ppo
-    ) -> None:
-        """Some training modules, sampling. It updates the moving averages in `position`."""
+    def sample(self, policy: network.Network, position: Position, how: settings.Ppo) -> list[str]:
+        """Compiles some training modules, sampling, and updates the averages in `position`.
+
+        Returns the snapshots of the rounds that are kept, this one last.
+        """
+        context = self._context
+        path = context.directory.round_path(position.round + 1)
+        context.on_chief(lambda: self._sample(path, context.stored(policy), position, how))
+        return sorted({*context.directory.keep_rounds(how.snapshots_kept), path})
+
+    def _sample(self, path: str, policy_path: str, position: Position, how: settings.Ppo) -> None:
         generator, sizes = self._corpora.generator(position), position.sizes
         useful = [m for m in self._corpora.training if sizes.get(m.key, [1])[0]]
         members = sample_by_size(useful, how.modules_per_round, how.size_buckets, generator)
-        collect = {"module": self._by_module, "function": self._by_function}[how.reward]
+        collect = {"module": self._by_module, "function": self._credited_by_function}[how.reward]
+        collect = self._of_functions if self._is_per_function else collect
         seed = generator.getrandbits(32)
-        traces = collect(members, policy_path, seed, sizes, how.straggler_patience)
+        traces = collect(members, policy_path, seed, position, how.straggler_patience)
         position.compiles += len(members)
         self._corpora.write(path, traces, position)
 
@@ -48,7 +62,7 @@ class CompileRounds:
         members: Sequence[Member],
         policy_path: str,
         seed: int | None,
-        sizes: dict[str, list[float]],
+        position: Position,
         patience: float | None,
     ) -> list[bytes]:
         runners = [workspace.runner(seed) for workspace in self._corpora.workspaces]
@@ -58,7 +72,7 @@ class CompileRounds:
                 runners[member.corpus_index].collect_data,
                 member.module.file_paths,
                 directory,
-                *sizes.get(member.key, (None, None)),
+                *position.sizes.get(member.key, (None, None)),
                 module_name=member.name,
             )
             for member in members
@@ -66,22 +80,22 @@ class CompileRounds:
         traces = []
         for member, (trace, default, average, _) in self._run(tasks, patience):
             traces.append(trace)
-            sizes[member.key] = [default, average]
+            position.sizes[member.key] = [default, average]
         return traces
 
-    def _by_function(
+    def _credited_by_function(
         self,
         members: Sequence[Member],
         policy_path: str,
         seed: int | None,
-        sizes: dict[str, list[float]],
+        position: Position,
         patience: float | None,
     ) -> list[bytes]:
         directory = self._corpora.checked_policy(policy_path)
         tasks = {
             member: functools.partial(
                 function_rewards.collect,
-                self._corpora.workspaces[member.corpus_index].inlining_runner(seed),
+                self._corpora.workspaces[member.corpus_index].problem_runner(seed),
                 member.module.file_paths,
                 directory,
                 member.name,
@@ -94,7 +108,38 @@ class CompileRounds:
             self._function_sizes[member] = function_sizes
             traces.append(trace)
             if not trace:
-                sizes[member.key] = [0, 0]  # It is not drawn again.
+                position.sizes[member.key] = [0, 0]  # It is not drawn again.
+        return traces
+
+    def _of_functions(
+        self,
+        members: Sequence[Member],
+        policy_path: str,
+        seed: int | None,
+        position: Position,
+        patience: float | None,
+    ) -> list[bytes]:
+        """For a problem whose episodes are functions."""
+        workspaces, directory = self._corpora.workspaces, self._corpora.checked_policy(policy_path)
+        tasks = {
+            member: functools.partial(
+                function_traces.collect,
+                workspaces[member.corpus_index].problem_runner(seed),
+                workspaces[0].collecting,
+                member.module.file_paths,
+                member.name,
+                directory,
+                self._plain_costs.get(member),
+                position.averages.get(member.key, {}),
+            )
+            for member in members
+        }
+        traces = []
+        for member, found in self._run(tasks, patience):
+            self._plain_costs[member], position.averages[member.key] = found.plain, found.averages
+            traces += found.serialized
+            if not found.averages:
+                position.sizes[member.key] = [0, 0]
         return traces
 
     def _run(

@@ -71,17 +71,18 @@ class Corpora:
         """A round's random choices, which are the same when a run resumes."""
         return random.Random(f"{self._seed} {position.round}")
 
-    def sizes_under(self, policy_path: str) -> tuple[int, int]:
-        """The held-out modules' default and policy sizes; all modules' if none is held out."""
-        judged, default, size = self.held_out or self.training, 0, 0
+    def sizes_under(self, policy_path: str) -> tuple[float, float]:
+        """Default and policy sizes, or spill costs, of the held-out modules, or else of all."""
+        judged, default, size = self.held_out or self.training, 0.0, 0.0
         for index, workspace in enumerate(self.workspaces):
             if modules := [member.module for member in judged if member.corpus_index == index]:
                 result = evaluation.evaluate(
                     workspace, self.executor, policy_path, modules, lenient=True
                 )
-                default, size = default + result["default_size"], size + result["policy_size"]
+                default += result.get("default_spill_cost", result["default_size"])
+                size += result.get("policy_spill_cost", result["policy_size"])
         if not default:
-            raise errors.TrainingError("no held-out module could be compiled.")
+            raise errors.TrainingError("no held-out module could be compiled, or has any cost.")
         return default, size
 
     def checked_policy(self, policy_path: str) -> str:
@@ -106,5 +107,6 @@ class Corpora:
         with writer.Writer(path, os.urandom(16).hex(), self._snapshot_options) as run:
             for trace in filter(None, traces):
                 run.add(trace)
-            features = collector.features(self.workspaces[0])
-            run.commit({"made_by": "train", "round": position.round + 1, "features": features})
+            first = self.workspaces[0]
+            described = {"problem": first.problem.name, "features": collector.features(first)}
+            run.commit({"made_by": "train", "round": position.round + 1, **described})

@@ -32,7 +32,8 @@ from compiler_opt.training import host, strategy
 _LANES = 8
 # Columns with one row per decision: "inputs", "decision", "weight", and what an algorithm adds.
 Table = dict[str, np.ndarray]
-# Gives all of a trace's columns but "inputs".
+# Gives all of a trace's columns but "inputs". For each column whose name ends in "_step" and that
+# holds indices of steps, the table gets those steps' inputs, under a name that ends in "_inputs".
 Examples = Callable[[traces.Trace, problems.Problem], Table]
 
 
@@ -44,6 +45,7 @@ class Contents:
     others: dict[str, protocol.TensorSpec]
     identity: str
     problem: problems.Problem
+    vocabulary: str | None  # Its hash.
 
     @classmethod
     @host.on_host()
@@ -51,16 +53,19 @@ class Contents:
         records = _traces(path, chosen, (0, 1)).as_numpy_iterator()
         first = next(itertools.filterfalse(sequence_example.is_empty, records), None)
         specs = {spec.name: spec for spec in sequence_example.feature_lists(first or b"")}
-        problem = next((p for p in catalogue.PROBLEMS if p.decision in specs), None)
+        problem = catalogue.deciding(specs)
         if problem is None:
-            decisions = " or ".join(p.decision for p in catalogue.PROBLEMS)
+            decisions = " or ".join(p.decision for p in catalogue.problems())
             state = "is empty" if first is None else f"has no {decisions} in its records"
             raise errors.TrainingError(f"{path} {state}. Give a snapshot from `collect`.")
         others = {name: s for name, s in specs.items() if name in traces.not_features(problem)}
         found = datasets.lease(path, chosen)
         stored = map(protocol.TensorSpec.from_json, found.metadata.get("features") or ())
         features = list(stored) or [spec for name, spec in specs.items() if name not in others]
-        return cls(features, others, found.identity, problem)
+        if name := found.metadata.get("problem"):  # Two problems may share a channel.
+            problem = catalogue.named(name)
+        vocabulary = found.metadata.get("vocabulary_sha256")
+        return cls(features, others, found.identity, problem, vocabulary)
 
 
 def _traces(path: str, chosen: options.Snapshot, share: tuple[int, int]) -> tf.data.Dataset:
@@ -69,7 +74,7 @@ def _traces(path: str, chosen: options.Snapshot, share: tuple[int, int]) -> tf.d
 
 def decisions_taken(trace: traces.Trace, problem: problems.Problem) -> Table:
     """Each decision as the index of its logit, all with the same weight."""
-    decisions = problem.logit_indices(trace[problem.decision][:, 0])
+    decisions = problem.actions(trace[problem.decision][:, 0])
     return {"decision": decisions, "weight": np.ones(len(decisions), np.float32)}
 
 
@@ -123,9 +128,15 @@ class Lanes:
         )
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The inputs' mean and scale."""
-        mean = self.total(lambda table: table["inputs"].sum(axis=0, dtype=np.float64)) / len(self)
-        variance = self.total(lambda table: ((table["inputs"] - mean) ** 2).sum(axis=0)) / len(self)
+        """The inputs' mean and scale. Of candidates, only the legal count."""
+
+        def rows(table: Table) -> np.ndarray:
+            inputs = table["inputs"]
+            return inputs if inputs.ndim == 2 else inputs[inputs[..., -1] > 0]
+
+        count = self.total(lambda table: np.array([len(rows(table))]))
+        mean = self.total(lambda table: rows(table).sum(axis=0, dtype=np.float64)) / count
+        variance = self.total(lambda table: ((rows(table) - mean) ** 2).sum(axis=0)) / count
         # A feature that hardly varies here must not explode on other code.
         return mean.astype(np.float32), np.sqrt(np.maximum(variance, 0.1)).astype(np.float32)
 
@@ -201,9 +212,11 @@ def load(
             # Turning the shares evens out snapshots with fewer traces than there are lanes.
             share = ((lane + turn) % _lane_count(placement), _lane_count(placement))
             for name, trace in [(b"", nothing), *_parsed(path, chosen, share, specs)]:
-                table = examples(trace, contents.problem)
+                table = examples(trace, inputs.problem)
                 table["decision"] = table["decision"].astype(np.int32)
                 table["inputs"] = _inputs(trace, inputs, contents)
+                for key in [key for key in table if key.endswith("_step")]:
+                    table[key.replace("_step", "_inputs")] = table["inputs"][table.pop(key)]
                 # Traces from MLGO have no module name.
                 number = lottery_number(name or table["inputs"].tobytes())
                 parts[lane].append({**table, "lottery": np.full(len(table["inputs"]), number)})

@@ -15,7 +15,7 @@ from compiler_opt.training.settings import RunSettings
 def distil(context: FitContext, teacher: network.Network, data: dataset.Lanes) -> network.Network:
     """The student learns what the teacher decides on `data`'s inputs, which are the teacher's."""
     features = [spec for spec in teacher.features if spec.name != teacher.problem.default_feature]
-    columns = [teacher.column(spec.name) + at for spec in features for at in range(spec.size)]
+    columns = [column for spec in features for column in teacher.inputs.columns(spec.name)]
 
     def relabel(table: dataset.Table) -> dataset.Table:
         return {
@@ -25,7 +25,8 @@ def distil(context: FitContext, teacher: network.Network, data: dataset.Lanes) -
         }
 
     lessons = data.map(relabel)
-    student = initialisation.fresh_network(context, network_inputs.Inputs(tuple(features)), lessons)
+    inputs = network_inputs.Inputs(tuple(features), problem=teacher.problem)
+    student = initialisation.fresh_network(context, inputs, lessons)
     return cloning.clone(context, student, lessons)
 
 

@@ -94,5 +94,5 @@ class FlipRounds:
         state = self._states.get(member) or trials.ModuleState(compiled.CompiledModule({}, {}))
         size_model = link_model.SizeModel(name, None, {})
         return trials.ModuleJob(
-            workspace.inlining_runner(), member.module.file_paths, size_model, state, directory
+            workspace.problem_runner(), member.module.file_paths, size_model, state, directory
         )

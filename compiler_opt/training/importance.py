@@ -16,9 +16,8 @@ def of_features(policy: network.Network, data: dataset.Lanes) -> dict[str, float
         inputs = table["inputs"][generator.permutation(len(table["inputs"]))[:2000]]
         usual, counts = policy.logits(inputs).argmax(axis=1), [len(inputs)]
         for spec in policy.features:
-            span = slice(policy.column(spec.name), policy.column(spec.name) + spec.size)
-            shuffled = inputs.copy()
-            shuffled[:, span] = generator.permutation(inputs[:, span])
+            columns, shuffled = policy.inputs.columns(spec.name), inputs.copy()
+            shuffled[..., columns] = generator.permutation(inputs[..., columns])
             counts.append((policy.logits(shuffled).argmax(axis=1) != usual).sum())
         return np.array(counts)
 

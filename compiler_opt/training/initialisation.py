@@ -22,13 +22,16 @@ def allowed_features(context: FitContext) -> tuple[protocol.TensorSpec, ...]:
         raise errors.TrainingError(
             f"Train.excluded_features has unknown features: {sorted(unknown)}"
         )
+    if context.problem.mask_feature in excluded:
+        raise errors.TrainingError("Train.excluded_features has the mask, which a policy needs.")
     return tuple(spec for spec in given if spec.name not in excluded)
 
 
 def embeddable_inputs(context: FitContext) -> network_inputs.Inputs:
     """The allowed features, less the compiler's own decision."""
     features, default = allowed_features(context), context.problem.default_feature
-    return network_inputs.Inputs(tuple(spec for spec in features if spec.name != default))
+    kept = tuple(spec for spec in features if spec.name != default)
+    return network_inputs.Inputs(kept, problem=context.problem)
 
 
 def initial_layers(widths: Sequence[int], seed: int) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
@@ -44,6 +47,8 @@ def fresh_network(
 ) -> network.Network:
     """Random weights, over inputs that are normalised for `data`."""
     mean, scale = data.moments()
+    if inputs.candidates:
+        mean[-1], scale[-1] = 0, 1  # The mask must stay 0 or 1.
     hidden, problem = context.settings.train.hidden_units, context.problem
     if min(hidden, default=1) < 1:
         raise errors.TrainingError("Train.hidden_units must all be at least 1.")
@@ -55,6 +60,7 @@ def fresh_network(
         inputs.uses_history,
         uses_language=inputs.uses_language,
         problem=problem,
+        uses_link=inputs.uses_link,
     )
 
 

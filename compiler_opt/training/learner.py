@@ -21,20 +21,20 @@ def decayed(learning_rate: float, decay: float, round_number: int) -> float:
 
 
 class GradientLearner:
-    """Trains an agent with Adam. `make_agent` gets the first layers and the optimizer."""
+    """Trains an agent with Adam. `make_agent` gets the first network and the optimizer."""
 
     def __init__(
         self,
         placement: strategy.Placement,
         how: settings.Train,
         start: network.Network,
-        make_agent: Callable[[agents.Layers, Any], agents.Agent],
+        make_agent: Callable[[network.Network, Any], agents.Agent],
     ) -> None:
         self._placement, self._start, self._how = placement, start, how
         with placement.strategy.scope():
             # A small epsilon would magnify rounding, which differs with the number of replicas.
             self._optimizer = tf.keras.optimizers.Adam(epsilon=1e-4, jit_compile=False)
-            self._agent = make_agent(start.layers, self._optimizer)
+            self._agent = make_agent(start, self._optimizer)
             self._optimizer.build(self._agent.variables)
         self._variables = [*self._agent.variables, *self._optimizer.variables]
         # TPUStrategy compiles by itself, and collectives on CPUs cannot be compiled.
@@ -68,11 +68,13 @@ class GradientLearner:
     ) -> dict[str, float]:
         """Returns the means of what the steps logged."""
         self._optimizer.learning_rate.assign(learning_rate)
+        self._agent.begin_round()
         totals: dict[str, Any] = {}
         for step in steps:
             batches = data.batches(step, self._how.batch_size, seed)
             for batch in batches:
-                batch["inputs"] = (batch["inputs"] - self._start.mean) / self._start.scale
+                for name in filter(lambda name: name.endswith("inputs"), batch):
+                    batch[name] = (batch[name] - self._start.mean) / self._start.scale
             packed = replicas.pack(batches, self._placement.strategy)
             if self._is_traced:
                 sums = self._step(packed)

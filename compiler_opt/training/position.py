@@ -20,6 +20,8 @@ class Position:
     best_score: float | None = None
     # By a module's key, its default size and its moving average.
     sizes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    # By a module's key, each function's moving average, where functions are the episodes.
+    averages: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     curve: results.Curve = dataclasses.field(default_factory=list)
 
     def take_steps(self, count: int) -> range:
@@ -37,6 +39,7 @@ class Position:
             "best_round": self.best_round,
             "best_score": self.best_score,
             "sizes": self.sizes,
+            "averages": self.averages,
             "curve": self.curve,
         }
 
@@ -53,5 +56,6 @@ class Position:
             best_round=record["best_round"],
             best_score=record["best_score"],
             sizes=dict(record["sizes"]),
+            averages=dict(record.get("averages", {})),
             curve=list(record["curve"]),
         )

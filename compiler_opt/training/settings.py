@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 from compiler_opt import settings
 from compiler_opt.data.snapshot import options
+from compiler_opt.training import catalogue
+
+_Group = TypeVar("_Group")
 
 
 @settings.group
 class Train:
     """What every algorithm shares."""
 
-    agent: Literal[None, "bc", "ppo", "imitation"] = None
+    agent: str | None = settings.among(None, catalogue.modules)
     rounds: int | None = settings.within(None, 1)
     batch_size: int = settings.within(512, 1)
     hidden_units: Sequence[int] = (64, 64)
@@ -81,3 +84,8 @@ class RunSettings:
     imitation: Imitation = Imitation()
     snapshot: options.Snapshot = options.Snapshot()
     as_gin: str = ""  # Kept with the run, to repeat it.
+    others: Sequence[object] = ()  # The groups that algorithms declare in their own files.
+
+    def of(self, group: type[_Group]) -> _Group:
+        """One of `others`, or its defaults."""
+        return next((found for found in self.others if isinstance(found, group)), None) or group()

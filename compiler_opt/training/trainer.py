@@ -11,15 +11,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler_opt import errors, progress, results
+from compiler_opt.data import trace as traces
 from compiler_opt.execution import executors
 from compiler_opt.policies import loading, network, storage
+from compiler_opt.problems import problem as problems
+from compiler_opt.rl import workspace
+from compiler_opt.rl.settings import Collect
 from compiler_opt.rl.workspace import Workspace
 from compiler_opt.training import (
-    algorithms,
+    catalogue,
     dataset,
     distillation,
     export,
     importance,
+    learner,
     run_directory,
     strategy,
 )
@@ -44,7 +49,8 @@ def train(
     """Trains from a snapshot or on corpora, into ROOT_DIR/policy, or resumes doing so."""
     deadline = time.monotonic() + (seconds or math.inf)
     contents = dataset.Contents.of(snapshot_path, settings.snapshot) if snapshot_path else None
-    name = settings.train.agent or algorithms.default_name(contents)
+    problem = _problem(contents, settings, policy_path) if contents else workspaces[0].problem
+    name = settings.train.agent or _default_agent(contents, problem)
     given = loading.resolve(policy_path) if policy_path else ""
     if given and not isinstance(loading.load(given), network.Network) and snapshot_path:
         raise errors.TrainingError(
@@ -53,8 +59,10 @@ def train(
         )
     described = {
         "agent": name,
+        "problem": problem.name,
+        "reward": settings.of(Collect).reward,
         "data": [snapshot_path] if snapshot_path else [w.corpus.path for w in workspaces],
-        "compilers": sorted({workspace.compiler.version for workspace in workspaces}),
+        "compilers": sorted({w.compiler.version for w in workspaces}),
         "warm_start": policy_path,
         "seed": seed,
         "replicas": placement.num_replicas,
@@ -64,7 +72,7 @@ def train(
         context = Context(
             placement,
             settings,
-            contents.problem if contents else workspaces[0].problem,
+            problem,
             contents.features if contents else workspaces[0].support.true_features,
             seed=seed,
             directory=directory,
@@ -76,7 +84,7 @@ def train(
         )
         context.on_chief(lambda: directory.open(settings.as_gin))
         position = Position(name, contents.identity if contents else None)
-        run = _Run(algorithms.BY_NAME[name](context), position, described)
+        run = _Run(catalogue.load_all()[name](context), position, described)
         run.start()
         try:
             run.loop()
@@ -86,6 +94,32 @@ def train(
             run.finish()
             raise
         return run.finish()
+
+
+def _problem(
+    contents: dataset.Contents, settings: RunSettings, policy_path: str | None
+) -> problems.Problem:
+    """A snapshot's, if the settings and the policy to start from agree with it."""
+    how, found = settings.of(Collect), contents.problem.name
+    how = dataclasses.replace(how, problem=how.problem or found, runner=None)
+    problem = workspace.chosen_problem(how, policy_path)
+    if problem.name != found:
+        raise errors.TrainingError(
+            f"the snapshot holds {found} decisions, and Collect.problem is {problem.name!r}. "
+            "Leave that setting, or its config, out."
+        )
+    if workspace.describe_vocabulary(problem).get("vocabulary_sha256") != contents.vocabulary:
+        raise errors.TrainingError(
+            "the snapshot and the run differ in their IR2Vec vocabulary. Set "
+            "Collect.ir2vec_vocabulary as it was for `collect`."
+        )
+    return problem
+
+
+def _default_agent(contents: dataset.Contents | None, problem: problems.Problem) -> str:
+    if contents:
+        return "imitation" if traces.HISTORY in contents.others else "bc"
+    return "imitation" if problem.default_feature else "es"
 
 
 class _Run:
@@ -115,9 +149,15 @@ class _Run:
                 f"{directory.root} holds a run of another agent or on another snapshot. "
                 + directory.advice_to_move_on
             )
+        start, problem = storage.load(directory.start_path), context.problem
+        if (start.problem.name, start.problem.vocabulary) != (problem.name, problem.vocabulary):
+            raise errors.TrainingError(
+                f"{directory.root} holds a run for {start.problem.name}, and this one has another "
+                "problem or vocabulary. Give the same settings, or another --root_dir."
+            )
         self.position = stored
         progress.say(f"Resuming after round {stored.round}.")
-        algorithm.set_up(storage.load(directory.start_path))
+        algorithm.set_up(start)
         algorithm.learner.restore(state)
         directory.publish(self._best())
 
@@ -133,8 +173,9 @@ class _Run:
                 figures = algorithm.run_round(position)
                 position.round += 1
                 seconds = time.monotonic() - started
-                decisions = (position.step - first_step) * how.batch_size
-                figures["decisions_per_second"] = decisions / seconds
+                if isinstance(algorithm.learner, learner.GradientLearner):
+                    decisions = (position.step - first_step) * how.batch_size
+                    figures["decisions_per_second"] = decisions / seconds
                 # Imitation's rounds are long, but stop collecting when the time is up.
                 is_late = context.seconds_left() < min(seconds, 10) / 2
                 is_last = bool(context.placement.from_chief(position.round == total or is_late))
@@ -175,10 +216,11 @@ class _Run:
     def _headline(self) -> str:
         position = self.position
         figures = next((p for p in position.curve if p["round"] == position.best_round), {})
+        what = "spill cost" if self._described["reward"] == "spill_cost" else "object text"
         if (growth := -figures.get("held_out_saving", 0)) > 0:
-            return f"the best adds {growth:.2%} to held-out object text, so needs more training"
+            return f"the best adds {growth:.2%} to held-out {what}, so needs more training"
         if "held_out_saving" in figures:
-            return f"the best saves {figures['held_out_saving']:.2%} of held-out object text"
+            return f"the best saves {figures['held_out_saving']:.2%} of held-out {what}"
         if "held_out_agreement" in figures:
             return f"the best agrees on {figures['held_out_agreement']:.2%} of held-out decisions"
         return "the last is kept, since stored traces cannot judge it"
@@ -200,7 +242,9 @@ class _Run:
     def finish(self) -> results.TrainingLog:
         """Exports the best policy for LLVM's builds, distilled if it needs other inputs."""
         best, context = self._best(), self._context
-        data = self._algorithm.training_data(dataclasses.replace(self.position, sizes={}))
+        data = self._algorithm.training_data(
+            dataclasses.replace(self.position, sizes={}, averages={})
+        )
         log = self._log(importance.of_features(best, data))
         embedded = best if best.is_embeddable else distillation.distil(context, best, data)
         write = functools.partial(export.write_for, best, embedded)

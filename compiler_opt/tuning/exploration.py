@@ -11,11 +11,7 @@ def explore(
     job: trials.ModuleJob, compiles: int, seed: int
 ) -> tuple[trials.ModuleState, list[bytes]]:
     """Returns the module under the policy, with no flip kept, and a trace for each compile."""
-    unit = overruling.ChannelUnit(
-        job.runner.compiler,
-        job.file_paths,
-        lambda: job.runner.advisor(job.file_paths, job.policy_path),
-    )
+    unit = overruling.ChannelUnit.under(job.runner, job.file_paths, job.policy_path)
     # A policy sees nothing that a guard looks at, so refusals would only confuse it.
     runner = trials.TrialRunner(dataclasses.replace(job, guards=None), seed, unit)
     state, traces = runner.state, []

@@ -15,7 +15,6 @@ import numpy as np
 from compiler_opt.data import trace as traces
 from compiler_opt.policies import inputs
 from compiler_opt.problems import inlining
-from compiler_opt.rl import module_compiler
 from compiler_opt.size import compiled, credit
 from compiler_opt.tuning import flips, overruling, trials
 
@@ -47,7 +46,8 @@ def encode(
     whole[traces.HISTORY] = inputs.running_mean(inputs.squash(features))
     trace = {name: values[rows] for name, values in whole.items()}
     trace[traces.REWARD], trace[traces.OBJECT_REWARD] = np.array([rewards[row] for row in rows]).T
-    trace[traces.IS_C] = np.full(len(rows), module_compiler.is_c(runner.job.file_paths))
+    trace[traces.IS_C] = np.full(len(rows), runner.job.runner.is_c(runner.job.file_paths))
+    trace[traces.IS_LINK] = np.full(len(rows), runner.job.runner.is_link)
     context = traces.context(
         runner.size_model.module, before.object_size, observed.code.object_size
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from compiler_opt.data import trace as traces
-from compiler_opt.rl import inlining_runner, module_compiler
+from compiler_opt.rl import problem_runner
 from compiler_opt.size import compiled
 from compiler_opt.tuning import overruling, units
 
@@ -29,7 +29,7 @@ def _sizes(code: compiled.CompiledModule) -> dict[str, int]:
 
 
 def collect(
-    runner: inlining_runner.InliningRunner,
+    runner: problem_runner.ProblemRunner,
     file_paths: Sequence[str],
     policy_path: str,
     module_name: str,
@@ -37,9 +37,7 @@ def collect(
 ) -> FunctionTrace:
     """Compiles under a policy. `plain_sizes` is by function, and is measured if it is None."""
     plain_sizes = plain_sizes or _sizes(units.ModuleUnit(runner.compiler, file_paths).compile({}))
-    unit = overruling.ChannelUnit(
-        runner.compiler, file_paths, lambda: runner.advisor(file_paths, policy_path)
-    )
+    unit = overruling.ChannelUnit.under(runner, file_paths, policy_path)
     unit.compile({})
     observed = unit.last
     if not observed.order:
@@ -54,7 +52,7 @@ def collect(
     ]
     trace = traces.from_episode(observed.episode, runner.problem)
     trace |= traces.logits([call.preference for _, call in observed.order], runner.problem)
-    trace[traces.IS_C] = np.full(len(saved), module_compiler.is_c(file_paths))
+    trace[traces.IS_C] = np.full(len(saved), runner.is_c(file_paths))
     trace[traces.REWARD] = np.clip(saved, -_MAX_BYTES, _MAX_BYTES) / _BYTES_PER_UNIT
     context = traces.context(module_name, sum(plain_sizes.values()), sum(sizes.values()))
     return FunctionTrace(traces.encode(trace, context), plain_sizes)

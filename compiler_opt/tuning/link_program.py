@@ -80,7 +80,7 @@ class LinkProgram(programs.Program):
         executor: executors.Executor,
         links: Sequence[recorded.RecordedLink],
     ) -> None:
-        self.corpus, self._runner = workspace.corpus, workspace.inlining_runner()
+        self.corpus, self._runner = workspace.corpus, workspace.problem_runner()
         paths = {module.name: module.file_paths for module in self.corpus.modules}
         tasks = {}
         for link in links:

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from compiler_opt import files
 from compiler_opt.data import links
-from compiler_opt.llvm import lld, objects, process, remarks
+from compiler_opt.llvm import link_output, lld, objects, process, remarks
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.llvm.objects.parts import Image
 from compiler_opt.plans import rules as plan_rules
 from compiler_opt.plans.rules import BEFORE
 from compiler_opt.rl import module_compiler
 from compiler_opt.size import compiled
-from compiler_opt.tuning import flips, link_output, units
+from compiler_opt.tuning import flips, units
 
 _VARIANTS_KEPT = 3
 
@@ -129,7 +129,7 @@ class LinkUnit:
                 command += [*remarks.flags(f"{directory}/records"), "-o", f"{directory}/o"]
                 command += plan_rules.flags(*units.write_rules(directory, rules))
                 process.run(command, self.compiler.limits)
-                records = units.read_records(f"{directory}/records")
+                records = link_output.records(directory)
                 code = compiled.from_records({}, records, is_plain=not rules)
                 code.calls = {
                     caller: list(map(_before_the_link, calls))

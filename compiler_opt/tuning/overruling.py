@@ -13,9 +13,9 @@ from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.plans import rules as plan_rules
 from compiler_opt.policies import network
 from compiler_opt.problems import inlining
-from compiler_opt.rl import module_compiler
+from compiler_opt.rl import problem_runner
 from compiler_opt.size import compiled
-from compiler_opt.tuning import flips, units
+from compiler_opt.tuning import flips
 
 HEURISTIC = 0  # A rule that leaves its calls to the heuristic.
 # Features that a flip elsewhere in the module changes, and those that describe the caller.
@@ -95,25 +95,25 @@ class ChannelUnit:
 
     def __init__(
         self,
-        compiler: module_compiler.ModuleCompiler,
+        runner: problem_runner.ProblemRunner,
         file_paths: Sequence[str],
         new_advisor: Callable[[], session.Advisor],
     ) -> None:
-        self._compiler, self._file_paths, self._new_advisor = compiler, file_paths, new_advisor
+        self._runner, self._file_paths, self._new_advisor = runner, file_paths, new_advisor
         self._names: dict[int, str] = {}
         self.last: Observed
 
+    @classmethod
+    def under(
+        cls, runner: problem_runner.ProblemRunner, file_paths: Sequence[str], policy_path: str
+    ) -> ChannelUnit:
+        """Under a policy, or the heuristic."""
+        return cls(runner, file_paths, lambda: runner.advisor(file_paths, policy_path))
+
     def compile(self, rules: flips.Rules, seconds: float | None = None) -> compiled.CompiledModule:
         overruler = Overruler(self._new_advisor(), rules, self._names)
-        with self._compiler.compile(
-            self._file_paths,
-            overruler,
-            flags=lambda directory: remarks.flags(f"{directory}/records"),
-            seconds=seconds,
-        ) as done:
-            pieces = compiled.read_pieces(done.object_path)
-            records = units.read_records(f"{done.directory}/records")
-        self.last = overruler.observed(done.episode, pieces, records)
+        with self._runner.compile(self._file_paths, overruler, remarks.PASSES, seconds) as done:
+            self.last = overruler.observed(done.episode, done.pieces(), done.records())
         return self.last.code
 
 

@@ -67,7 +67,7 @@ class Program:
         read_image: Callable[[str, Mapping[str, link_model.Pieces]], Image] | None = None,
         sees_all: bool = True,
     ) -> None:
-        self.corpus, self._runner = workspace.corpus, workspace.inlining_runner()
+        self.corpus, self._runner = workspace.corpus, workspace.problem_runner()
         states = self._compile(workspace, executor, known or {}, deadline)
         distinct: dict[object, ModuleProgress] = {}
         for module, state in sorted(states.items(), key=lambda item: item[0]):

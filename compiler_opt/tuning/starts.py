@@ -33,11 +33,7 @@ def from_rules(
 
 def from_policy(job: trials.ModuleJob, compiles: int) -> trials.ModuleState:
     """The module under the rules that come closest to a policy's decisions."""
-    unit = overruling.ChannelUnit(
-        job.runner.compiler,
-        job.file_paths,
-        lambda: job.runner.advisor(job.file_paths, job.policy_path),
-    )
+    unit = overruling.ChannelUnit.under(job.runner, job.file_paths, job.policy_path)
     runner = trials.TrialRunner(job, unit=unit)
     code = runner.attempt({})
     scores: dict[str, list[float]] = {}
@@ -51,7 +47,7 @@ def from_policy(job: trials.ModuleJob, compiles: int) -> trials.ModuleState:
 
 def from_answers(job: trials.ModuleJob, answers: replay.Answers) -> trials.ModuleState:
     """The module under the rules that come closest to a version 1 plan's decisions."""
-    unit = overruling.ChannelUnit(job.runner.compiler, job.file_paths, answers.advisor)
+    unit = overruling.ChannelUnit(job.runner, job.file_paths, answers.advisor)
     runner = trials.TrialRunner(job, unit=unit)
     try:
         code = runner.compile({})

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.llvm import options, process
 from compiler_opt.plans.rules import BEFORE
-from compiler_opt.rl import inlining_runner
+from compiler_opt.rl import problem_runner
 from compiler_opt.size import compiled, credit, link_model
 from compiler_opt.tuning import flips, units
 from compiler_opt.tuning import guards as guarding
@@ -75,7 +75,7 @@ class ModuleState:
 class ModuleJob:
     """All that a worker is told about a module."""
 
-    runner: inlining_runner.InliningRunner
+    runner: problem_runner.ProblemRunner
     file_paths: Sequence[str]
     size_model: link_model.SizeModel
     state: ModuleState

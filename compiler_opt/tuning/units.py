@@ -50,9 +50,7 @@ class ModuleUnit:
             ]
 
         with self.compiler.compile(self.file_paths, flags=flags, seconds=seconds) as done:
-            pieces = compiled.read_pieces(done.object_path)
-            records = read_records(f"{done.directory}/records")
-        return compiled.from_records(pieces, records, is_plain=not rules)
+            return compiled.from_records(done.pieces(), done.records(), is_plain=not rules)
 
     def never_return(self) -> list[str]:
         """The functions that the module declares `noreturn`, which no object or record shows."""
@@ -64,8 +62,3 @@ class ModuleUnit:
             [*command, "-disable-llvm-passes", "-o", "-"], self.compiler.limits
         ).stdout
         return [name.decode(errors="replace") for name in _NEVER_RETURNS.findall(text)]
-
-
-def read_records(path: str) -> bytes:
-    """A compile's optimisation records. One that optimises nothing may write no file."""
-    return files.read_bytes(path) if os.path.exists(path) else b""

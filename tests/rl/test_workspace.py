@@ -28,7 +28,7 @@ def test_a_modules_key_changes_with_all_that_can_change_its_size(workspace):
 
 
 def test_each_module_samples_from_a_stream_of_its_own(workspace, tmp_path):
-    runner, policy = workspace.inlining_runner(1), helpers.threshold_policy(tmp_path / "p", 30)
+    runner, policy = workspace.problem_runner(1), helpers.threshold_policy(tmp_path / "p", 30)
     drawn = []
     for module in workspace.corpus.modules[:2]:
         advisor = runner.advisor(module.file_paths, policy)

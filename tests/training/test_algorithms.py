@@ -103,8 +103,9 @@ def test_a_warm_start_is_softened_until_it_just_explores_enough(placement):
 
 def test_weight_decay_adds_half_the_squared_kernels_and_not_the_biases():
     layers = [(np.full((3, 2), 2, np.float32), np.full(2, 5, np.float32))]
+    start = dataclasses.replace(linear([0, 0, 0]), layers=layers)
     batch = {"inputs": tf.ones([4, 3]), "decision": tf.ones(4, tf.int32), "weight": tf.ones(4)}
-    loss, _ = cloning.CloningAgent(layers, None, weight_decay=0.1).loss(batch)
+    loss, _ = cloning.CloningAgent(start, None, weight_decay=0.1).loss(batch)
     assert float(loss) == pytest.approx(math.log(2) + 0.1 * 6 * 2**2 / 2)
 
 

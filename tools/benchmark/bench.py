@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from compiler_opt.data import corpus
-from tools.benchmark import projects
+from tools.benchmark import packages, projects
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -34,7 +34,7 @@ class Bench:
         """Those that --only names, or all."""
         return [checkout for checkout in found if not self._only or checkout.name in self._only]
 
-    def checkouts(self, chosen: Sequence[projects.Project]) -> list[projects.Checkout]:
+    def checkouts(self, chosen: Sequence[packages.Project]) -> list[projects.Checkout]:
         return [projects.Checkout(project, self.work).prepare() for project in chosen]
 
     def scratch(self, name: str) -> pathlib.Path:
@@ -47,7 +47,7 @@ class Bench:
     def corpus(self) -> pathlib.Path:
         """The five benchmark projects as one corpus."""
         path, names, origin = self.work / "corpus", [], {}
-        for checkout in self.checkouts(projects.BENCHMARK):
+        for checkout in self.checkouts(packages.BENCHMARK):
             shutil.copytree(checkout.corpus, path / checkout.name, dirs_exist_ok=True)
             part = corpus.load(str(checkout.corpus))
             names += [f"{checkout.name}/{module.name}" for module in part.modules]

@@ -9,14 +9,14 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tools.benchmark import bench, firmware, projects, tuning
+from tools.benchmark import bench, firmware, packages, projects, tuning
 
 _MINUTES = 10
 
 
 def programs(on: bench.Bench, *, has_lto: bool) -> list[projects.Checkout]:
     """The benchmark's programs and the firmware, or those of them that --only names."""
-    googletest, *others = projects.BENCHMARK
+    googletest, *others = packages.BENCHMARK
     if has_lto:  # Each sample's link would optimise the whole library again.
         googletest = dataclasses.replace(
             googletest, programs=googletest.programs[:1], targets="sample1_unittest"

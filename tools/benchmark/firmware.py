@@ -8,7 +8,7 @@ import shlex
 import tempfile
 from typing import Any
 
-from tools.benchmark import bench, projects
+from tools.benchmark import bench, packages, projects
 
 _SOURCES = pathlib.Path(__file__).with_name("firmware_sources")
 _LIBRARIES = ("mbedtls", "lwip", "lz4")
@@ -33,7 +33,7 @@ class Firmware(projects.Checkout):
         for key, (_, pattern) in _PREBUILT.items():
             places[key] = work / "firmware/source" / pattern.rpartition("/")[2]
         options = shlex.join(f"-D{key}={path}" for key, path in places.items())
-        project = projects.Project("firmware", options, "", ["firmware"], "C", str(_SOURCES))
+        project = packages.Project("firmware", options, "", ["firmware"], "C", str(_SOURCES))
         super().__init__(project, work)
 
     def fetch(self) -> None:
@@ -59,7 +59,7 @@ class Firmware(projects.Checkout):
 
     @property
     def version(self) -> str:
-        libraries = (projects.Checkout(projects.Project(name), self._work) for name in _LIBRARIES)
+        libraries = (projects.Checkout(packages.Project(name), self._work) for name in _LIBRARIES)
         return ", ".join(f"{library.name} {library.version}" for library in libraries)
 
     def test_command(self, build: pathlib.Path) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from compiler_opt.data import corpus
 from compiler_opt.policies import interface, loading, storage
 from compiler_opt.training import dataset, settings
-from tools.benchmark import bench, collecting, projects
+from tools.benchmark import bench, collecting, packages, projects
 
 # These count the whole module, so through them a flip would change decisions far from it.
 _NO_GLOBAL_FEATURES = "--gin_bindings=Train.excluded_features=('node_count', 'edge_count')"
@@ -45,7 +45,7 @@ def _held_out_curve(log: dict[str, Any]) -> list[tuple[int, float]]:
 
 def _training_corpora(on: bench.Bench) -> list[str]:
     return [
-        f"--data_path={c.corpus}" for c in on.checkouts(projects.BENCHMARK + projects.LIBRARIES)
+        f"--data_path={c.corpus}" for c in on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
     ]
 
 
@@ -87,7 +87,7 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
     root = on.work / "imitation"
     log = _train(root, "imitation", *_training_corpora(on), _NO_GLOBAL_FEATURES, _length(on, 6))
     trained = storage.load(str(root / "policy"))
-    checkouts = on.checkouts(projects.BENCHMARK + projects.LIBRARIES)
+    checkouts = on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
     provenance = {
         "command": "python -m tools.benchmark builtin"
         + (f" --minutes {on.minutes:g}" if on.minutes else ""),

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler_opt import files
-from tools.benchmark import bench, projects, tuning
+from tools.benchmark import bench, packages, projects, tuning
 
 # One line of a widely included header, in a function or macro that is inlined all over.
 _EDITS = {
@@ -68,7 +68,7 @@ def edits(on: bench.Bench) -> dict[str, Any]:
 
 def clang_19(on: bench.Bench) -> dict[str, Any]:
     """leveldbutil, built, extracted, tuned as in `tune` and rebuilt, all with Debian's clang 19."""
-    (checkout,) = map(copy.copy, on.checkouts(projects.BENCHMARK[1:2]))
+    (checkout,) = map(copy.copy, on.checkouts(packages.BENCHMARK[1:2]))
     checkout.baseline, checkout.corpus = checkout.root / "build-19", checkout.root / "corpus-19"
     checkout.prepare(release=19)
     tuning.run_tune(checkout, "plan-19", tuning.COMPILES)
@@ -93,7 +93,7 @@ def launcher(on: bench.Bench) -> dict[str, Any]:
     """Each project's build under its plan from `no_lto`, with plan.cmake (Lua has no CMake) and
     with the launcher, against a plain build, in CPU time. The builds run at once, so that a change
     in the machine's speed falls on all alike. A ratio is the median and range of three runs."""
-    checkouts = on.checkouts(projects.BENCHMARK)
+    checkouts = on.checkouts(packages.BENCHMARK)
     runs = [{checkout.name: _side_by_side(checkout) for checkout in checkouts} for _ in range(3)]
 
     def ratio(way: str, names: Sequence[str]) -> list[float]:
@@ -133,7 +133,7 @@ def _side_by_side(checkout: projects.Checkout) -> dict[str, float]:
 def caches(on: bench.Bench) -> dict[str, Any]:
     """leveldb through ccache, with plan.cmake and with the launcher: the misses of a second build
     from clean, and whether, once a rule is edited, the program is that of a build with no cache."""
-    (checkout,) = on.checkouts(projects.BENCHMARK[1:2])
+    (checkout,) = on.checkouts(packages.BENCHMARK[1:2])
     build, figures = checkout.root / "rebuilt", {}
     plan = checkout.root / "plan-edited"
     env = tuning.under(checkout, plan.name) | {"CCACHE_DIR": str(on.scratch("ccache"))}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import glob
 import os
 import pathlib
@@ -19,94 +18,17 @@ from typing import TypeVar
 from compiler_opt.data.extract import loaders
 from compiler_opt.data.snapshot import records
 from compiler_opt.llvm import objects
+from tools.benchmark.packages import WHOLE_LIBRARY, Project
 
 RELEASE = 22
 CC, CXX, LLVM_SIZE = (f"{tool}-{RELEASE}" for tool in ("clang", "clang++", "llvm-size"))
 COMPILE_FLAGS = "-Oz -ffunction-sections -fdata-sections -w"
 LINK_FLAGS = "-fuse-ld=lld -Wl,--gc-sections -Wl,--icf=safe"
 LAUNCHER = os.path.join(os.path.dirname(sys.executable), "compiler-opt-cc")
+# They need Debian's libstdc++-12-dev-armhf-cross and libstdc++-12-dev-riscv64-cross.
+THUMB, RISC_V = "--target=arm-linux-gnueabihf -mthumb", "--target=riscv64-linux-gnu"
 WORKERS = os.cpu_count() or 1
-_WHOLE_LIBRARY = "whole-library"
 _Checkout = TypeVar("_Checkout", bound="Checkout")
-
-
-@dataclasses.dataclass(frozen=True)
-class Project:
-    package: str
-    options: str = ""  # For CMake.
-    targets: str = ""
-    # A library has no program, so all its objects are linked into one that keeps its whole API.
-    programs: Sequence[str] = (_WHOLE_LIBRARY,)
-    language: str = "C++"
-    cmake_dir: str = "."
-
-
-_SAMPLES = [f"sample{number}_unittest" for number in range(1, 11)]
-BENCHMARK = (
-    Project(
-        "googletest",
-        "-Dgtest_build_samples=ON -DBUILD_GMOCK=OFF",
-        programs=[f"googletest/{sample}" for sample in _SAMPLES],
-    ),
-    Project(
-        "leveldb",
-        "-DLEVELDB_BUILD_TESTS=OFF -DLEVELDB_BUILD_BENCHMARKS=OFF -DHAVE_SNAPPY=0",
-        programs=["leveldbutil"],
-    ),
-    Project("yaml-cpp", "-DYAML_CPP_BUILD_TESTS=OFF", programs=["util/parse"]),
-    Project("tinyxml2", "-Dtinyxml2_BUILD_TESTING=ON", programs=["xmltest"]),
-    Project("lua5.4", programs=["lua"], language="C"),
-)
-# With the benchmark's projects, what the builtin policy is trained on.
-LIBRARIES = (
-    Project(
-        "benchmark",
-        "-DBENCHMARK_ENABLE_TESTING=OFF -DGENERIC_LIB_VERSION=1 -DGENERIC_LIB_SOVERSION=1",
-    ),
-    Project("box2d", "-DBOX2D_BUILD_UNIT_TESTS=OFF -DBOX2D_BUILD_TESTBED=OFF"),
-    Project("google-glog", "-DWITH_GFLAGS=OFF -DWITH_GTEST=OFF -DWITH_UNWIND=OFF"),
-    Project("pugixml"),
-    Project("fmtlib", "-DFMT_TEST=OFF -DFMT_DOC=OFF"),
-    Project("lerc"),
-    Project("gflags"),
-    Project("double-conversion"),
-    Project("graphite2", targets="graphite2"),
-    Project("libpolyclipping", cmake_dir="cpp"),
-    Project("libuv1", "-DLIBUV_BUILD_TESTS=OFF", "uv_a", language="C"),
-    Project("c-ares", "-DCARES_STATIC=ON -DCARES_SHARED=OFF -DCARES_BUILD_TOOLS=OFF", language="C"),
-    Project("libogg", language="C"),
-    Project(
-        "libevent",
-        "-DEVENT__LIBRARY_TYPE=STATIC -DEVENT__DISABLE_OPENSSL=ON -DEVENT__DISABLE_TESTS=ON "
-        "-DEVENT__DISABLE_SAMPLES=ON -DEVENT__DISABLE_BENCHMARK=ON",
-        "event_static",
-        language="C",
-    ),
-    Project("openjpeg2", "-DBUILD_CODEC=OFF", language="C"),
-)
-# Never trained on. Settings are chosen on these.
-VALIDATION = (
-    Project("tinyobjloader"),
-    Project("muparser", "-DENABLE_OPENMP=OFF -DENABLE_SAMPLES=OFF"),
-    Project("libebml"),
-    Project("uchardet", "-DBUILD_BINARY=OFF"),
-    Project("cmark", "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF", programs=["src/cmark"], language="C"),
-    Project("lz4", programs=["lz4"], targets="lz4cli", language="C", cmake_dir="build/cmake"),
-)
-# Never trained on, and never used to choose a setting.
-HELD_OUT = (
-    Project("ninja-build", targets="ninja", programs=["ninja"]),
-    Project("libjsoncpp", "-DJSONCPP_WITH_TESTS=OFF -DBUILD_OBJECT_LIBS=OFF"),
-    Project("unittest++", "-DUTPP_INCLUDE_TESTS_IN_BUILD=OFF"),
-    Project("libsquish"),
-    Project("libyaml", language="C"),
-    Project(
-        "jansson",
-        "-DJANSSON_BUILD_DOCS=OFF -DJANSSON_WITHOUT_TESTS=ON -DJANSSON_EXAMPLES=OFF",
-        language="C",
-    ),
-    Project("cjson", "-DENABLE_CJSON_TEST=OFF -DENABLE_CUSTOM_COMPILER_FLAGS=OFF", language="C"),
-)
 
 
 def run(
@@ -172,14 +94,13 @@ class Checkout:
         self.root = work / project.package
         self.source, self.corpus = self.root / "source", self.root / "corpus"
         self.baseline = self.root / "build"
+        self._plain = self  # A variant's has no flags.
         self.flags = ""  # For every compile and link.
         # With none of our flags: CMake's MinSizeRel, or -Os for a Makefile.
         self.is_advised = False
 
     def variant(self: _Checkout, flags: str) -> _Checkout:
         """The same source with more flags, such as -flto, and a root of its own below this one."""
-        if _WHOLE_LIBRARY in self.project.programs:
-            sys.exit(f"{self.name} builds no program, so it has no link to record.")
         other = copy.copy(self)
         other.flags = f"{self.flags} {flags}".strip()
         other.root = self.root / "-".join(re.findall(r"\w+", flags))
@@ -200,8 +121,8 @@ class Checkout:
         fetch(self.name, self._work, with_patches=self.name != "lua5.4")
 
     def _extract_flags(self) -> list[str]:
-        """Has extract run a variant's build. Any other is built here, and read afterwards."""
-        if self.flags:
+        """Has extract run a build with LTO. Any other is built here, and read afterwards."""
+        if "-flto" in self.flags:
             return [f"--build_command={self.build_command(self.baseline)}"]
         self.build(self.baseline, record=True)
         # Leaves out targets that were configured but not built.
@@ -232,7 +153,7 @@ class Checkout:
         link_flags = "" if self.is_advised else LINK_FLAGS
         if self.name == "lua5.4":
             # An LTO link needs the compile flags, which CMake would give it unasked.
-            link_flags = f"{flags} {link_flags}" if "-flto" in flags else link_flags
+            link_flags = f"{flags} {link_flags}" if self.flags else link_flags
             flags += " -Os" * self.is_advised
             shutil.copytree(self.source / "src", build)
             compiler = " ".join([*front, cc])
@@ -245,6 +166,7 @@ class Checkout:
             "CMAKE_BUILD_TYPE": "MinSizeRel" if self.is_advised else "None",
             "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
             "CMAKE_EXE_LINKER_FLAGS": link_flags,
+            "CMAKE_POLICY_DEFAULT_CMP0056": "NEW",  # So that its own trial links use lld too.
             "BUILD_SHARED_LIBS": "OFF",
             "BUILD_TESTING": "OFF",
             # Or jsoncpp would put ccache in the launcher's place.
@@ -281,25 +203,34 @@ class Checkout:
     def build_command(self, build: pathlib.Path) -> str:
         """A shell command that builds a configured directory's programs from clean."""
         words = self._build_words(build)
-        return f"cd {shlex.quote(str(build))} && {words[0]} clean && {shlex.join(words)}"
+        steps = [["cd", str(build)], [words[0], "clean"], words, *self._library_link(build)]
+        return " && ".join(map(shlex.join, steps))
 
     def build(
         self, build: pathlib.Path, env: Mapping[str, str] | None = None, *, record: bool = False
     ) -> None:
         bear = ["bear", "--"] if record and self.name == "lua5.4" else []
         run([*bear, *self._build_words(build)], build, env)
-        if _WHOLE_LIBRARY in self.project.programs:
-            relative = [os.path.relpath(path, self.baseline) for path in self._objects()]
-            # Every non-inline function is a root, as if a program called the whole API.
-            roots = {
-                f"--undefined={name}\n"
-                for path in relative
-                for name, piece in objects.pieces(str(build / path)).items()
-                if piece.linkage == "strong"
-            }
-            (build / "roots.rsp").write_text("".join(sorted(roots)))
-            lenient = "-Wl,--unresolved-symbols=ignore-all,--allow-multiple-definition,@roots.rsp"
-            run([CXX, *LINK_FLAGS.split(), lenient, *relative, "-o", _WHOLE_LIBRARY], build)
+        for words in self._library_link(build):
+            run([LAUNCHER, *words], build, env)
+
+    def _library_link(self, build: pathlib.Path) -> list[list[str]]:
+        """For a library, a command that links it as if a program called its whole API."""
+        if WHOLE_LIBRARY not in self.project.programs:
+            return []
+        native = self._plain.prepare() if "-flto" in self.flags else self
+        paths = native._objects()
+        roots = {
+            f"--undefined={name}\n"
+            for path in paths
+            for name, piece in objects.pieces(path).items()
+            if piece.linkage == "strong"
+        }
+        (build / "roots.rsp").write_text("".join(sorted(roots)))
+        flags = f"{COMPILE_FLAGS} {self.flags} {LINK_FLAGS}".split()
+        lenient = "-Wl,--unresolved-symbols=ignore-all,--allow-multiple-definition,@roots.rsp"
+        inputs = [os.path.relpath(path, native.baseline) for path in paths]
+        return [[CXX, *flags, lenient, *inputs, "-o", WHOLE_LIBRARY]]
 
     def _objects(self) -> list[str]:
         found = loaders.load(str(self.baseline), str(self.corpus), None, WORKERS).candidates

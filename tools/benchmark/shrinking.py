@@ -11,10 +11,10 @@ import sys
 from typing import Any
 
 from compiler_opt.llvm import objects
-from tools.benchmark import bench, best_builds, firmware, projects
+from tools.benchmark import bench, best_builds, firmware, packages, projects
 
 _MINUTES = 15
-_RE2 = projects.Project("re2", "-DBUILD_SHARED_LIBS=ON", "re2", ["libre2.so.9.0.0"])
+_RE2 = packages.Project("re2", "-DBUILD_SHARED_LIBS=ON", "re2", ["libre2.so.9.0.0"])
 # Its other six take minutes.
 _RE2_TESTS = """charclass compile filtered_re2 mimics_pcre parse possible_match re2 re2_arg regexp
     required_prefix search set simplify string_generator""".split()

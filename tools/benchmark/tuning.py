@@ -17,7 +17,7 @@ from compiler_opt.llvm import objects, toolchain
 from compiler_opt.rl import inlining_runner
 from compiler_opt.size import link_model
 from compiler_opt.tuning import units
-from tools.benchmark import bench, projects
+from tools.benchmark import bench, packages, projects
 
 COMPILES = 60
 _RIVAL_COMPILES = 21
@@ -28,7 +28,7 @@ _NO_POLICY = "--gin_bindings=Tune.default_policy=''"
 def for_each(
     on: bench.Bench,
     measure: Callable[[projects.Checkout], dict[str, float]],
-    chosen: Sequence[projects.Project] = projects.BENCHMARK,
+    chosen: Sequence[packages.Project] = packages.BENCHMARK,
 ) -> dict[str, Any]:
     """Two projects at a time, since googletest is one long module that leaves a core idle."""
     checkouts = on.checkouts(chosen)
@@ -119,7 +119,7 @@ def head_start(on: bench.Bench) -> dict[str, Any]:
             "to match": round(numpy.interp(goal, saved, spent)) if saved[-1] >= goal else None,
         }
 
-    return for_each(on, measure, projects.HELD_OUT[1:])
+    return for_each(on, measure, packages.VALIDATION[1:])
 
 
 def _best_threshold(checkout: projects.Checkout) -> int:

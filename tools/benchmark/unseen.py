@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler_opt.policies import storage
-from tools.benchmark import bench, projects
+from tools.benchmark import bench, packages
 
 _MAX_CURVE_POINTS = 6
 
 
-def _savings(on: bench.Bench, chosen: Sequence[projects.Project]) -> dict[str, Any]:
+def _savings(on: bench.Bench, chosen: Sequence[packages.Project]) -> dict[str, Any]:
     sizes: dict[str, tuple[int, ...]] = {}
     for checkout in on.checkouts(chosen):
         build = on.scratch(f"{checkout.name}-builtin")
@@ -35,18 +35,18 @@ def unseen(on: bench.Bench) -> dict[str, Any]:
     """Savings in % on projects left out of training and of every choice of settings. Object text
     is from `evaluate`; linked text from the project's own build under COMPILER_OPT_POLICY=builtin.
     """
-    return _savings(on, projects.HELD_OUT)
+    return _savings(on, packages.VALIDATION)
 
 
 def validation(on: bench.Bench) -> dict[str, Any]:
     """As `unseen`, on the projects to choose settings by."""
-    return _savings(on, projects.VALIDATION)
+    return _savings(on, packages.VALIDATION)
 
 
 def curves(on: bench.Bench) -> dict[str, Any]:
     """[compiles spent, % of object text saved on `unseen`'s C++ projects] for the policies that
     were in turn the best of the runs `builtin` and `ppo`, and for the builtin run's export."""
-    cpp = on.checkouts([project for project in projects.HELD_OUT if project.language == "C++"])
+    cpp = on.checkouts([project for project in packages.VALIDATION if project.language == "C++"])
 
     def saving(path: pathlib.Path) -> float:
         results = [on.evaluate(checkout.corpus, path) for checkout in cpp]

@@ -91,6 +91,12 @@ class Writer:
         """Adds a string. It and its note survive a crash together or not at all."""
         self.add_tensors(() if value is None else (records.string_tensor(value),), note)
 
+    def add_all(self, values: Sequence[bytes], note: Any) -> None:
+        """Adds strings as one block, which survives a crash with its note or not at all."""
+        self.elements += len(values)
+        self._frames += [records.frame(records.string_tensor(value)) for value in values]
+        self._end_block(note)
+
     def add_tensors(self, tensors: Sequence[bytes], note: Any = None) -> None:
         """Adds an element, as the serialized TensorProto of each component."""
         if tensors:

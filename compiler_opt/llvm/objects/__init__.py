@@ -104,6 +104,13 @@ def pieces(path: str) -> dict[str, Piece]:
         return _open(files.read_bytes(path), path).pieces()
 
 
+def all_pieces(path: str) -> dict[str, Piece]:
+    """`pieces`, and one more for the bytes that they share, so that they add up to the object."""
+    found = pieces(path)
+    rest = text_size(path) - sum(piece.size for piece in found.values())
+    return {**found, ".shared": Piece(rest, "local", ())}
+
+
 def image(path: str) -> Image:
     """Describes a linked binary."""
     with _parsing(path):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from compiler_opt import progress
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
@@ -69,18 +70,21 @@ class CloningAlgorithm(interface.Algorithm):
     def _record_if_missing(self, position: Position) -> None:
         def record() -> None:
             if not manifest.exists(self._path):
-                rounds = compile_rounds.CompileRounds(self.context.corpora)
+                rounds = compile_rounds.CompileRounds(self.context)
                 rounds.collect_all(self._path, self.context.given_policy_path, position)
 
         if not self.context.snapshot_path:
             self.context.on_chief(record)
 
 
+ALGORITHM = CloningAlgorithm
+
+
 class CloningAgent(agents.Agent):
     """Weighted cross-entropy, with any weight decay on the kernels."""
 
-    def __init__(self, layers: agents.Layers, optimizer: Any, weight_decay: float = 0.0) -> None:
-        super().__init__(layers)
+    def __init__(self, start: network.Network, optimizer: Any, weight_decay: float = 0.0) -> None:
+        super().__init__(start)
         self._weight_decay = weight_decay
         self._agent = BehavioralCloningAgent(
             self.time_step_spec, self.action_spec, self.actor, optimizer
@@ -93,7 +97,7 @@ class CloningAgent(agents.Agent):
         if self._weight_decay:
             penalty = tf.add_n([tf.nn.l2_loss(kernel) for kernel, _ in self.actor.dense_layers])
             loss += tf.nn.scale_regularization_loss(self._weight_decay * penalty)
-        chosen = tf.argmax(self.actor.outputs(batch["inputs"]), 1, tf.int32)
+        chosen = tf.argmax(self.actor.logits(batch["inputs"]), 1, tf.int32)
         return loss, {"agreement": chosen == decisions}
 
 
@@ -105,6 +109,17 @@ def clone(context: FitContext, start: network.Network, data: dataset.Lanes) -> n
         rate = learner.decayed(how.learning_rate, how.learning_rate_decay, number)
         student.train(data, steps, rate, [context.seed])
     return student.policy
+
+
+def warm_start(context: Context, position: Position) -> network.Network:
+    """The given network, or else a clone: from scratch, a learner would spend long catching up."""
+    if warm := context.warm_network():
+        return warm
+    own = "the heuristic" if context.problem.default_feature else "the heuristic's stand-in"
+    progress.say(f"Cloning {context.given_policy_path or own} to start from.")
+    cloner = CloningAlgorithm(context)
+    fresh = cloner.fresh_network(position)
+    return clone(context, fresh, cloner.data(fresh.inputs, position).training)
 
 
 def _learner(context: FitContext, start: network.Network) -> learner.GradientLearner:

@@ -30,6 +30,11 @@ class ImitationAlgorithm(interface.Algorithm):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        if not context.problem.default_feature:
+            raise errors.TrainingError(
+                f"imitation flips the compiler's own decisions, which it does not report for "
+                f"{context.problem.name}. Use configs/es.gin, ppo.gin or dqn.gin."
+            )
         self._how = context.settings.imitation
         self._split: dataset.Split | None = None
         if not context.snapshot_path:
@@ -44,7 +49,10 @@ class ImitationAlgorithm(interface.Algorithm):
                 self._load(warm.inputs, position)
             return interface.Start(initialisation.without_margins(warm), warm)
         features = initialisation.allowed_features(context)
-        inputs = network_inputs.Inputs(features, how.uses_history, how.uses_language)
+        uses_link = any(workspace.is_linked for workspace in context.workspaces)
+        inputs = network_inputs.Inputs(
+            features, how.uses_history, how.uses_language, uses_link, context.problem
+        )
         data = self._load(inputs, position)
         return interface.Start(initialisation.fresh_network(context, inputs, data))
 
@@ -102,6 +110,9 @@ class ImitationAlgorithm(interface.Algorithm):
 
         context.on_chief(measure)
         return context.directory.keep_rounds(self._how.snapshots_kept)
+
+
+ALGORITHM = ImitationAlgorithm
 
 
 def examples(

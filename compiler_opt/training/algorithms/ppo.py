@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import errors, progress
+from compiler_opt import errors
 from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
@@ -46,15 +46,15 @@ class PpoAlgorithm(interface.Algorithm):
         if not context.snapshot_path:
             self.gathers_data, self.default_rounds = True, 100
             self.rounds_per_evaluation = self._how.rounds_per_evaluation
-            self._rounds = compile_rounds.CompileRounds(context.corpora)
+            self._rounds = compile_rounds.CompileRounds(context)
 
     def begin(self, position: Position) -> interface.Start:
         context, warm = self.context, self.context.warm_network()
         if self.gathers_data:
-            warm = warm or self._clone_first(position)
+            warm = cloning.warm_start(context, position)
             start = initialisation.without_margins(warm)
             # The moving averages start with the policy that is trained, not with this one.
-            trial = dataclasses.replace(position, sizes={})
+            trial = dataclasses.replace(position, sizes={}, averages={})
             data = self._collect(start, trial)
             position.compiles = trial.compiles
             return interface.Start(softened(start, data, self._how.initial_exploration), warm)
@@ -63,13 +63,6 @@ class PpoAlgorithm(interface.Algorithm):
             return interface.Start(initialisation.without_margins(warm), warm)
         inputs = initialisation.embeddable_inputs(context)
         return interface.Start(initialisation.fresh_network(context, inputs, self._read(inputs)))
-
-    def _clone_first(self, position: Position) -> network.Network:
-        """PPO from scratch would spend its time learning what the heuristic knows."""
-        progress.say(f"Cloning {self.context.given_policy_path or 'the heuristic'} to start from.")
-        cloner = cloning.CloningAlgorithm(self.context)
-        fresh = cloner.fresh_network(position)
-        return cloning.clone(self.context, fresh, cloner.data(fresh.inputs, position).training)
 
     def set_up(self, start: network.Network) -> None:
         context = self.context
@@ -105,14 +98,12 @@ class PpoAlgorithm(interface.Algorithm):
         return self._data
 
     def _collect(self, policy: network.Network, position: Position) -> dataset.Lanes:
-        context, how = self.context, self._how
-        path = context.directory.round_path(position.round + 1)
-        context.on_chief(
-            lambda: self._rounds.collect_sample(path, context.stored(policy), position, how)
-        )
-        context.directory.keep_rounds(how.snapshots_kept)
-        self._data = context.load([path], policy.inputs, examples)
+        path = self._rounds.sample(policy, position, self._how)[-1]
+        self._data = self.context.load([path], policy.inputs, examples)
         return self._data
+
+
+ALGORITHM = PpoAlgorithm
 
 
 def softened(policy: network.Network, data: dataset.Lanes, exploration: float) -> network.Network:
@@ -149,10 +140,11 @@ def examples(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
 class PpoAgent(agents.Agent):
     """The clipped loss, and a critic of the actor's shape."""
 
-    def __init__(self, layers: agents.Layers, optimizer: Any, how: settings.Ppo, seed: int) -> None:
-        super().__init__(layers)
-        widths = [len(kernel) for kernel, _ in layers]
-        self._critic = _Critic(initialisation.initial_layers([*widths, 1], seed + 1), "critic")
+    def __init__(
+        self, start: network.Network, optimizer: Any, how: settings.Ppo, seed: int
+    ) -> None:
+        super().__init__(start)
+        self._critic = agents.Critic(start, seed + 1, "critic")
         self.variables += self._critic.arrays
         # The agent's normalisers, adaptive KL and clipping all work per replica, so are not used.
         self._agent = PPOAgent(
@@ -172,7 +164,7 @@ class PpoAgent(agents.Agent):
 
     def loss(self, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         inputs, decisions, weights = batch["inputs"], batch["decision"], batch["weight"]
-        advantages = tf.stop_gradient(batch["return"] - self._critic.outputs(inputs)[:, 0])
+        advantages = tf.stop_gradient(batch["return"] - self._critic.head(inputs))
         old = tf.nn.log_softmax(batch["logits"])
         taken = tf.one_hot(decisions, old.shape[1])
         info = self._agent.get_loss(
@@ -187,7 +179,7 @@ class PpoAgent(agents.Agent):
             debug_summaries=False,
             training=True,
         )
-        new = tf.nn.log_softmax(self.actor.outputs(inputs))
+        new = tf.nn.log_softmax(self.actor.logits(inputs))
         ratio = tf.exp(tf.reduce_sum((new - old) * taken, 1))
         return info.loss, {
             "kl": tf.reduce_sum(tf.exp(old) * (old - new), 1),
@@ -195,11 +187,6 @@ class PpoAgent(agents.Agent):
             "clip_fraction": tf.abs(ratio - 1) > self._clipping,
             "return_percent": batch["return"],
         }
-
-
-class _Critic(agents.Perceptron):
-    def head(self, outputs: Any) -> Any:
-        return outputs[:, 0]
 
 
 def _standardised(values: Any, weights: Any) -> Any:

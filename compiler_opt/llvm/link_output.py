@@ -8,14 +8,16 @@ import re
 from compiler_opt import files
 from compiler_opt.llvm import objects, remarks
 from compiler_opt.llvm.objects.parts import LOCAL, Piece
-from compiler_opt.size import compiled, linked
+
+# ThinLTO renames a local function that other modules come to need, by a hash of its module.
+PROMOTED = r"\.llvm\.\d+"
 
 
-def flags(directory: str) -> list[str]:
+def flags(directory: str, passes: str = remarks.PASSES) -> list[str]:
     """For lld. A backend that a cache answers for would write no records."""
     return [
         f"--lto-obj-path={directory}/code",
-        *("--opt-remarks-passes", remarks.PASSES, "--opt-remarks-filename", f"{directory}/records"),
+        *("--opt-remarks-passes", passes, "--opt-remarks-filename", f"{directory}/records"),
         "--thinlto-cache-dir=",
     ]
 
@@ -38,7 +40,7 @@ def kind(directory: str) -> str:
 def records(directory: str) -> bytes:
     """Those of every backend, with each function under its own name."""
     content = b"".join(map(files.read_bytes, _paths(directory, "records")))
-    return re.sub(linked.PROMOTED.encode(), b"", content)
+    return re.sub(PROMOTED.encode(), b"", content)
 
 
 def object_paths(directory: str) -> list[str]:
@@ -50,9 +52,9 @@ def pieces(directory: str) -> dict[str, Piece]:
     """Those of every object, likewise."""
     found: dict[str, Piece] = {}
     for path in object_paths(directory):
-        for name, piece in compiled.read_pieces(path).items():
-            references = tuple(re.sub(linked.PROMOTED, "", target) for target in piece.references)
-            if (plain := re.sub(linked.PROMOTED, "", name)) != name:
+        for name, piece in objects.all_pieces(path).items():
+            references = tuple(re.sub(PROMOTED, "", target) for target in piece.references)
+            if (plain := re.sub(PROMOTED, "", name)) != name:
                 piece = piece._replace(linkage=LOCAL)
             # A rule cannot tell two local functions of one name apart, so nor does this.
             same = found.get(plain, Piece(0, LOCAL, ()))

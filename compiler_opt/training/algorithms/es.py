@@ -1,0 +1,152 @@
+"""Evolution strategies: add noise to the weights, compile, and move towards the noise that paid.
+
+Each noise is tried added and taken away, so all that the two compiles share cancels. Where each
+function is an episode, each gets its own noise, and one pair of compiles gives many samples. No
+gradient passes through the network, and no trace is kept.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from compiler_opt import errors, settings
+from compiler_opt.execution import fan_out
+from compiler_opt.policies import network
+from compiler_opt.rl import perturbation
+from compiler_opt.training import compile_rounds, corpora, dataset, learner
+from compiler_opt.training.algorithms import cloning, interface, judging
+from compiler_opt.training.context import Context
+from compiler_opt.training.position import Position
+
+_FORGETTING = 0.7  # Of the mean of earlier rounds' directions.
+
+
+@settings.group
+class Es:
+    """For evolution strategies. docs/settings.md describes each."""
+
+    modules_per_round: int = settings.within(32, 1)
+    noise: float = settings.within(0.2, 1e-6)
+    learning_rate: float = settings.within(0.1, 0)
+    learning_rate_decay: float = settings.within(0.97, 0, 1)
+    rounds_per_evaluation: int = settings.within(5, 1)
+
+
+class Weights:
+    """A network's weights, and the direction in which they have lately moved."""
+
+    def __init__(self, start: network.Network, noise: float) -> None:
+        self._start, weights = start, perturbation.flat(start).astype(np.float32)
+        self.state = [weights, np.zeros_like(weights)]
+        # Each layer is disturbed in proportion to its own weights.
+        self.deviations = np.concatenate(
+            [
+                np.full(kernel.size + bias.size, noise * max(np.mean(kernel**2) ** 0.5, 0.01), "f4")
+                for kernel, bias in start.layers
+            ]
+        )
+
+    @property
+    def policy(self) -> network.Network:
+        return perturbation.with_weights(self._start, self.state[0])
+
+    def restore(self, state: Sequence[np.ndarray]) -> None:
+        self.state = list(state)
+
+    def step(self, direction: np.ndarray, rate: float) -> None:
+        """`rate` is in deviations of the noise."""
+        weights, momentum = self.state
+        momentum = (_FORGETTING * momentum + (1 - _FORGETTING) * direction).astype(np.float32)
+        self.state = [weights + np.float32(rate) * self.deviations * momentum, momentum]
+
+
+def direction(gains: Sequence[float], noises: Sequence[np.ndarray], size: int) -> np.ndarray:
+    """The noises, weighted by what each gained. If gains are chance, its elements are normal.
+
+    A gain counts by its square root, so that one large episode cannot decide a round.
+    """
+    weights = [math.copysign(abs(gain) ** 0.5, gain) for gain in gains]
+    total = sum((w * noise for w, noise in zip(weights, noises, strict=True)), np.zeros(size))
+    return total / (math.hypot(*weights) or 1)
+
+
+class EsAlgorithm(interface.Algorithm):
+    learner: Weights
+    gathers_data, default_rounds = True, 50
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.snapshot_path:
+            raise errors.TrainingError(
+                "evolution strategies learn only by compiling. Give --data_path."
+            )
+        self._how = context.settings.of(Es)
+        self.rounds_per_evaluation = self._how.rounds_per_evaluation
+
+    def begin(self, position: Position) -> interface.Start:
+        start = cloning.warm_start(self.context, position)
+        return interface.Start(start, start)
+
+    def set_up(self, start: network.Network) -> None:
+        self.learner = Weights(start, self._how.noise)
+
+    def run_round(self, position: Position) -> interface.Figures:
+        context, how = self.context, self._how
+        found = np.zeros(len(self.learner.deviations) + 2)
+        context.on_chief(lambda: np.copyto(found, self._measure(position)))
+        found = context.placement.sum(found)
+        rate = learner.decayed(how.learning_rate, how.learning_rate_decay, position.round)
+        self.learner.step(found[:-2], rate)
+        position.take_steps(1)
+        return {"episodes": found[-2], "episodes_changed": found[-1]}
+
+    def _measure(self, position: Position) -> np.ndarray:
+        """The direction, then the number of episodes and of those that the noise changed."""
+        context, data, size = self.context, self.context.corpora, len(self.learner.deviations)
+        generator, path = data.generator(position), data.checked_policy(context.stored(self.policy))
+        useful = [member for member in data.training if position.sizes.get(member.key, [1])[0]]
+        buckets = context.settings.ppo.size_buckets
+        members = corpora.sample_by_size(useful, self._how.modules_per_round, buckets, generator)
+        seeds = {member: generator.getrandbits(32) for member in members}
+        tasks = {
+            member: functools.partial(
+                perturbation.measure_pairs,
+                data.workspaces[member.corpus_index].problem_runner(),
+                member.module.file_paths,
+                path,
+                self.learner.deviations,
+                seeds[member],
+                data.workspaces[0].collecting.reward,
+            )
+            for member in members
+        }
+        deadline = time.monotonic() + context.seconds_left()
+        with fan_out.FanOut(data.executor, "measure", len(tasks)) as stage:
+            results = dict(stage.run(tasks.items(), deadline=lambda: deadline))
+        gains, noises, episodes = [], [], 0
+        for member, pairs in data.succeeded(members, results, stage):
+            position.compiles, episodes = position.compiles + 1 + bool(pairs), episodes + len(pairs)
+            if not pairs:
+                position.sizes[member.key] = [0, 0]  # It has no decisions, and is not drawn again.
+            for name, pair in pairs.items():
+                if gain := pair.subtracted - pair.added:
+                    gains.append(gain)
+                    noises.append(perturbation.noise(seeds[member], name, size))
+        return np.append(direction(gains, noises, size), [episodes, len(gains)])
+
+    def judge(self, policy: network.Network) -> interface.Verdict:
+        return judging.by_size(policy, self.context)
+
+    def training_data(self, position: Position) -> dataset.Lanes:
+        """It has kept none, so one more round of modules is recorded."""
+        rounds = compile_rounds.CompileRounds(self.context)
+        path = rounds.sample(self.policy, position, self.context.settings.ppo)[-1]
+        return self.context.load([path], self.policy.inputs, dataset.decisions_taken)
+
+
+ALGORITHM = EsAlgorithm

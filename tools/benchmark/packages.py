@@ -1,0 +1,113 @@
+"""The Debian source packages that are measured, and what each set of them may be used for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+WHOLE_LIBRARY = "whole-library"
+
+
+@dataclasses.dataclass(frozen=True)
+class Project:
+    package: str
+    options: str = ""  # For CMake.
+    targets: str = ""
+    # A library has no program, so all its objects are linked into one that keeps its whole API.
+    programs: Sequence[str] = (WHOLE_LIBRARY,)
+    language: str = "C++"
+    cmake_dir: str = "."
+
+
+_SAMPLES = [f"sample{number}_unittest" for number in range(1, 11)]
+BENCHMARK = (
+    Project(
+        "googletest",
+        "-Dgtest_build_samples=ON -DBUILD_GMOCK=OFF",
+        programs=[f"googletest/{sample}" for sample in _SAMPLES],
+    ),
+    Project(
+        "leveldb",
+        "-DLEVELDB_BUILD_TESTS=OFF -DLEVELDB_BUILD_BENCHMARKS=OFF -DHAVE_SNAPPY=0",
+        programs=["leveldbutil"],
+    ),
+    Project("yaml-cpp", "-DYAML_CPP_BUILD_TESTS=OFF", programs=["util/parse"]),
+    Project("tinyxml2", "-Dtinyxml2_BUILD_TESTING=ON", programs=["xmltest"]),
+    Project("lua5.4", programs=["lua"], language="C"),
+)
+# With the benchmark's projects, what the builtin policy is trained on.
+LIBRARIES = (
+    Project(
+        "benchmark",
+        "-DBENCHMARK_ENABLE_TESTING=OFF -DGENERIC_LIB_VERSION=1 -DGENERIC_LIB_SOVERSION=1",
+    ),
+    Project("box2d", "-DBOX2D_BUILD_UNIT_TESTS=OFF -DBOX2D_BUILD_TESTBED=OFF"),
+    Project("google-glog", "-DWITH_GFLAGS=OFF -DWITH_GTEST=OFF -DWITH_UNWIND=OFF"),
+    Project("pugixml"),
+    Project("fmtlib", "-DFMT_TEST=OFF -DFMT_DOC=OFF"),
+    Project("lerc"),
+    Project("gflags"),
+    Project("double-conversion"),
+    Project("graphite2", targets="graphite2"),
+    Project("libpolyclipping", cmake_dir="cpp"),
+    Project("fastcdr", "-DEPROSIMA_BUILD_TESTS=OFF"),
+    Project("chromaprint", "-DBUILD_TESTS=OFF -DBUILD_TOOLS=OFF -DFFT_LIB=kissfft"),
+    Project("libuv1", "-DLIBUV_BUILD_TESTS=OFF", "uv_a", language="C"),
+    Project("json-c", "-DDISABLE_WERROR=ON", "json-c", language="C"),
+    Project("libogg", language="C"),
+    Project(
+        "libevent",
+        "-DEVENT__LIBRARY_TYPE=STATIC -DEVENT__DISABLE_OPENSSL=ON -DEVENT__DISABLE_TESTS=ON "
+        "-DEVENT__DISABLE_SAMPLES=ON -DEVENT__DISABLE_BENCHMARK=ON",
+        "event_static",
+        language="C",
+    ),
+    Project("openjpeg2", "-DBUILD_CODEC=OFF", language="C"),
+)
+# Never trained on. Settings are chosen on these.
+VALIDATION = (
+    Project("tinyobjloader"),
+    Project("muparser", "-DENABLE_OPENMP=OFF -DENABLE_SAMPLES=OFF"),
+    Project("libebml"),
+    Project("uchardet", "-DBUILD_BINARY=OFF"),
+    Project("cmark", "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF", programs=["src/cmark"], language="C"),
+    Project("lz4", programs=["lz4"], targets="lz4cli", language="C", cmake_dir="build/cmake"),
+    Project("ninja-build", targets="ninja", programs=["ninja"]),
+    Project("libjsoncpp", "-DJSONCPP_WITH_TESTS=OFF -DBUILD_OBJECT_LIBS=OFF"),
+    Project("unittest++", "-DUTPP_INCLUDE_TESTS_IN_BUILD=OFF"),
+    Project("libsquish"),
+    Project("libyaml", language="C"),
+    Project(
+        "jansson",
+        "-DJANSSON_BUILD_DOCS=OFF -DJANSSON_WITHOUT_TESTS=ON -DJANSSON_EXAMPLES=OFF",
+        language="C",
+    ),
+    Project("cjson", "-DENABLE_CJSON_TEST=OFF -DENABLE_CUSTOM_COMPILER_FLAGS=OFF", language="C"),
+)
+
+# Never trained on, and never used to choose a setting.
+BLIND = (
+    Project("docopt.cpp", targets="docopt_s"),
+    Project("game-music-emu", targets="gme"),
+    Project(
+        "recastnavigation",
+        "-DRECASTNAVIGATION_DEMO=OFF -DRECASTNAVIGATION_TESTS=OFF -DRECASTNAVIGATION_EXAMPLES=OFF",
+    ),
+    Project("spatialindex", targets="spatialindex"),
+    Project("md4c", programs=["md2html/md2html"], language="C"),
+    Project(
+        "expat",
+        "-DEXPAT_SHARED_LIBS=OFF -DEXPAT_BUILD_DOCS=OFF",
+        "xmlwf",
+        ["xmlwf/xmlwf"],
+        language="C",
+        cmake_dir="expat",
+    ),
+    Project("yajl", targets="yajl_s", language="C"),
+)
+
+
+def named(names: str) -> list[Project]:
+    """Some projects of the sets that may be looked at, by their packages' names."""
+    known = {project.package: project for project in BENCHMARK + LIBRARIES + VALIDATION}
+    return [known[name] for name in names.split()]
