@@ -13,7 +13,8 @@ import pytest
 
 from compiler_opt.data.snapshot import manifest, records, shares
 from compiler_opt.llvm import protocol, toolchain
-from compiler_opt.policies import network, storage
+from compiler_opt.policies import inputs, network, storage
+from compiler_opt.problems import support
 
 NEED_ALL_TOOLS = "COMPILER_OPT_TESTS_NEED_ALL_TOOLS"
 LAUNCHER = os.path.join(os.path.dirname(sys.executable), "compiler-opt-cc")
@@ -116,6 +117,51 @@ def threshold_policy(path, threshold, feature="cost_estimate"):
     spec = protocol.TensorSpec(feature, "int64_t", (1,))
     storage.save(network.Network((spec,), np.zeros(1), np.ones(1), (layer,)), str(path))
     return str(path)
+
+
+def random_policy(path, compiler, problem, seed=0):
+    """Saves an untrained network over all that a compiler offers for a problem."""
+    from compiler_opt.training import initialisation
+
+    features = tuple(s for s in support.of(compiler, problem).features if "default" not in s.name)
+    width = inputs.Inputs(features, problem=problem).shape[-1]
+    layers = initialisation.initial_layers([width, 6, len(problem.score_weights)], seed)
+    policy = network.Network(features, np.zeros(width), np.ones(width), layers, problem=problem)
+    storage.save(policy, str(path))
+    return str(path)
+
+
+def _crowded(name, count):
+    values = [f"v{number}" for number in range(count)]
+    first = "".join(f"unsigned {v} = p[{n}] * x;" for n, v in enumerate(values))
+    steps = "".join(
+        f"{v} += {values[n - 1]} ^ (x >> {n % 5}); if ({v} & {1 << n % 3}) {values[n - 3]} -= mix({v});"
+        for n, v in enumerate(values)
+    )
+    return (
+        f"unsigned {name}(volatile unsigned *p, unsigned x) {{ {first} "
+        f"while (x--) {{ {steps} }} return {' + '.join(values)}; }}\n"
+    )
+
+
+# More values are live at once than there are registers.
+CROWDED = (
+    "__attribute__((weak)) unsigned mix(unsigned x) { return x * 2654435761u >> 7; }\n"
+    + _crowded("first", 9)
+    + _crowded("second", 18)
+    + "unsigned table[20] = {3, 1, 4, 1, 5, 9, 2, 6};"
+    + "int main(void) { return (first(table, 7) + second(table, 5)) % 251; }"
+)
+
+
+def crowded_corpus(root, compiler, *flags):
+    """Writes CROWDED as m.c, and returns its corpus."""
+    (root / "m.c").write_text(CROWDED)
+    words = [*toolchain.driver(compiler.path), "--target=x86_64-linux-gnu", "-Oz", *flags]
+    entry = {"directory": str(root), "file": "m.c", "arguments": [*words, "-c", "m.c"]}
+    (root / "compile_commands.json").write_text(json.dumps([entry]))
+    tool("extract", input=root, output_dir=root / "corpus")
+    return root / "corpus"
 
 
 _HEADER = """

@@ -8,7 +8,7 @@ import shlex
 import sys
 
 from compiler_opt.data import corpus
-from tests.fakes import clang
+from tests.fakes import clang, registers
 
 
 def script(path, body):
@@ -21,7 +21,13 @@ def install(directory):
     """Writes the executables `clang` and `llvm-size`, and returns the first."""
     directory.mkdir(parents=True, exist_ok=True)
     program = py_compile.compile(clang.__file__, str(directory / "fake_clang.pyc"))
-    size = 'echo text data bss; for f; do echo $(($(wc -c <"$f") - 14)) 0 0; done'
+    py_compile.compile(registers.__file__, str(directory / "fake_registers.pyc"))
+    size = f"""echo text data bss
+        for f; do
+          read -r start <"$f"
+          case $start in ?ELF*) rest={registers.OVERHEAD} ;; *) rest=14 ;; esac
+          echo $(($(wc -c <"$f") - rest)) 0 0
+        done"""
     script(directory / "llvm-size", size)
     return script(directory / "clang", f'exec {shlex.join([sys.executable, "-S", program])} "$@"')
 

@@ -3,6 +3,7 @@
 A module is text: a mode, then a line "COST USERS" for each call. Inlining a call adds its cost,
 less 40 bytes if the callee has one user and 10 if it has more. The heuristic inlines below a cost
 of 10, so it misses the single-user calls from 10 to 39. The object is WebAssembly in outline.
+In the mode "registers", the lines are for registers.py instead.
 """
 
 import os
@@ -18,6 +19,7 @@ HEADER = (
     b'{"context":""}\n'
 )
 BASE_SIZE = 1000
+MODES = "ok registers slow gate crash hang cut garbage flood deaf exit hog empty".split()
 
 
 def growth(cost, users):
@@ -53,8 +55,11 @@ def main(arguments):
     if "--version" in arguments:
         print(f"fake clang version {os.environ.get('FAKE_CLANG_VERSION', '22.0.0')}")
         return
-    prefix = "-inliner-interactive-channel-base="
-    base = next((word[len(prefix) :] for word in arguments if word.startswith(prefix)), None)
+    options = dict(word.partition("=")[::2] for word in arguments)
+    base, *others = (
+        options.get(f"-{name}-interactive-channel-base")
+        for name in ("inliner", "regalloc-priority", "regalloc-evict")
+    )
     mode, calls = "ok", [(0, 1), (50, 2)]  # What a probe gets.
     if "-cc1" in arguments:
         path = arguments[arguments.index("ir") + 1]
@@ -63,7 +68,7 @@ def main(arguments):
                 file.write(f"{os.path.basename(path)}\n")
         with open(path, errors="replace") as file:
             mode, *lines = file.read().splitlines() or [""]
-        if mode not in "ok slow gate crash hang cut garbage flood deaf exit hog empty".split():
+        if mode not in MODES:
             sys.exit("error: Invalid bitcode signature")
         calls = [tuple(map(int, line.split())) for line in lines]
     if mode == "slow":
@@ -77,6 +82,13 @@ def main(arguments):
     if mode in ("deaf", "hog"):
         spin()
     if mode == "exit":
+        return
+    if mode == "registers" or any(others):
+        import fake_registers
+
+        sizes = list(fake_registers.allocate(calls, *others))
+        with open(arguments[arguments.index("-o") + 1], "wb") as file:
+            file.write(fake_registers.elf(sizes))
         return
     decisions = list(ask(base, calls, mode)) if base else [cost < 10 for cost, _ in calls]
     size = BASE_SIZE + sum(

@@ -141,6 +141,7 @@ def train_command(root, sampled, agent, **flags):
         "Ppo.learning_rate=0.003",
     ]
     short += ["Train.batch_size=64", "Train.gradient_clipping=0.2"]
+    short += ["Dqn.steps_per_round=30", "Dqn.learning_rate=0.003", "Dqn.discount=0.5"]
     return helpers.command(
         "train",
         root_dir=root,
@@ -155,7 +156,7 @@ def weights(path):
     return np.concatenate([a.ravel() for layer in storage.load(str(path)).layers for a in layer])
 
 
-@pytest.fixture(scope="module", params=["bc", "ppo"])
+@pytest.fixture(scope="module", params=["bc", "ppo", "dqn"])
 def single(request, tmp_path_factory, sampled):
     root = tmp_path_factory.mktemp("single")
     helpers.run(train_command(root, sampled, request.param))
@@ -177,7 +178,7 @@ def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
     if subprocess.run([*isolate, helpers.need("ip"), "link"], capture_output=True).returncode:
         pytest.skip("cannot make a network namespace")
     # At a URL each process has a working copy, and shares nothing but what the chief uploads.
-    root = {"bc": tmp_path, "ppo": f"file://{tmp_path}"}[single[0]]
+    root = f"file://{tmp_path}" if single[0] == "ppo" else tmp_path
     first, second = (
         shlex.join(
             [

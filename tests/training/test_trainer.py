@@ -14,7 +14,7 @@ from compiler_opt.policies import storage
 from compiler_opt.problems import inlining
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.training import (
-    algorithms,
+    catalogue,
     compile_rounds,
     dataset,
     flip_rounds,
@@ -24,6 +24,7 @@ from compiler_opt.training import (
     trainer,
 )
 from compiler_opt.training.algorithms import interface
+from compiler_opt.training.context import Context
 from compiler_opt.training.corpora import Corpora
 from compiler_opt.training.position import Position
 from tests import fakes, helpers
@@ -141,26 +142,33 @@ def test_a_first_round_grows_until_it_has_flips(tmp_path, project):
     assert spent == {2, 1 + 3}, "main has no decisions, so after it both modules are taken"
 
 
+def compile_under(policy, position, data, compiler, executor, root):
+    """One round. Returns the failures."""
+    placement, directory = strategy.create(), run_directory.RunDirectory(str(root / "run"), True)
+    how = settings.RunSettings(settings.Train(held_out_share=0))
+    given = {"workspaces": [workspaces.Workspace(data, compiler)], "executor": executor}
+    context = Context(placement, how, inlining.INLINING, (), directory=directory, **given)
+    compile_rounds.CompileRounds(context).sample(storage.load(policy), position, how.ppo)
+    return context.corpora.failures
+
+
 def test_a_straggler_does_not_hold_up_a_round(tmp_path, fake_clang):
     modules = {**{f"m{index}": "ok" for index in range(9)}, "stuck": "hang"}
     data = corpus.load(str(fakes.write_corpus(tmp_path / "c", fake_clang, modules)))
     with executors.LocalExecutor(2) as executor:
-        corpora = corpora_of(data, toolchain.inspect(fake_clang), executor)
-        rounds = compile_rounds.CompileRounds(corpora)
-        rounds.collect_sample(str(tmp_path / "round"), "", Position(), settings.Ppo())
+        policy, compiler = helpers.threshold_policy(tmp_path / "p", 9), toolchain.inspect(fake_clang)
+        assert not compile_under(policy, Position(), data, compiler, executor, tmp_path)
         helpers.wait_for(lambda: not helpers.processes_naming(tmp_path / "c"), 5)
-    assert len(helpers.stored_tensors(tmp_path / "round")) == 9
-    assert not corpora.failures
+    assert len(helpers.stored_tensors(tmp_path / "run/rounds/round-00001")) == 9
 
 
 def test_rounds_move_the_averages_and_stop_drawing_modules_with_no_decisions(tmp_path, fake_clang):
     modules = {"busy": ("ok", [(20, 1)]), "idle": ("ok", [])}
     data = corpus.load(str(fakes.write_corpus(tmp_path / "c", fake_clang, modules)))
-    corpora = corpora_of(data, toolchain.inspect(fake_clang), executors.InlineExecutor())
+    compiler, executor = toolchain.inspect(fake_clang), executors.InlineExecutor()
     always, position = helpers.threshold_policy(tmp_path / "policy", 1e30), Position()
     for _ in range(2):
-        rounds = compile_rounds.CompileRounds(corpora)
-        rounds.collect_sample(str(tmp_path / "round"), always, position, settings.Ppo())
+        compile_under(always, position, data, compiler, executor, tmp_path)
     assert position.compiles == 2 + 1
     assert sorted(position.sizes.values()) == [[0, 0], [1000, pytest.approx(980 + 20 * 0.8**2)]]
 
@@ -171,7 +179,7 @@ def test_a_directory_in_use_or_with_a_damaged_checkpoint_is_refused(tmp_path):
     with pytest.raises(errors.TrainingError, match="another run is training"):
         second.open("")
     first.close()
-    position = Position("ppo", "id", 1, 2, 3, 4.0, 5, 6.0, {"m": [7, 8]}, [{"loss": 9}])
+    position = Position("ppo", "id", 1, 2, 3, 4.0, 5, 6.0, {"m": [7, 8]}, {"m": {"f": 1}}, [{"loss": 9}])
     first.save(position, [])
     assert second.load() == (position, [])
     record = {"format_version": 1, **position.to_json()}
@@ -239,7 +247,7 @@ class Scripted(interface.Algorithm):
 
 
 def test_the_loop_publishes_the_best_round_of_any_algorithm(tmp_path, sampled, monkeypatch):
-    monkeypatch.setitem(algorithms.BY_NAME, "bc", Scripted)
+    monkeypatch.setattr(catalogue, "load_all", lambda: {"bc": Scripted})
     flags = {
         "snapshot_path": str(sampled),
         "policy_path": helpers.threshold_policy(tmp_path / "w", 9),
