@@ -135,7 +135,8 @@ def _crowded(name, count):
     values = [f"v{number}" for number in range(count)]
     first = "".join(f"unsigned {v} = p[{n}] * x;" for n, v in enumerate(values))
     steps = "".join(
-        f"{v} += {values[n - 1]} ^ (x >> {n % 5}); if ({v} & {1 << n % 3}) {values[n - 3]} -= mix({v});"
+        f"{v} += {values[n - 1]} ^ (x >> {n % 5});"
+        f"if ({v} & {1 << n % 3}) {values[n - 3]} -= mix({v});"
         for n, v in enumerate(values)
     )
     return (

@@ -14,6 +14,7 @@ import pytest
 
 from compiler_opt import errors, settings
 from compiler_opt.tools import config, main, setup
+from compiler_opt.training import catalogue
 from tests import fakes
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -24,6 +25,7 @@ RELEASED = json.loads((ROOT / "tests/released/1/surface.json").read_text())
 def _every_group():
     for module in config.SETTINGS_MODULES:
         importlib.import_module(f"compiler_opt.{module}")
+    catalogue.load_all()
 
 
 def resolve(module, name):

@@ -85,11 +85,14 @@ class _Compile:
         return 0
 
     def _steer(self, plain: compiled.CompiledModule) -> bool:
-        """Whether the policy gave an object that breaks no guard."""
+        """Whether the policy gave an object that is worth keeping, and breaks no guard."""
         is_c = command_line.is_c(self._job.input)
         guard = policy_run.guards_of(plain, self._keep)
         if self._policy.problem.is_per_function:
-            return policy_run.allocate_within_guards(guard, self._policy, self._try)
+            # No function comes or goes, so a larger object would make a larger binary.
+            is_sound = policy_run.allocate_within_guards(guard, self._policy, self._try)
+            size = objects.text_size
+            return is_sound and size(self._object) < size(self._command.output)
         return policy_run.within_guards(guard, lambda: self._policy.advisor(is_c=is_c), self._try)
 
     def _try(self, advisor: session.Advisor) -> policy_run.Attempt:

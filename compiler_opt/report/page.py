@@ -14,7 +14,7 @@ from compiler_opt.report import charts
 
 # A curve's key, its label and its scale.
 _LEARNING_CURVES = (
-    ("held_out_saving", "held-out object text saved, %", 100),
+    ("held_out_saving", "held-out saving, %", 100),
     ("held_out_agreement", "held-out agreement, %", 100),
     ("held_out_loss", "held-out loss", 1),
     ("loss", "training loss", 1),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import tempfile
 import weakref
 from typing import Any
@@ -114,9 +115,9 @@ class CompilerEnv(gymnasium.Env):
 
     def _start(self, module: corpora.Module) -> session.Question | None:
         self.close()
-        directory = self._resources.enter_context(
-            tempfile.TemporaryDirectory(prefix="compiler-opt-")
-        )
+        # A TemporaryDirectory would go first at exit, from under the compile.
+        directory = tempfile.mkdtemp(prefix="compiler-opt-")
+        self._resources.callback(shutil.rmtree, directory)
         self._module, self._output, base = module, f"{directory}/o", f"{directory}/channel"
         command = [*self._runner.compiler.command(module.file_paths), "-o", self._output]
         command += self._problem.flags(base, is_learned=True)

@@ -25,6 +25,7 @@ class Train:
     gradient_clipping: float = settings.within(5.0, 1e-9)
     excluded_features: Sequence[str] = ()
     jit_compile: bool = True
+    starts_from_clone: bool = True
 
 
 @settings.group

@@ -61,6 +61,7 @@ def train(
         "agent": name,
         "problem": problem.name,
         "reward": settings.of(Collect).reward,
+        "counts": "linked" if workspaces and all(w.is_linked for w in workspaces) else "object",
         "data": [snapshot_path] if snapshot_path else [w.corpus.path for w in workspaces],
         "compilers": sorted({w.compiler.version for w in workspaces}),
         "warm_start": policy_path,
@@ -216,7 +217,8 @@ class _Run:
     def _headline(self) -> str:
         position = self.position
         figures = next((p for p in position.curve if p["round"] == position.best_round), {})
-        what = "spill cost" if self._described["reward"] == "spill_cost" else "object text"
+        is_spills = self._described["reward"] == "spill_cost"
+        what = "spill cost" if is_spills else f"{self._described['counts']} text"
         if (growth := -figures.get("held_out_saving", 0)) > 0:
             return f"the best adds {growth:.2%} to held-out {what}, so needs more training"
         if "held_out_saving" in figures:

@@ -94,6 +94,8 @@ def elf(sizes):
         (0, 2, 0, 0, 320, len(symbols), 3, 1, 8, 24),
         (0, 3, 0, 0, 320 + len(symbols), len(names), 0, 0, 1, 0),
     ]
-    header = struct.pack("<16sHHI3QI6H", b"\x7fELF\2\1\1", 1, 62, 1, 0, 0, 64, 0, 64, 0, 0, 64, 4, 3)
+    header = struct.pack(
+        "<16sHHI3QI6H", b"\x7fELF\2\1\1", 1, 62, 1, 0, 0, 64, 0, 64, 0, 0, 64, 4, 3
+    )
     table = b"".join(struct.pack("<II4QII2Q", *section) for section in sections)
     return header + table + symbols + names + bytes(sum(sizes))

@@ -53,7 +53,9 @@ def collected(subject, problem, policy="", seed=None, averages=()):
     runner, how = runner_of(subject, problem, seed), settings.Collect()
     found = function_traces.collect(runner, how, subject.paths, "m", policy, None, dict(averages))
     parsed = map(tf.train.SequenceExample.FromString, found.serialized)
-    return found, {e.context.feature["function_name"].bytes_list.value[0].decode(): e for e in parsed}
+    return found, {
+        e.context.feature["function_name"].bytes_list.value[0].decode(): e for e in parsed
+    }
 
 
 def test_a_policy_changes_the_object_and_a_replay_repeats_it(subject, problem, policy):

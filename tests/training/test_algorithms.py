@@ -23,7 +23,7 @@ from compiler_opt.training import (
     settings,
     strategy,
 )
-from compiler_opt.training.algorithms import cloning, imitation, judging, ppo
+from compiler_opt.training.algorithms import cloning, dqn, es, imitation, judging, ppo
 from compiler_opt.training.context import Context, FitContext
 
 FEATURES = tuple(protocol.TensorSpec(n, "int64_t", (1,)) for n in ("inlining_default", "a", "b"))
@@ -92,6 +92,19 @@ def test_imitation_takes_the_better_side_of_a_flip_weighted_by_its_bytes():
     table = imitation.examples(settings.Imitation(), flips, INLINING)
     assert table["decision"].tolist() == [1, 0, 1, 0, 0]
     assert 40 * table["weight"] == pytest.approx([40, 80, 200, 1, 40])
+
+
+def test_a_transition_leads_to_the_next_step_and_the_last_to_none():
+    steps = {INLINING.decision: np.array([[1], [0], [1]]), trace.REWARD: np.ones((3, 1))}
+    table = dqn.examples(0.5, steps, INLINING)
+    assert (table["next_step"].tolist(), table["discount"].tolist()) == ([1, 2, 2], [0.5, 0.5, 0])
+    assert not dqn.examples(0.5, {**steps, trace.HISTORY: None}, INLINING)["discount"].any()
+
+
+def test_evolution_moves_by_each_noise_times_the_root_of_its_gain():
+    found = es.direction([9, -16], [np.array([1, 0]), np.array([0, 1])], 2)
+    assert found == pytest.approx([0.6, -0.8])
+    assert es.direction([], [], 2).tolist() == [0, 0]
 
 
 def test_a_warm_start_is_softened_until_it_just_explores_enough(placement):

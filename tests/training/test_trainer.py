@@ -156,7 +156,10 @@ def test_a_straggler_does_not_hold_up_a_round(tmp_path, fake_clang):
     modules = {**{f"m{index}": "ok" for index in range(9)}, "stuck": "hang"}
     data = corpus.load(str(fakes.write_corpus(tmp_path / "c", fake_clang, modules)))
     with executors.LocalExecutor(2) as executor:
-        policy, compiler = helpers.threshold_policy(tmp_path / "p", 9), toolchain.inspect(fake_clang)
+        policy, compiler = (
+            helpers.threshold_policy(tmp_path / "p", 9),
+            toolchain.inspect(fake_clang),
+        )
         assert not compile_under(policy, Position(), data, compiler, executor, tmp_path)
         helpers.wait_for(lambda: not helpers.processes_naming(tmp_path / "c"), 5)
     assert len(helpers.stored_tensors(tmp_path / "run/rounds/round-00001")) == 9
@@ -179,7 +182,9 @@ def test_a_directory_in_use_or_with_a_damaged_checkpoint_is_refused(tmp_path):
     with pytest.raises(errors.TrainingError, match="another run is training"):
         second.open("")
     first.close()
-    position = Position("ppo", "id", 1, 2, 3, 4.0, 5, 6.0, {"m": [7, 8]}, {"m": {"f": 1}}, [{"loss": 9}])
+    position = Position(
+        "ppo", "id", 1, 2, 3, 4.0, 5, 6.0, {"m": [7, 8]}, {"m": {"f": 1}}, [{"loss": 9}]
+    )
     first.save(position, [])
     assert second.load() == (position, [])
     record = {"format_version": 1, **position.to_json()}

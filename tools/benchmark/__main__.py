@@ -14,6 +14,7 @@ from tools.benchmark import bench
 # Each section's module. Later ones may use what earlier ones found.
 SECTIONS = {
     "collect": "collecting",
+    "collect_problems": "collecting",
     "store": "scaling",
     "scale": "scaling",
     "cluster": "scaling",
@@ -34,12 +35,21 @@ SECTIONS = {
     "clone": "learning",
     "ppo": "learning",
     "ppo_by_function": "learning",
+    "imitation": "learning",
+    "es": "learning",
+    "dqn": "learning",
     "builtin": "learning",
     "embedded": "learning",
     "unseen": "unseen",
     "validation": "unseen",
     "curves": "unseen",
     "head_start": "tuning",
+    "priority": "registers",
+    "eviction": "registers",
+    "registers_unseen": "registers",
+    "registers_on_plans": "registers",
+    "rebuilt_eviction": "registers",
+    "gym": "environments",
     "pictures": "pictures",
 }
 

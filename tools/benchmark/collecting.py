@@ -74,18 +74,49 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     )
 
 
-def costs(on: bench.Bench, output: pathlib.Path) -> dict[str, Any]:
-    """`collect`'s time. It leaves the Nth largest module's plain object at `output`N."""
+def _plainly(on: bench.Bench, output: pathlib.Path) -> Callable[[], object]:
+    """Compiles every module, and leaves the Nth largest one's object at `output`N."""
     compiler = inlining_runner.InliningRunner(projects.CC, None).compiler
     modules = corpus.load(str(on.corpus)).largest_first()
     commands = [
         [*compiler.command(m.file_paths), "-o", f"{output}{i}"] for i, m in enumerate(modules)
     ]
-    workers = []
 
-    def plainly() -> None:
+    def run() -> None:
         with concurrent.futures.ThreadPoolExecutor(projects.WORKERS) as pool:
             list(pool.map(lambda command: subprocess.run(command, check=True), commands))
+
+    return run
+
+
+def _forget_default_sizes() -> None:
+    for path in pathlib.Path(files.cache_dir()).glob("sizes-*"):
+        path.unlink()
+
+
+def collect_problems(on: bench.Bench) -> dict[str, Any]:
+    """As the ratios of `collect`, for register allocation under the policies of `priority` and
+    `eviction`, with the plain sizes known. A corpus's first run compiles it plainly too, and is
+    timed once."""
+    plainly, figures = _plainly(on, on.scratch("object.o")), {}
+
+    def collecting(problem: str) -> float:
+        policy = f"--policy_path={on.work / problem}"
+        return cpu_seconds(
+            lambda: projects.run(collect_command(on.corpus, on.scratch(problem), policy))
+        )
+
+    _forget_default_sizes()
+    first = collecting("priority")
+    turns = [(collecting("priority"), cpu_seconds(plainly), collecting("eviction")) for _ in "123"]
+    for problem, column in (("priority", 0), ("eviction", 2)):
+        figures[f"{problem} CPU ratios"] = sorted(round(t[column] / t[1], 3) for t in turns)
+    return figures | {"the first run, of priority": round(first / turns[0][1], 3)}
+
+
+def costs(on: bench.Bench, output: pathlib.Path) -> dict[str, Any]:
+    """`collect`'s time. It leaves the plain objects, as `_plainly` does."""
+    plainly, workers = _plainly(on, output), []
 
     def collecting(name: str, *flags: str) -> None:
         workers.append(watch(collect_command(on.corpus, on.scratch(name), *flags))["worker"])
@@ -93,8 +124,7 @@ def costs(on: bench.Bench, output: pathlib.Path) -> dict[str, Any]:
     ratios: dict[str, list[float]] = {"heuristic": [], "network": []}
     plain = []
     for _ in range(3):
-        for path in pathlib.Path(files.cache_dir()).glob("sizes-*"):
-            path.unlink()
+        _forget_default_sizes()
         heuristic = cpu_seconds(lambda: collecting("heuristic"))
         plain.append(cpu_seconds(plainly))
         network = cpu_seconds(lambda: collecting("network", "--policy_path=builtin"))

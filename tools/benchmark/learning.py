@@ -19,12 +19,12 @@ from tools.benchmark import bench, collecting, packages, projects
 _NO_GLOBAL_FEATURES = "--gin_bindings=Train.excluded_features=('node_count', 'edge_count')"
 
 
-def _length(on: bench.Bench, rounds: int) -> str:
+def length(on: bench.Bench, rounds: int) -> str:
     """Rounds by default, so that a slower machine learns as much."""
     return f"--time_budget={on.minutes}m" if on.minutes else f"--gin_bindings=Train.rounds={rounds}"
 
 
-def _train(root: pathlib.Path, config: str, *flags: object) -> dict[str, Any]:
+def train(root: pathlib.Path, config: str, *flags: object) -> dict[str, Any]:
     shutil.rmtree(root, ignore_errors=True)
     command = projects.tool("train", f"--root_dir={root}", f"--gin_files=configs/{config}.gin")
     seconds = bench.timed(lambda: projects.run([*command, *flags]))
@@ -38,7 +38,7 @@ def _held_out_filter(data: pathlib.Path) -> str:
     return "--module_filter=^(" + "|".join(map(re.escape, held_out)) + ")$"
 
 
-def _held_out_curve(log: dict[str, Any]) -> list[tuple[int, float]]:
+def held_out_curve(log: dict[str, Any]) -> list[tuple[int, float]]:
     judged = (point for point in log["curve"] if "held_out_saving" in point)
     return [(point["compiles"], round(100 * point["held_out_saving"], 2)) for point in judged]
 
@@ -54,7 +54,7 @@ def clone(on: bench.Bench) -> dict[str, Any]:
     Agreement and size are on the modules that training held out."""
     snapshot, root = on.scratch("heuristic"), on.work / "clone"
     projects.run(projects.tool("collect", f"--data_path={on.corpus}", f"--output_path={snapshot}"))
-    log = _train(root, "bc", f"--snapshot_path={snapshot}")
+    log = train(root, "bc", f"--snapshot_path={snapshot}")
     (best,) = (point for point in log["curve"] if point["round"] == log["best_round"])
     result = on.evaluate(on.corpus, root / "policy", _held_out_filter(on.corpus))
     return {
@@ -65,27 +65,45 @@ def clone(on: bench.Bench) -> dict[str, Any]:
     }
 
 
-def _ppo(on: bench.Bench, name: str, *flags: str) -> dict[str, Any]:
+def _from_clone(on: bench.Bench, name: str, config: str, *flags: str) -> dict[str, Any]:
     start = f"--policy_path={on.work / 'clone/policy'}"
-    log = _train(on.work / name, "ppo", *_training_corpora(on), start, *flags)
-    return {"seconds": log["wall_seconds"], "held-out modules": _held_out_curve(log)}
+    log = train(on.work / name, config, *_training_corpora(on), start, *flags)
+    return {"seconds": log["wall_seconds"], "held-out modules": held_out_curve(log)}
 
 
 def ppo(on: bench.Bench) -> dict[str, Any]:
     """PPO with whole-module rewards on the builtin policy's corpora, warm-started from `clone`.
     It gives [compiles, % of object text saved] on held-out modules, which pick the best round."""
-    return _ppo(on, "ppo", _length(on, 60))
+    return _from_clone(on, "ppo", "ppo", length(on, 60))
 
 
 def ppo_by_function(on: bench.Bench) -> dict[str, Any]:
     """As `ppo`, with a reward for each function and a third of the rounds."""
-    return _ppo(on, "ppo_by_function", _length(on, 20), "--gin_bindings=Ppo.reward='function'")
+    return _from_clone(
+        on, "ppo_by_function", "ppo", length(on, 20), "--gin_bindings=Ppo.reward='function'"
+    )
+
+
+def imitation(on: bench.Bench) -> dict[str, Any]:
+    """As `ppo`, by five rounds of imitation, which needs no clone."""
+    log = train(on.work / "imitation", "imitation", *_training_corpora(on), length(on, 5))
+    return {"seconds": log["wall_seconds"], "held-out modules": held_out_curve(log)}
+
+
+def es(on: bench.Bench) -> dict[str, Any]:
+    """As `ppo`, by evolution strategies."""
+    return _from_clone(on, "es", "es", length(on, 30))
+
+
+def dqn(on: bench.Bench) -> dict[str, Any]:
+    """As `ppo_by_function`, by DQN."""
+    return _from_clone(on, "dqn", "dqn", length(on, 20), "--gin_bindings=Dqn.reward='function'")
 
 
 def builtin(on: bench.Bench) -> dict[str, Any]:
     """Trains the builtin policy by imitation, and installs it in compiler_opt/policies/builtin."""
     root = on.work / "imitation"
-    log = _train(root, "imitation", *_training_corpora(on), _NO_GLOBAL_FEATURES, _length(on, 6))
+    log = train(root, "imitation", *_training_corpora(on), _NO_GLOBAL_FEATURES, length(on, 6))
     trained = storage.load(str(root / "policy"))
     checkouts = on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
     provenance = {
@@ -103,7 +121,7 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
     )
     return {
         "seconds": log["wall_seconds"],
-        "held-out modules": _held_out_curve(log),
+        "held-out modules": held_out_curve(log),
         "bytes": sum(map(os.path.getsize, loading.file_paths(loading.resolve(loading.BUILTIN)))),
     }
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from matplotlib import figure
 
-from tools.benchmark import bench
+from tools.benchmark import bench, unseen
 
 _DOCS = pathlib.Path(__file__).parents[2] / "docs"
-_COLOURS = ("#1565c0", "#ef9a3c")
 
 
 def _chart(x_label: str, y_label: str) -> tuple[figure.Figure, Any]:
@@ -32,17 +31,9 @@ def _draw_tuning(on: bench.Bench) -> None:
 
 def _draw_learning(on: bench.Bench) -> None:
     chart, axes = _chart("compiles spent on training", "object text saved on unseen C++, %")
-    for run, label, colour in zip(
-        ("imitation", "ppo"), ("imitation", "PPO"), _COLOURS, strict=False
-    ):
-        axes.plot(
-            *zip(*on.figures("curves")[run], strict=True),
-            "o-",
-            label=label,
-            color=colour,
-        )
-    axes.set_xscale("log")
-    axes.legend(frameon=False)
+    for run, label in unseen.RUNS.items():
+        axes.plot(*zip(*on.figures("curves")[run], strict=True), "o-", label=label)
+    chart.legend(frameon=False, loc="outside right center")
     chart.savefig(_DOCS / "learning.png")
 
 

@@ -15,6 +15,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from compiler_opt import files
+from compiler_opt.data import corpus
 from compiler_opt.data.extract import loaders
 from compiler_opt.data.snapshot import records
 from compiler_opt.llvm import objects
@@ -27,6 +29,7 @@ LINK_FLAGS = "-fuse-ld=lld -Wl,--gc-sections -Wl,--icf=safe"
 LAUNCHER = os.path.join(os.path.dirname(sys.executable), "compiler-opt-cc")
 # They need Debian's libstdc++-12-dev-armhf-cross and libstdc++-12-dev-riscv64-cross.
 THUMB, RISC_V = "--target=arm-linux-gnueabihf -mthumb", "--target=riscv64-linux-gnu"
+_EMULATOR = ("qemu-arm", "-L", "/usr/arm-linux-gnueabihf")
 WORKERS = os.cpu_count() or 1
 _Checkout = TypeVar("_Checkout", bound="Checkout")
 
@@ -193,6 +196,15 @@ class Checkout:
                 *shlex.split(self.project.options),
             ]
         )
+        if launcher:
+            self._require_launcher(build)
+
+    def _require_launcher(self, build: pathlib.Path) -> None:
+        """A CMakeLists.txt can set a launcher of its own, and a plain build would be measured."""
+        commands = run(["ninja", "-t", "commands", *self.project.targets.split()], build)
+        for command in commands.splitlines():
+            if re.search(r"/clang(\+\+)?-\d+ ", command) and LAUNCHER not in command:
+                sys.exit(f"{self.name} would not be steered: no launcher runs {command}")
 
     def _build_words(self, build: pathlib.Path) -> list[str]:
         if self.name == "lua5.4":
@@ -242,9 +254,23 @@ class Checkout:
     def linked_size(self, build: pathlib.Path) -> int:
         return sum(objects.text_size(str(path), LLVM_SIZE) for path in self.programs(build))
 
+    def object_size(self, build: pathlib.Path) -> int:
+        """Of the objects in a build that the corpus has modules for."""
+        data = corpus.load(str(self.corpus))
+        names = (os.path.relpath(str(data.output_of(m)), self.baseline) for m in data.modules)
+        return sum(objects.text_size(str(build / name)) for name in names)
+
     def behaviour(self, build: pathlib.Path) -> str:
         """Runs a benchmark project's programs. Each must succeed; returns what they print."""
-        programs = self.programs(build)
+        programs: list[object] = [
+            *(_EMULATOR if THUMB in self.flags else ()),
+            *self.programs(build),
+        ]
+        if self.name == "cmark":
+            return run([*programs, "--smart", self.source / "test/spec.txt"])
+        if self.name == "lz4":
+            run([*programs, "-9f", self.source / "lib/lz4.c", packed := build / "packed.lz4"])
+            return files.digest(str(packed)) + run([*programs, "-dc", packed])
         if self.name == "googletest":
             return "".join(run([program, "--gtest_print_time=0"]) for program in programs)
         if self.name == "tinyxml2":

@@ -9,7 +9,15 @@ from typing import Any
 from compiler_opt.policies import storage
 from tools.benchmark import bench, packages
 
-_MAX_CURVE_POINTS = 6
+_MAX_CURVE_POINTS = 5
+# Each section that trains, and its label.
+RUNS = {
+    "imitation": "imitation",
+    "ppo": "PPO",
+    "ppo_by_function": "PPO, rewards by function",
+    "dqn": "DQN, rewards by function",
+    "es": "evolution strategies",
+}
 
 
 def _savings(on: bench.Bench, chosen: Sequence[packages.Project]) -> dict[str, Any]:
@@ -44,9 +52,9 @@ def validation(on: bench.Bench) -> dict[str, Any]:
 
 
 def curves(on: bench.Bench) -> dict[str, Any]:
-    """[compiles spent, % of object text saved on `unseen`'s C++ projects] for the policies that
-    were in turn the best of the runs `builtin` and `ppo`, and for the builtin run's export."""
-    cpp = on.checkouts([project for project in packages.VALIDATION if project.language == "C++"])
+    """[compiles spent, % of object text saved on four C++ projects that none was trained on] for
+    the policies that were in turn the best of each algorithm's run."""
+    cpp = on.checkouts(packages.named("ninja-build libjsoncpp unittest++ libsquish"))
 
     def saving(path: pathlib.Path) -> float:
         results = [on.evaluate(checkout.corpus, path) for checkout in cpp]
@@ -54,8 +62,8 @@ def curves(on: bench.Bench) -> dict[str, Any]:
             *(sum(result[key] for result in results) for key in ("default_size", "policy_size"))
         )
 
-    figures: dict[str, Any] = {"distilled": saving(on.work / "imitation/policy/embedded")}
-    for run in ("imitation", "ppo"):
+    figures: dict[str, Any] = {}
+    for run in RUNS:
         bests = sorted((on.work / run / "earlier").iterdir())
         last, gaps = len(bests) - 1, _MAX_CURVE_POINTS - 1
         figures[run] = [

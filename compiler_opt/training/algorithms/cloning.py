@@ -9,10 +9,12 @@ import os
 from typing import Any
 
 from compiler_opt import progress
+from compiler_opt.data import trace as traces
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import network
+from compiler_opt.problems import problem as problems
 from compiler_opt.training import agents, compile_rounds, dataset, initialisation, learner
 from compiler_opt.training.algorithms import interface, judging
 from compiler_opt.training.context import Context, FitContext
@@ -60,10 +62,14 @@ class CloningAlgorithm(interface.Algorithm):
     def training_data(self, position: Position) -> dataset.Lanes:
         return self.data(self.policy.inputs, position).training
 
+    def examples(self, trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
+        """What to learn from a trace."""
+        return dataset.decisions_taken(trace, problem)
+
     def data(self, inputs: network_inputs.Inputs, position: Position) -> dataset.Split:
         if self._split is None:
             self._record_if_missing(position)
-            data = self.context.load([self._path], inputs, dataset.decisions_taken)
+            data = self.context.load([self._path], inputs, self.examples)
             self._split = data.split(self.context.settings.train.held_out_share)
         return self._split
 
@@ -111,13 +117,20 @@ def clone(context: FitContext, start: network.Network, data: dataset.Lanes) -> n
     return student.policy
 
 
+def starts_afresh(context: Context) -> bool:
+    """Whether `warm_start` gives random weights."""
+    return not (context.given_policy_path or context.settings.train.starts_from_clone)
+
+
 def warm_start(context: Context, position: Position) -> network.Network:
     """The given network, or else a clone: from scratch, a learner would spend long catching up."""
     if warm := context.warm_network():
         return warm
+    cloner = CloningAlgorithm(context)
+    if starts_afresh(context):
+        return cloner.fresh_network(position)
     own = "the heuristic" if context.problem.default_feature else "the heuristic's stand-in"
     progress.say(f"Cloning {context.given_policy_path or own} to start from.")
-    cloner = CloningAlgorithm(context)
     fresh = cloner.fresh_network(position)
     return clone(context, fresh, cloner.data(fresh.inputs, position).training)
 

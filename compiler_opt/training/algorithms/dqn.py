@@ -130,6 +130,8 @@ class _Values(networks.Network):
     def __init__(self, actor: agents.Actor, critic: agents.Critic, how: Dqn, name: str) -> None:
         super().__init__(actor.input_tensor_spec, name=name)
         self.actor, self.critic, self._temperature = actor, critic, how.temperature
+        for part in (actor, critic):
+            part.create_variables()  # Until then, tf-agents will not list them.
 
     def call(
         self, observation: Any, step_type: Any = (), network_state: Any = (), training: bool = False

@@ -31,8 +31,9 @@ class Es:
     """For evolution strategies. docs/settings.md describes each."""
 
     modules_per_round: int = settings.within(32, 1)
-    noise: float = settings.within(0.2, 1e-6)
-    learning_rate: float = settings.within(0.1, 0)
+    noise: float = settings.within(0.1, 1e-6)
+    noise_from_scratch: float = settings.within(0.5, 1e-6)
+    learning_rate: float = settings.within(0.3, 0)
     learning_rate_decay: float = settings.within(0.97, 0, 1)
     rounds_per_evaluation: int = settings.within(5, 1)
 
@@ -93,7 +94,8 @@ class EsAlgorithm(interface.Algorithm):
         return interface.Start(start, start)
 
     def set_up(self, start: network.Network) -> None:
-        self.learner = Weights(start, self._how.noise)
+        how, is_fresh = self._how, cloning.starts_afresh(self.context)
+        self.learner = Weights(start, how.noise_from_scratch if is_fresh else how.noise)
 
     def run_round(self, position: Position) -> interface.Figures:
         context, how = self.context, self._how
