@@ -1,8 +1,7 @@
-"""Trains by cloning, by PPO and by imitation."""
+"""Trains for inlining with each algorithm, on the same corpora."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import pathlib
@@ -11,12 +10,8 @@ import shutil
 from typing import Any
 
 from compiler_opt.data import corpus
-from compiler_opt.policies import interface, loading, storage
 from compiler_opt.training import dataset, settings
-from tools.benchmark import bench, collecting, packages, projects
-
-# These count the whole module, so through them a flip would change decisions far from it.
-_NO_GLOBAL_FEATURES = "--gin_bindings=Train.excluded_features=('node_count', 'edge_count')"
+from tools.benchmark import bench, packages, projects
 
 
 def length(on: bench.Bench, rounds: int) -> str:
@@ -43,10 +38,8 @@ def held_out_curve(log: dict[str, Any]) -> list[tuple[int, float]]:
     return [(point["compiles"], round(100 * point["held_out_saving"], 2)) for point in judged]
 
 
-def _training_corpora(on: bench.Bench) -> list[str]:
-    return [
-        f"--data_path={c.corpus}" for c in on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
-    ]
+def _corpora(on: bench.Bench) -> list[str]:
+    return [f"--data_path={checkout.corpus}" for checkout in on.checkouts(packages.BENCHMARK)]
 
 
 def clone(on: bench.Bench) -> dict[str, Any]:
@@ -67,18 +60,18 @@ def clone(on: bench.Bench) -> dict[str, Any]:
 
 def _from_clone(on: bench.Bench, name: str, config: str, *flags: str) -> dict[str, Any]:
     start = f"--policy_path={on.work / 'clone/policy'}"
-    log = train(on.work / name, config, *_training_corpora(on), start, *flags)
+    log = train(on.work / name, config, *_corpora(on), start, *flags)
     return {"seconds": log["wall_seconds"], "held-out modules": held_out_curve(log)}
 
 
 def ppo(on: bench.Bench) -> dict[str, Any]:
-    """PPO with whole-module rewards on the builtin policy's corpora, warm-started from `clone`.
+    """PPO with whole-module rewards on the five projects, warm-started from `clone`.
     It gives [compiles, % of object text saved] on held-out modules, which pick the best round."""
-    return _from_clone(on, "ppo", "ppo", length(on, 60))
+    return _from_clone(on, "ppo", "ppo", length(on, 40))
 
 
 def ppo_by_function(on: bench.Bench) -> dict[str, Any]:
-    """As `ppo`, with a reward for each function and a third of the rounds."""
+    """As `ppo`, with a reward for each function and half the rounds."""
     return _from_clone(
         on, "ppo_by_function", "ppo", length(on, 20), "--gin_bindings=Ppo.reward='function'"
     )
@@ -86,7 +79,7 @@ def ppo_by_function(on: bench.Bench) -> dict[str, Any]:
 
 def imitation(on: bench.Bench) -> dict[str, Any]:
     """As `ppo`, by five rounds of imitation, which needs no clone."""
-    log = train(on.work / "imitation", "imitation", *_training_corpora(on), length(on, 5))
+    log = train(on.work / "imitation", "imitation", *_corpora(on), length(on, 5))
     return {"seconds": log["wall_seconds"], "held-out modules": held_out_curve(log)}
 
 
@@ -98,56 +91,3 @@ def es(on: bench.Bench) -> dict[str, Any]:
 def dqn(on: bench.Bench) -> dict[str, Any]:
     """As `ppo_by_function`, by DQN."""
     return _from_clone(on, "dqn", "dqn", length(on, 20), "--gin_bindings=Dqn.reward='function'")
-
-
-def builtin(on: bench.Bench) -> dict[str, Any]:
-    """Trains the builtin policy by imitation, and installs it in compiler_opt/policies/builtin."""
-    root = on.work / "imitation"
-    log = train(root, "imitation", *_training_corpora(on), _NO_GLOBAL_FEATURES, length(on, 6))
-    trained = storage.load(str(root / "policy"))
-    checkouts = on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
-    provenance = {
-        "command": "python -m tools.benchmark builtin"
-        + (f" --minutes {on.minutes:g}" if on.minutes else ""),
-        "debian_source_packages": {checkout.name: checkout.version for checkout in checkouts},
-        "flags": projects.COMPILE_FLAGS,
-        **{
-            key: trained.provenance[key]
-            for key in ("agent", "compilers", "seed", "round", "compiles")
-        },
-    }
-    storage.save(
-        dataclasses.replace(trained, provenance=provenance), loading.resolve(loading.BUILTIN)
-    )
-    return {
-        "seconds": log["wall_seconds"],
-        "held-out modules": held_out_curve(log),
-        "bytes": sum(map(os.path.getsize, loading.file_paths(loading.resolve(loading.BUILTIN)))),
-    }
-
-
-def embedded(on: bench.Bench) -> dict[str, Any]:
-    """Distils the builtin policy for `export`, on its own sampled traces of the five projects, and
-    installs the result beside it. Object text saved, in %, is on those same projects."""
-    snapshot, model = on.scratch("builtin-traces"), on.scratch("model")
-    builtin = loading.resolve(loading.BUILTIN)
-    sampling = ("--policy_path=builtin", "--gin_bindings=Collect.sample=True")  # Has the language.
-    projects.run(collecting.collect_command(on.corpus, snapshot, *sampling))
-    paths = (f"--snapshot_path={snapshot}", f"--output_path={model}")
-    projects.run(projects.tool("export", "--policy_path=builtin", *paths))
-    provenance = {
-        "command": "python -m tools.benchmark embedded",
-        "teacher_sha256": loading.digest(builtin),
-    }
-    distilled = storage.load(str(model / interface.EMBEDDED))
-    installed = os.path.join(builtin, interface.EMBEDDED)
-    storage.save(dataclasses.replace(distilled, provenance=provenance), installed)
-    figures: dict[str, Any] = {}
-    for name, policy in (("builtin", builtin), ("distilled", installed)):
-        sizes: dict[str, list[int]] = {}
-        for row in on.evaluate(on.corpus, policy)["modules"]:
-            total = sizes.setdefault(row["name"].partition("/")[0], [0, 0])
-            total[0] += row["default_size"]
-            total[1] += row["policy_size"]
-        figures[name] = {project: bench.percent(*total) for project, total in sizes.items()}
-    return figures

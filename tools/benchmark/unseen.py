@@ -9,7 +9,7 @@ from typing import Any
 from compiler_opt.policies import storage
 from tools.benchmark import bench, packages
 
-_MAX_CURVE_POINTS = 5
+_MAX_CURVE_POINTS = 4
 # Each section that trains, and its label.
 RUNS = {
     "imitation": "imitation",
