@@ -17,8 +17,8 @@ REWARD = "reward"
 IS_C, IS_LINK = "source_is_c", "is_link"
 # Only in traces of measured flips.
 HISTORY = "history"
-OBJECT_REWARD = "object_reward"
-_OURS = (REWARD, IS_C, IS_LINK, HISTORY, OBJECT_REWARD)
+OBJECT_REWARD, SHARED_REWARD = "object_reward", "shared_reward"
+_OURS = (REWARD, IS_C, IS_LINK, HISTORY, OBJECT_REWARD, SHARED_REWARD)
 
 # Each feature list as an array with one row per step.
 Trace = dict[str, np.ndarray]

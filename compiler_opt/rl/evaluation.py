@@ -84,3 +84,11 @@ def evaluate(
             sum, zip(*spills, strict=True)
         )
     return result
+
+
+def totals(result: results.Evaluation) -> tuple[float, float]:
+    """What a result rewards, by default and under the policy: spill costs, or else sizes."""
+    return (
+        result.get("default_spill_cost", result["default_size"]),
+        result.get("policy_spill_cost", result["policy_size"]),
+    )

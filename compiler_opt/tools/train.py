@@ -27,6 +27,7 @@ COMMAND.text(
 )
 COMMAND.text("snapshot_path", "Learn offline from this snapshot.", takes_url=True)
 COMMAND.text("data_path", "Learn online on this corpus.", repeat=True)
+COMMAND.text("validation_path", "Choose the best round by this corpus's binaries.", repeat=True)
 COMMAND.text("policy_path", "A policy to start from.")
 COMMAND.duration("time_budget", "Stop learning after this long, and export.")
 COMMAND.count("num_replicas", None, "Devices to train on; logical CPUs if there is no GPU.")
@@ -52,7 +53,12 @@ def run_settings() -> settings.RunSettings:
 def main(flags: Any) -> None:
     if bool(flags.snapshot_path) == bool(flags.data_path):
         raise errors.Error("give either --snapshot_path, to learn offline, or --data_path.")
-    workspaces = [setup.open_for_policy(path, None, flags.policy_path) for path in flags.data_path]
+    if flags.validation_path and not flags.data_path:
+        raise errors.Error("--validation_path judges a run on corpora. Give --data_path too.")
+    workspaces, validation = (
+        [setup.open_for_policy(path, None, flags.policy_path) for path in paths]
+        for paths in (flags.data_path, flags.validation_path)
+    )
     if flags.policy_path:
         loading.resolve(flags.policy_path)  # Fails before the slow import.
     with setup.executor(flags) as executor:
@@ -68,6 +74,7 @@ def main(flags: Any) -> None:
             policy_path=flags.policy_path,
             seconds=flags.time_budget,
             seed=flags.seed,
+            validation=validation,
         )
     print(f"Trained for {summary['rounds']} rounds; {summary['headline']}.")
     print(f"The policy is in {os.path.join(flags.root_dir, 'policy')}.")

@@ -22,6 +22,7 @@ from compiler_opt.rl.workspace import Workspace
 from compiler_opt.training import dataset, run_directory, strategy
 from compiler_opt.training.corpora import Corpora
 from compiler_opt.training.settings import RunSettings
+from compiler_opt.training.validation import Validation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +46,16 @@ class Context(FitContext):
     workspaces: Sequence[Workspace] = ()
     executor: executors.Executor = dataclasses.field(default_factory=executors.InlineExecutor)
     given_policy_path: str = ""  # Empty for the heuristic.
+    validation: Sequence[Workspace] = ()  # These judge rounds, in place of held-out modules.
 
     @functools.cached_property
     def corpora(self) -> Corpora:
-        share = self.settings.train.held_out_share
+        share = 0 if self.validation else self.settings.train.held_out_share
         return Corpora(self.workspaces, self.executor, self.seed, share, self._snapshot_options)
+
+    @functools.cached_property
+    def judges(self) -> Corpora | Validation:
+        return Validation(self.validation, self.executor) if self.validation else self.corpora
 
     @property
     def _snapshot_options(self) -> options.Snapshot:

@@ -79,8 +79,8 @@ class Corpora:
                 result = evaluation.evaluate(
                     workspace, self.executor, policy_path, modules, lenient=True
                 )
-                default += result.get("default_spill_cost", result["default_size"])
-                size += result.get("policy_spill_cost", result["policy_size"])
+                before, after = evaluation.totals(result)
+                default, size = default + before, size + after
         if not default:
             raise errors.TrainingError("no held-out module could be compiled, or has any cost.")
         return default, size

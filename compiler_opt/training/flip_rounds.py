@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import time
 from typing import Any
 
-from compiler_opt import progress
 from compiler_opt.execution import fan_out
 from compiler_opt.size import compiled, link_model
 from compiler_opt.training import settings
 from compiler_opt.training.corpora import Corpora, Member, sample_by_size
 from compiler_opt.training.position import Position
+from compiler_opt.training.validation import survey
 from compiler_opt.tuning import exploration, trials
 from compiler_opt.tuning import program as programs
 
@@ -49,7 +48,9 @@ class FlipRounds:
         is_small = count < how.modules_per_round
         if not is_small or count * how.compiles_per_module >= len(corpora.training):
             for index in sorted({member.corpus_index for member in chosen} - self._surveys.keys()):
-                self._surveys[index] = surveyed = self._survey(index)
+                self._surveys[index] = surveyed = survey(
+                    corpora.workspaces[index], corpora.executor
+                )
                 position.compiles += surveyed.compiles if surveyed else 0
         directory = corpora.checked_policy(policy_path)
         jobs = {m: job for m in chosen if (job := self._job(m, directory))}
@@ -74,16 +75,6 @@ class FlipRounds:
                 self._states[member] = state
             traces += measured
         return traces
-
-    def _survey(self, index: int) -> programs.Program | None:
-        workspace = self._corpora.workspaces[index]
-        binaries = workspace.corpus.origin.get("binaries", [])
-        if not all(map(os.path.exists, binaries)):
-            progress.say(
-                f"warning: {workspace.corpus.path}'s binary is gone; counting object bytes."
-            )
-            return None
-        return programs.Program(workspace, self._corpora.executor, binaries) if binaries else None
 
     def _job(self, member: Member, directory: str) -> trials.ModuleJob | None:
         """None for a module that is known not to reach a binary."""

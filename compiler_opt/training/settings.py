@@ -73,6 +73,7 @@ class Imitation:
     uses_language: bool = True
     margin: float = settings.within(0.0, 0)
     refusal_margin: float = settings.within(6.0, 0)
+    shared_share: float = settings.within(0.0, 0, 1)
 
 
 @dataclasses.dataclass(frozen=True)

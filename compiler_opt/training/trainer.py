@@ -45,6 +45,7 @@ def train(
     policy_path: str | None = None,
     seconds: float | None = None,
     seed: int = 0,
+    validation: Sequence[Workspace] = (),
 ) -> results.TrainingLog:
     """Trains from a snapshot or on corpora, into ROOT_DIR/policy, or resumes doing so."""
     deadline = time.monotonic() + (seconds or math.inf)
@@ -61,7 +62,7 @@ def train(
         "agent": name,
         "problem": problem.name,
         "reward": settings.of(Collect).reward,
-        "counts": "linked" if workspaces and all(w.is_linked for w in workspaces) else "object",
+        "counts": _counts(workspaces, validation),
         "data": [snapshot_path] if snapshot_path else [w.corpus.path for w in workspaces],
         "compilers": sorted({w.compiler.version for w in workspaces}),
         "warm_start": policy_path,
@@ -82,6 +83,7 @@ def train(
             workspaces=workspaces,
             executor=executor or executors.InlineExecutor(),
             given_policy_path=given,
+            validation=validation,
         )
         context.on_chief(lambda: directory.open(settings.as_gin))
         position = Position(name, contents.identity if contents else None)
@@ -115,6 +117,12 @@ def _problem(
             "Collect.ir2vec_vocabulary as it was for `collect`."
         )
     return problem
+
+
+def _counts(workspaces: Sequence[Workspace], validation: Sequence[Workspace]) -> str:
+    """The kind of text by which rounds are judged."""
+    are_linked = [w.is_linked or bool(w.corpus.origin.get("binaries")) for w in validation]
+    return "linked" if all(are_linked or [w.is_linked for w in workspaces] or [False]) else "object"
 
 
 def _default_agent(contents: dataset.Contents | None, problem: problems.Problem) -> str:

@@ -2,24 +2,26 @@
 
 Each step is a decision that a flip made. Its `reward` is its share of the bytes that the flip
 saved, and is negative if the other answer was better; `object_reward` is the same in object bytes.
-Some decisions that were not flipped come too, with a reward of 0. The steps are not consecutive,
-so each carries its own `history`.
+`shared_reward` is this module's part of the functions that it stopped calling, and that other
+modules keep in the binary. Some decisions that were not flipped come too, with rewards of 0. The
+steps are not consecutive, so each carries its own `history`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
 from compiler_opt.data import trace as traces
 from compiler_opt.policies import inputs
 from compiler_opt.problems import inlining
-from compiler_opt.size import compiled, credit
+from compiler_opt.size import compiled, credit, link_model
 from compiler_opt.tuning import flips, overruling, trials
 
 _MAX_STEPS_PER_FLIP = 4
 _UNFLIPPED_PER_STEP = 1.5
+_LISTS = (traces.REWARD, traces.OBJECT_REWARD, traces.SHARED_REWARD)
 
 
 def encode(
@@ -29,7 +31,7 @@ def encode(
 ) -> list[bytes]:
     """Returns one trace, or none if no flip was measured alone."""
     before, episode = runner.state.code, observed.episode
-    rewards = _rewards(effects, before, observed, len(runner.size_model.binaries or [None]))
+    rewards = _rewards(effects, before, observed, runner.size_model)
     if not rewards:
         return []
     flipped = {flip.key for effect in effects for flip in effect.flips}
@@ -39,13 +41,13 @@ def encode(
         if call.call_key not in flipped and call.callee_key not in flipped
     ]
     count = min(len(others), int(_UNFLIPPED_PER_STEP * len(rewards)))
-    rewards |= dict.fromkeys(runner.random.sample(others, count), np.zeros(2))
+    rewards |= dict.fromkeys(runner.random.sample(others, count), np.zeros(len(_LISTS)))
     rows = sorted(rewards)
     whole = traces.from_episode(episode, inlining.INLINING)
     features = np.hstack([whole[spec.name] for spec in episode.header.features])
     whole[traces.HISTORY] = inputs.running_mean(inputs.squash(features))
     trace = {name: values[rows] for name, values in whole.items()}
-    trace[traces.REWARD], trace[traces.OBJECT_REWARD] = np.array([rewards[row] for row in rows]).T
+    trace.update(zip(_LISTS, np.array([rewards[row] for row in rows]).T, strict=True))
     trace[traces.IS_C] = np.full(len(rows), runner.job.runner.is_c(runner.job.file_paths))
     trace[traces.IS_LINK] = np.full(len(rows), runner.job.runner.is_link)
     context = traces.context(
@@ -58,9 +60,9 @@ def _rewards(
     effects: Sequence[credit.Effect[flips.Flip]],
     before: compiled.CompiledModule,
     observed: overruling.Observed,
-    binaries: int,
+    size_model: link_model.SizeModel,
 ) -> dict[int, np.ndarray]:
-    """By decision, its share of the linked and the object bytes that its flip saved."""
+    """By decision, its share of the bytes that its flip saved, as each of `_LISTS` counts them."""
     alone = {effect.flips[0].key: effect for effect in effects if len(effect.flips) == 1}
     steps: dict[str, list[int]] = {}
     for index, (_, call) in enumerate(observed.order):
@@ -74,9 +76,29 @@ def _rewards(
             sum(code.pieces[name].size for name in effect.names if name in code.pieces)
             for code in (before, observed.code)
         )
-        gains = np.array([effect.gain / binaries, old - new])
+        shared = shared_part(effect.names, before, observed.code, size_model.other_users)
+        linked = effect.gain / len(size_model.binaries or [None])
+        gains = np.array([linked, old - new, shared])
         # A policy that takes the first step tends to take the rest, so that one weighs most.
         rewards[first] = gains / count**0.5
         if effect.gain > 0:  # A loser's later steps may be making the best of it.
             rewards |= dict.fromkeys(later[: _MAX_STEPS_PER_FLIP - 1], gains / count)
     return rewards
+
+
+def shared_part(
+    names: Set[str],
+    before: compiled.CompiledModule,
+    after: compiled.CompiledModule,
+    other_users: Mapping[str, int],
+) -> float:
+    """A module's even part of the shared functions that left its object, less those that came.
+
+    Such a function goes once all its callers have inlined it, so no one module's flip shows a gain.
+    """
+    return sum(
+        sign * (piece.size + piece.link_overhead) / (1 + other_users[name])
+        for sign, has, lacks in ((1, before, after), (-1, after, before))
+        for name in sorted(names)
+        if other_users.get(name) and name not in lacks.pieces and (piece := has.pieces.get(name))
+    )

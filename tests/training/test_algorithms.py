@@ -89,9 +89,13 @@ def test_imitation_takes_the_better_side_of_a_flip_weighted_by_its_bytes():
         trace.OBJECT_REWARD: np.array([[40], [-80], [-1000], [0], [-100]]),
         trace.HISTORY: np.zeros((5, 1)),
     }
-    table = imitation.examples(settings.Imitation(), flips, INLINING)
+    how = settings.Imitation(object_share=0.7)
+    table = imitation.examples(how, flips, INLINING)
     assert table["decision"].tolist() == [1, 0, 1, 0, 0]
     assert 40 * table["weight"] == pytest.approx([40, 80, 200, 1, 40])
+    flips[trace.SHARED_REWARD] = np.array([[0], [200], [0], [0], [0]])
+    table = imitation.examples(dataclasses.replace(how, shared_share=0.5), flips, INLINING)
+    assert (table["decision"][1], 40 * table["weight"][1]) == (1, pytest.approx(20))
 
 
 def test_a_transition_leads_to_the_next_step_and_the_last_to_none():

@@ -40,7 +40,8 @@ SECTIONS = {
     "dqn": "learning",
     "builtin": "shipped",
     "embedded": "shipped",
-    "unseen": "unseen",
+    "blind": "unseen",
+    "install": "shipped",
     "validation": "unseen",
     "curves": "unseen",
     "head_start": "tuning",
@@ -64,7 +65,8 @@ def main() -> None:
     work = pathlib.Path(arguments.work).resolve()
     work.mkdir(parents=True, exist_ok=True)
     os.environ["COMPILER_OPT_CACHE"] = str(work / "cache")
-    for name in SECTIONS if "all" in arguments.sections else arguments.sections:
+    everything = [name for name in SECTIONS if name != "install"]
+    for name in everything if "all" in arguments.sections else arguments.sections:
         section = getattr(importlib.import_module(f"tools.benchmark.{SECTIONS[name]}"), name)
         print(f"== {name}\n{inspect.getdoc(section)}", flush=True)
         figures = section(bench.Bench(work, arguments.minutes, arguments.only))

@@ -6,8 +6,9 @@ import functools
 import json
 import pathlib
 import shutil
+import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from compiler_opt.data import corpus
@@ -22,6 +23,11 @@ def timed(work: Callable[[], object]) -> float:
 
 def percent(before: float, after: float) -> float:
     return round(100 * (1 - after / before), 2)
+
+
+def mean_percent(savings: Iterable[float]) -> float:
+    """The saving of the sizes' geometric mean."""
+    return percent(1, statistics.geometric_mean(1 - saving / 100 for saving in savings))
 
 
 class Bench:

@@ -17,6 +17,8 @@ class Project:
     programs: Sequence[str] = (WHOLE_LIBRARY,)
     language: str = "C++"
     cmake_dir: str = "."
+    # For bash in the source directory, with the program as "$@". Every build must print the same.
+    check: str = ""
 
 
 _SAMPLES = [f"sample{number}_unittest" for number in range(1, 11)]
@@ -51,7 +53,10 @@ LIBRARIES = (
     Project("graphite2", targets="graphite2"),
     Project("libpolyclipping", cmake_dir="cpp"),
     Project("fastcdr", "-DEPROSIMA_BUILD_TESTS=OFF"),
-    Project("chromaprint", "-DBUILD_TESTS=OFF -DBUILD_TOOLS=OFF -DFFT_LIB=kissfft"),
+    Project("snappy", "-DSNAPPY_BUILD_TESTS=OFF -DSNAPPY_BUILD_BENCHMARKS=OFF"),
+    Project("console-bridge"),
+    Project("spdlog", "-DSPDLOG_BUILD_EXAMPLE=OFF -DSPDLOG_FMT_EXTERNAL=OFF"),
+    Project("imath"),
     Project("libuv1", "-DLIBUV_BUILD_TESTS=OFF", "uv_a", language="C"),
     Project("json-c", "-DDISABLE_WERROR=ON", "json-c", language="C"),
     Project("libogg", language="C"),
@@ -70,8 +75,21 @@ VALIDATION = (
     Project("muparser", "-DENABLE_OPENMP=OFF -DENABLE_SAMPLES=OFF"),
     Project("libebml"),
     Project("uchardet", "-DBUILD_BINARY=OFF"),
-    Project("cmark", "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF", programs=["src/cmark"], language="C"),
-    Project("lz4", programs=["lz4"], targets="lz4cli", language="C", cmake_dir="build/cmake"),
+    Project(
+        "cmark",
+        "-DCMARK_SHARED=OFF -DCMARK_TESTS=OFF",
+        programs=["src/cmark"],
+        language="C",
+        check='"$@" --smart test/spec.txt',
+    ),
+    Project(
+        "lz4",
+        programs=["lz4"],
+        targets="lz4cli",
+        language="C",
+        cmake_dir="build/cmake",
+        check='"$@" -9c lib/lz4.c | cksum; "$@" -9c lib/lz4.c | "$@" -dc',
+    ),
     Project("ninja-build", targets="ninja", programs=["ninja"]),
     Project("libjsoncpp", "-DJSONCPP_WITH_TESTS=OFF -DBUILD_OBJECT_LIBS=OFF"),
     Project("unittest++", "-DUTPP_INCLUDE_TESTS_IN_BUILD=OFF"),
@@ -85,25 +103,62 @@ VALIDATION = (
     Project("cjson", "-DENABLE_CJSON_TEST=OFF -DENABLE_CUSTOM_COMPILER_FLAGS=OFF", language="C"),
 )
 
+_NOISE = (
+    "python3 -c \"import random, sys, wave; w = wave.open(sys.stdout.buffer, 'wb'); "
+    "w.setparams((1, 2, 8000, 0, 'NONE', '')); w.writeframes(random.Random(0).randbytes(64000))\""
+)
 # Never trained on, and never used to choose a setting.
 BLIND = (
-    Project("docopt.cpp", targets="docopt_s"),
-    Project("game-music-emu", targets="gme"),
     Project(
-        "recastnavigation",
-        "-DRECASTNAVIGATION_DEMO=OFF -DRECASTNAVIGATION_TESTS=OFF -DRECASTNAVIGATION_EXAMPLES=OFF",
+        "jsonnet",
+        "-DBUILD_TESTS=OFF",
+        "jsonnet",
+        ["jsonnet"],
+        check='"$@" examples/comprehensions.jsonnet',
     ),
-    Project("spatialindex", targets="spatialindex"),
-    Project("md4c", programs=["md2html/md2html"], language="C"),
     Project(
-        "expat",
-        "-DEXPAT_SHARED_LIBS=OFF -DEXPAT_BUILD_DOCS=OFF",
-        "xmlwf",
-        ["xmlwf/xmlwf"],
+        "soundtouch",
+        targets="soundstretch",
+        programs=["soundstretch"],
+        check=f'{_NOISE} | "$@" stdin stdout -tempo=20 -pitch=3 | cksum',
+    ),
+    Project(
+        "taglib",
+        "-DBUILD_EXAMPLES=ON -DBUILD_BINDINGS=OFF -DWITH_ZLIB=OFF",
+        "tagreader",
+        ["examples/tagreader"],
+        check='"$@" tests/data/*.{mp3,flac,ogg,m4a}',
+    ),
+    Project(
+        "wabt",
+        "-DBUILD_TESTS=OFF -DBUILD_LIBWASM=OFF",
+        "wat2wasm",
+        ["wat2wasm"],
+        check='"$@" wasm2c/examples/rot13/rot13.wat --output=- | cksum',
+    ),
+    Project(
+        "qhull",
+        targets="qconvex",
+        programs=["qconvex"],
         language="C",
-        cmake_dir="expat",
+        check='(echo 3 300; seq 900 | awk "{print sin(\\$1 * \\$1)}") | "$@" o',
     ),
-    Project("yajl", targets="yajl_s", language="C"),
+    Project(
+        "tidy-html5",
+        "-DBUILD_SHARED_LIB=OFF",
+        "tidy",
+        ["tidy"],
+        "C",
+        check='"$@" -q -indent README.md 2>&1 || [ $? = 1 ]',
+    ),
+    Project(
+        "zopfli",
+        "-DZOPFLI_DEFAULT_RELEASE=OFF",
+        "zopfli",
+        ["zopfli"],
+        "C",
+        check='"$@" -c README | cksum',
+    ),
 )
 
 

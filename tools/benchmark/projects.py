@@ -15,7 +15,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from compiler_opt import files
 from compiler_opt.data import corpus
 from compiler_opt.data.extract import loaders
 from compiler_opt.data.snapshot import records
@@ -260,17 +259,20 @@ class Checkout:
         names = (os.path.relpath(str(data.output_of(m)), self.baseline) for m in data.modules)
         return sum(objects.text_size(str(build / name)) for name in names)
 
+    def require_same_behaviour(self, build: pathlib.Path) -> None:
+        if self.behaviour(build) != self.behaviour(self.baseline):
+            sys.exit(f"{build} does not behave as the plain build does.")
+
     def behaviour(self, build: pathlib.Path) -> str:
         """Runs a benchmark project's programs. Each must succeed; returns what they print."""
         programs: list[object] = [
             *(_EMULATOR if THUMB in self.flags else ()),
             *self.programs(build),
         ]
-        if self.name == "cmark":
-            return run([*programs, "--smart", self.source / "test/spec.txt"])
-        if self.name == "lz4":
-            run([*programs, "-9f", self.source / "lib/lz4.c", packed := build / "packed.lz4"])
-            return files.digest(str(packed)) + run([*programs, "-dc", packed])
+        if self.project.check:
+            return run(
+                ["bash", "-eo", "pipefail", "-c", self.project.check, "-", *programs], self.source
+            )
         if self.name == "googletest":
             return "".join(run([program, "--gtest_print_time=0"]) for program in programs)
         if self.name == "tinyxml2":

@@ -52,8 +52,7 @@ def _unseen(on: bench.Bench) -> dict[str, dict[str, projects.Checkout]]:
 
 
 def _sizes(checkout: projects.Checkout, build: pathlib.Path) -> tuple[int, int]:
-    if checkout.behaviour(build) != checkout.behaviour(checkout.baseline):
-        raise SystemExit(f"{build} does not behave as the plain build does.")
+    checkout.require_same_behaviour(build)
     return checkout.object_size(build), checkout.linked_size(build)
 
 

@@ -1,63 +1,87 @@
-"""Makes the policy that ships with the package."""
+"""Trains a policy to ship with the package, and as a separate step installs it."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
+import pathlib
+import shutil
 from typing import Any
 
 from compiler_opt.policies import interface, loading, storage
 from tools.benchmark import bench, collecting, learning, packages, projects
 
-# These count the whole module, so through them a flip would change decisions far from it.
-_NO_GLOBAL_FEATURES = "--gin_bindings=Train.excluded_features=('node_count', 'edge_count')"
+SEEDS = (0, 1, 2)
+_ROUNDS = 5
+# Besides each project's plain build, some are trained on with more flags.
+_VARIANTS = {
+    "-flto": "leveldb yaml-cpp lua5.4 benchmark box2d google-glog pugixml lerc gflags graphite2 "
+    "libpolyclipping fastcdr snappy libuv1 json-c",
+    projects.THUMB: "leveldb box2d gflags libpolyclipping libuv1 json-c",
+    projects.RISC_V: "yaml-cpp pugixml graphite2 libogg",
+}
+_JUDGES = "ninja-build libjsoncpp unittest++ muparser libebml cmark"
+_JUDGES_UNDER_LTO = "ninja-build libjsoncpp muparser libebml cmark"
+
+
+def _variants(on: bench.Bench, flags: str, names: str) -> list[projects.Checkout]:
+    return [checkout.variant(flags).prepare() for checkout in on.checkouts(packages.named(names))]
+
+
+def trained_path(on: bench.Bench, seed: int) -> pathlib.Path:
+    return on.work / f"builtin/seed-{seed}/policy"
 
 
 def builtin(on: bench.Bench) -> dict[str, Any]:
-    """Trains the builtin policy by imitation, and installs it in compiler_opt/policies/builtin."""
-    root = on.work / "builtin"
-    checkouts = on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
-    corpora = (f"--data_path={checkout.corpus}" for checkout in checkouts)
-    log = learning.train(root, "imitation", *corpora, _NO_GLOBAL_FEATURES, learning.length(on, 6))
-    trained = storage.load(str(root / "policy"))
+    """Trains with configs/builtin.gin and each of three seeds. Rounds and seeds are judged by the
+    linked text of validation projects: [compiles, % saved in geometric mean, without guards]. The
+    middle seed's policy goes to builtin/candidate in the benchmark's directory."""
+    training = on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
+    versions = {checkout.name: checkout.version for checkout in training}
+    training += [c for flags, names in _VARIANTS.items() for c in _variants(on, flags, names)]
+    judges = on.checkouts(packages.named(_JUDGES)) + _variants(on, "-flto", _JUDGES_UNDER_LTO)
+    flags = [f"--data_path={checkout.corpus}" for checkout in training]
+    flags += [f"--validation_path={checkout.corpus}" for checkout in judges]
+    figures: dict[str, Any] = {}
+    for seed in SEEDS:
+        root, length = trained_path(on, seed).parent, learning.length(on, _ROUNDS)
+        log = learning.train(root, "builtin", *flags, length, f"--seed={seed}")
+        figures[str(seed)] = {"seconds": log["wall_seconds"], "curve": learning.held_out_curve(log)}
+    ranked = sorted(SEEDS, key=lambda seed: max(saved for _, saved in figures[str(seed)]["curve"]))
+    middle = storage.load(str(trained_path(on, ranked[len(ranked) // 2])))
     provenance = {
         "command": "python -m tools.benchmark builtin"
         + (f" --minutes {on.minutes:g}" if on.minutes else ""),
-        "debian_source_packages": {checkout.name: checkout.version for checkout in checkouts},
+        "debian_source_packages": versions,
         "flags": projects.COMPILE_FLAGS,
-        **{
-            key: trained.provenance[key]
-            for key in ("agent", "compilers", "seed", "round", "compiles")
-        },
+        "variants": _VARIANTS,
+        **{k: middle.provenance[k] for k in ("agent", "compilers", "seed", "round", "compiles")},
     }
-    storage.save(
-        dataclasses.replace(trained, provenance=provenance), loading.resolve(loading.BUILTIN)
-    )
-    return {
-        "seconds": log["wall_seconds"],
-        "held-out modules": learning.held_out_curve(log),
-        "bytes": sum(map(os.path.getsize, loading.file_paths(loading.resolve(loading.BUILTIN)))),
-    }
+    shutil.rmtree(candidate := on.work / "builtin/candidate", ignore_errors=True)
+    storage.save(dataclasses.replace(middle, provenance=provenance), str(candidate))
+    size = sum(map(os.path.getsize, loading.file_paths(str(candidate))))
+    return figures | {"middle seed": provenance["seed"], "bytes": size}
 
 
 def embedded(on: bench.Bench) -> dict[str, Any]:
-    """Distils the builtin policy for `export`, on its own sampled traces of the five projects, and
-    installs the result beside it. Object text saved, in %, is on those same projects."""
+    """Distils `builtin`'s candidate for `export`, on its own sampled traces of the five projects.
+    Object text saved, in %, is on those same projects."""
+    on.figures("builtin")
     snapshot, model = on.scratch("builtin-traces"), on.scratch("model")
-    builtin = loading.resolve(loading.BUILTIN)
-    sampling = ("--policy_path=builtin", "--gin_bindings=Collect.sample=True")  # Has the language.
-    projects.run(collecting.collect_command(on.corpus, snapshot, *sampling))
+    teacher = f"--policy_path={(candidate := on.work / 'builtin/candidate')}"
+    shutil.rmtree(student := candidate / interface.EMBEDDED, ignore_errors=True)
+    sampling = "--gin_bindings=Collect.sample=True"  # Such traces have the language.
+    projects.run(collecting.collect_command(on.corpus, snapshot, teacher, sampling))
     paths = (f"--snapshot_path={snapshot}", f"--output_path={model}")
-    projects.run(projects.tool("export", "--policy_path=builtin", *paths))
+    projects.run(projects.tool("export", teacher, *paths))
     provenance = {
         "command": "python -m tools.benchmark embedded",
-        "teacher_sha256": loading.digest(builtin),
+        "teacher_sha256": loading.digest(str(candidate)),
     }
     distilled = storage.load(str(model / interface.EMBEDDED))
-    installed = os.path.join(builtin, interface.EMBEDDED)
-    storage.save(dataclasses.replace(distilled, provenance=provenance), installed)
+    storage.save(dataclasses.replace(distilled, provenance=provenance), str(student))
     figures: dict[str, Any] = {}
-    for name, policy in (("builtin", builtin), ("distilled", installed)):
+    for name, policy in (("builtin", candidate), ("distilled", student)):
         sizes: dict[str, list[int]] = {}
         for row in on.evaluate(on.corpus, policy)["modules"]:
             total = sizes.setdefault(row["name"].partition("/")[0], [0, 0])
@@ -65,3 +89,12 @@ def embedded(on: bench.Bench) -> dict[str, Any]:
             total[1] += row["policy_size"]
         figures[name] = {project: bench.percent(*total) for project, total in sizes.items()}
     return figures
+
+
+def install(on: bench.Bench) -> dict[str, Any]:
+    """Makes the candidate of `builtin` and `embedded` the package's builtin policy."""
+    candidate, target = on.work / "builtin/candidate", loading.resolve(loading.BUILTIN)
+    if not (candidate / interface.EMBEDDED).exists():
+        raise SystemExit("Run the sections builtin and embedded first.")
+    shutil.copytree(candidate, target, dirs_exist_ok=True)
+    return {"installed in": target}

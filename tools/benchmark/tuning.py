@@ -6,7 +6,6 @@ import concurrent.futures
 import json
 import pathlib
 import shutil
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,9 +35,7 @@ def for_each(
         rows = dict(zip(checkouts, pool.map(measure, checkouts), strict=True))
     cpp = [row for checkout, row in rows.items() if checkout.project.language == "C++"]
     means = {
-        key: bench.percent(1, statistics.geometric_mean(1 - row[key] / 100 for row in cpp))
-        for key in cpp[0]
-        if key.endswith("%")
+        key: bench.mean_percent(row[key] for row in cpp) for key in cpp[0] if key.endswith("%")
     }
     return {**{checkout.name: row for checkout, row in rows.items()}, "C++ geometric mean": means}
 
@@ -102,7 +99,7 @@ def tune(on: bench.Bench) -> dict[str, Any]:
 
 
 def head_start(on: bench.Bench) -> dict[str, Any]:
-    """On `unseen`'s projects, less the largest: `tune` with no policy and 60 compiles a module,
+    """On `validation`'s projects: `tune` with no policy and 60 compiles a module,
     against `tune` with the builtin policy and 30. Savings are predicted linked text. "To match" is
     the compiles after which the second run had saved all that the first did, between two rounds."""
 
@@ -119,7 +116,7 @@ def head_start(on: bench.Bench) -> dict[str, Any]:
             "to match": round(numpy.interp(goal, saved, spent)) if saved[-1] >= goal else None,
         }
 
-    return for_each(on, measure, packages.VALIDATION[1:])
+    return for_each(on, measure, packages.VALIDATION)
 
 
 def _best_threshold(checkout: projects.Checkout) -> int:

@@ -6,8 +6,8 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
-from compiler_opt.policies import storage
-from tools.benchmark import bench, packages
+from compiler_opt.policies import loading, storage
+from tools.benchmark import bench, packages, projects, shipped
 
 _MAX_CURVE_POINTS = 4
 # Each section that trains, and its label.
@@ -20,35 +20,45 @@ RUNS = {
 }
 
 
-def _savings(on: bench.Bench, chosen: Sequence[packages.Project]) -> dict[str, Any]:
-    sizes: dict[str, tuple[int, ...]] = {}
-    for checkout in on.checkouts(chosen):
-        build = on.scratch(f"{checkout.name}-builtin")
-        checkout.configure(build, launcher=True)
-        checkout.build(build, {"COMPILER_OPT_POLICY": "builtin", "COMPILER_OPT_STRICT": "1"})
-        result = on.evaluate(checkout.corpus, "builtin")
-        sizes[checkout.name] = (
-            *(result["default_size"], result["policy_size"]),
-            *(checkout.linked_size(checkout.baseline), checkout.linked_size(build)),
-        )
-    cpp = [sizes[project.package] for project in chosen if project.language == "C++"]
-    sizes["C++ together"] = tuple(map(sum, zip(*cpp, strict=True)))
-    return {
-        name: {"object": bench.percent(*row[:2]), "linked": bench.percent(*row[2:])}
-        for name, row in sizes.items()
-    }
+def _saved(checkout: projects.Checkout, policies: Sequence[object]) -> list[float]:
+    """Linked text saved by each policy in a project's own build, which must behave as before."""
+    build, found = checkout.root / "rebuilt", list[float]()
+    for policy in policies:
+        if found and "-flto" in checkout.flags:  # A policy leaves the bitcode alone.
+            for program in checkout.programs(build):
+                program.unlink()
+        else:
+            checkout.configure(build, launcher=True)
+        checkout.build(build, {"COMPILER_OPT_POLICY": str(policy), "COMPILER_OPT_STRICT": "1"})
+        if checkout.project.check:
+            checkout.require_same_behaviour(build)
+        found.append(bench.percent(*map(checkout.linked_size, (checkout.baseline, build))))
+    return found
 
 
-def unseen(on: bench.Bench) -> dict[str, Any]:
-    """Savings in % on projects left out of training and of every choice of settings. Object text
-    is from `evaluate`; linked text from the project's own build under COMPILER_OPT_POLICY=builtin.
-    """
-    return _savings(on, packages.VALIDATION)
+def _savings(
+    on: bench.Bench, chosen: Sequence[packages.Project], policies: Sequence[object]
+) -> dict[str, Any]:
+    plain, figures = on.chosen(on.checkouts(chosen)), {}
+    for flags, checkouts in (("-Oz", plain), ("-Oz -flto", (c.variant("-flto") for c in plain))):
+        rows = {c.name: _saved(c.prepare(), policies) for c in checkouts}
+        cpp = [rows[c.name] for c in plain if c.project.language == "C++"]
+        means = list(map(bench.mean_percent, zip(*cpp, strict=True)))
+        figures[flags] = rows | {"C++ geometric mean": means}
+    return figures
 
 
 def validation(on: bench.Bench) -> dict[str, Any]:
-    """As `unseen`, on the projects to choose settings by."""
-    return _savings(on, packages.VALIDATION)
+    """Linked text saved, in %, by each project's own build under COMPILER_OPT_POLICY=builtin, with
+    the guards. These projects are not trained on, but settings are chosen on them."""
+    return _savings(on, packages.VALIDATION, [loading.BUILTIN])
+
+
+def blind(on: bench.Bench) -> dict[str, Any]:
+    """As `validation`, under the policy of each of `builtin`'s seeds, on programs that had no part
+    in any choice. Each must then print what its plain build does."""
+    on.figures("builtin")
+    return _savings(on, packages.BLIND, [shipped.trained_path(on, s) for s in shipped.SEEDS])
 
 
 def curves(on: bench.Bench) -> dict[str, Any]:

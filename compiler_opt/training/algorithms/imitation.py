@@ -126,6 +126,8 @@ def examples(
         )
     linked, in_object = trace[traces.REWARD][:, 0], trace[traces.OBJECT_REWARD][:, 0]
     saved = linked + how.object_share * (in_object - linked)
+    if traces.SHARED_REWARD in trace:  # An older snapshot has none.
+        saved = saved + how.shared_share * trace[traces.SHARED_REWARD][:, 0]
     stake = np.clip(np.abs(saved), how.unmeasured_bytes, how.max_bytes_at_stake)
     return {
         "decision": dataset.decisions_taken(trace, problem)["decision"] ^ (saved < 0),

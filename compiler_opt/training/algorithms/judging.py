@@ -27,7 +27,7 @@ def by_agreement(policy: network.Network, data: dataset.Lanes) -> Verdict:
 def by_size(policy: network.Network, context: Context) -> Verdict:
     """By compiling with it."""
     sizes = np.zeros(2)
-    context.on_chief(lambda: np.copyto(sizes, context.corpora.sizes_under(context.stored(policy))))
+    context.on_chief(lambda: np.copyto(sizes, context.judges.sizes_under(context.stored(policy))))
     default, size = context.placement.sum(sizes).tolist()
     figures = {
         "held_out_saving": 1 - size / default,

@@ -1,0 +1,70 @@
+"""Judges a policy on whole programs that it is not trained on, by the bytes that they link."""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+from collections.abc import Sequence
+
+from compiler_opt import progress
+from compiler_opt.execution import executors, fan_out
+from compiler_opt.rl import evaluation, problem_runner
+from compiler_opt.rl.workspace import Workspace
+from compiler_opt.size import compiled
+from compiler_opt.tuning import program as programs
+from compiler_opt.tuning import trials
+
+
+def survey(workspace: Workspace, executor: executors.Executor) -> programs.Program | None:
+    """A model of a corpus's binaries. None if it has none, or if its LTO links make them."""
+    binaries = [] if workspace.is_linked else workspace.corpus.origin.get("binaries", [])
+    if not all(map(os.path.exists, binaries)):
+        progress.say(f"warning: {workspace.corpus.path}'s binary is gone; counting object bytes.")
+        return None
+    return programs.Program(workspace, executor, binaries) if binaries else None
+
+
+def _under(
+    runner: problem_runner.ProblemRunner, file_paths: Sequence[str], policy_path: str
+) -> trials.ModuleState:
+    with runner.compile(file_paths, runner.advisor(file_paths, policy_path)) as done:
+        return trials.ModuleState(compiled.CompiledModule({}, done.pieces()))
+
+
+class Validation:
+    """Each corpus counts alike, whatever its size."""
+
+    def __init__(self, workspaces: Sequence[Workspace], executor: executors.Executor) -> None:
+        self._executor = executor
+        self._corpora = [(workspace, survey(workspace, executor)) for workspace in workspaces]
+
+    def sizes_under(self, policy_path: str) -> tuple[float, float]:
+        """The corpora's default size, and that times the geometric mean of their ratios."""
+        sizes = [
+            self._predicted(workspace, program, policy_path)
+            if program
+            else evaluation.totals(evaluation.evaluate(workspace, self._executor, policy_path))
+            for workspace, program in self._corpora
+        ]
+        default = sum(before for before, _ in sizes)
+        ratios = (after / before if before and after else 1 for before, after in sizes)
+        return default, default * statistics.geometric_mean(ratios)
+
+    def _predicted(
+        self, workspace: Workspace, program: programs.Program, policy_path: str
+    ) -> tuple[float, float]:
+        runner, directory = workspace.problem_runner(), workspace.checked_policy(policy_path)
+        tasks = {
+            name: functools.partial(_under, runner, target.module.file_paths, directory)
+            for name, target in program.targets.items()
+            if program.counts(name)
+        }
+        with fan_out.FanOut(self._executor, "validate", len(tasks)) as stage:
+            states = dict(stage.run(tasks.items(), name=str))
+        stage.check(workspace.compiling.max_failure_share)
+        for name in tasks:
+            program.follow(
+                name, states.get(name) or trials.ModuleState(program.targets[name].plain)
+            )
+        return program.default_size, program.default_size - program.saved
