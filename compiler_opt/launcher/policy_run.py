@@ -20,7 +20,8 @@ from compiler_opt.size import compiled
 from compiler_opt.tuning import guards, overruling, recursion
 
 NO_LIMITS = process.Limits(None, None)
-_MAX_ATTEMPTS = 5
+_MAX_ATTEMPTS = 8
+_NARROW_VETOES = 2  # After so many, every suspect is vetoed, and not only the likeliest.
 
 
 class Attempt(NamedTuple):
@@ -116,7 +117,7 @@ def within_guards(
     """Whether the last attempt broke no guard. Each vetoes the calls at fault in the one before."""
     vetoes: dict[str, int] = {}
     names: dict[int, str] = {}
-    for _ in range(_MAX_ATTEMPTS if guard.plain.calls else 0):
+    for number in range(_MAX_ATTEMPTS if guard.plain.calls else 0):
         overruler = overruling.Overruler(new_advisor(), vetoes, names)
         code, _, order = overruler.observed(*(done := attempt(overruler)))
         for caller, calls in compiled.from_records({}, done.records, is_plain=False).calls.items():
@@ -128,9 +129,11 @@ def within_guards(
             for _, call in order
             if call.inlined != (call.heuristic and veto == overruling.HEURISTIC)
         ]
-        callees = {call.callee for call in overruled}
-        blamed = {name for violation in violations for name in violation.blame(callees)}
-        keys = {call.callee_key for call in overruled if call.callee in blamed} - vetoes.keys()
+        callees, blamed = {call.callee for call in overruled}, set[str]()
+        for violation in violations:
+            blamed.update(violation.blame(callees) if number < _NARROW_VETOES else violation.suspects)
+        # A veto misses a call whose features have changed. The next attempt knows those too.
+        keys = {call.callee_key for call in overruled if call.callee in blamed}
         if not keys:
             break
         vetoes |= dict.fromkeys(keys, veto)
