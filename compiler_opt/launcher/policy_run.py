@@ -131,7 +131,9 @@ def within_guards(
         ]
         callees, blamed = {call.callee for call in overruled}, set[str]()
         for violation in violations:
-            blamed.update(violation.blame(callees) if number < _NARROW_VETOES else violation.suspects)
+            blamed.update(
+                violation.blame(callees) if number < _NARROW_VETOES else violation.suspects
+            )
         # A veto misses a call whose features have changed. The next attempt knows those too.
         keys = {call.callee_key for call in overruled if call.callee in blamed}
         if not keys:

@@ -7,6 +7,7 @@ gradient passes through the network, and no trace is kept.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import time
@@ -24,6 +25,7 @@ from compiler_opt.training.context import Context
 from compiler_opt.training.position import Position
 
 _FORGETTING = 0.7  # Of the mean of earlier rounds' directions.
+_NOISES_TRIED, _DRAWS = 20, 9
 
 
 @settings.group
@@ -33,24 +35,50 @@ class Es:
     modules_per_round: int = settings.within(32, 1)
     noise: float = settings.within(0.1, 1e-6)
     noise_from_scratch: float = settings.within(0.5, 1e-6)
+    initial_exploration: float = settings.within(0.01, 0, 0.45)
     learning_rate: float = settings.within(0.3, 0)
     learning_rate_decay: float = settings.within(0.97, 0, 1)
     rounds_per_evaluation: int = settings.within(5, 1)
 
 
+def deviations(policy: network.Network, noise: float) -> np.ndarray:
+    """Of each weight's noise. A layer is disturbed in proportion to its own weights."""
+    return np.concatenate(
+        [
+            np.full(kernel.size + bias.size, noise * max(np.mean(kernel**2) ** 0.5, 0.01), "f4")
+            for kernel, bias in policy.layers
+        ]
+    )
+
+
+def enough_noise(policy: network.Network, data: dataset.Lanes, least: float, share: float) -> float:
+    """Raises the noise until it changes that share of decisions. A clone is too sure for less."""
+    weights, noises = perturbation.flat(policy), least * 1.2 ** np.arange(_NOISES_TRIED)
+    draws = [perturbation.noise(seed, "", len(weights)) for seed in range(_DRAWS)]
+
+    def changed(noise: float, table: dataset.Table) -> np.ndarray:
+        rows, spread = table["inputs"], deviations(policy, noise)
+        moved = (perturbation.with_weights(policy, weights + spread * draw) for draw in draws)
+        usual = policy.logits(rows).argmax(1)
+        return np.array([(other.logits(rows).argmax(1) != usual).sum() for other in moved])
+
+    for noise in noises:
+        # The median, since a rare draw changes nearly all.
+        if np.median(data.total(functools.partial(changed, noise))) >= share * len(data):
+            break
+    return float(noise)
+
+
 class Weights:
-    """A network's weights, and the direction in which they have lately moved."""
+    """A network's weights, the direction in which they have lately moved, and their noise."""
 
     def __init__(self, start: network.Network, noise: float) -> None:
         self._start, weights = start, perturbation.flat(start).astype(np.float32)
-        self.state = [weights, np.zeros_like(weights)]
-        # Each layer is disturbed in proportion to its own weights.
-        self.deviations = np.concatenate(
-            [
-                np.full(kernel.size + bias.size, noise * max(np.mean(kernel**2) ** 0.5, 0.01), "f4")
-                for kernel, bias in start.layers
-            ]
-        )
+        self.state = [weights, np.zeros_like(weights), deviations(start, noise)]
+
+    @property
+    def deviations(self) -> np.ndarray:
+        return self.state[2]
 
     @property
     def policy(self) -> network.Network:
@@ -61,9 +89,9 @@ class Weights:
 
     def step(self, direction: np.ndarray, rate: float) -> None:
         """`rate` is in deviations of the noise."""
-        weights, momentum = self.state
+        weights, momentum, _ = self.state
         momentum = (_FORGETTING * momentum + (1 - _FORGETTING) * direction).astype(np.float32)
-        self.state = [weights + np.float32(rate) * self.deviations * momentum, momentum]
+        self.state[:2] = weights + np.float32(rate) * self.deviations * momentum, momentum
 
 
 def direction(gains: Sequence[float], noises: Sequence[np.ndarray], size: int) -> np.ndarray:
@@ -88,14 +116,19 @@ class EsAlgorithm(interface.Algorithm):
             )
         self._how = context.settings.of(Es)
         self.rounds_per_evaluation = self._how.rounds_per_evaluation
+        self._noise = (
+            self._how.noise_from_scratch if cloning.starts_afresh(context) else self._how.noise
+        )
 
     def begin(self, position: Position) -> interface.Start:
         start = cloning.warm_start(self.context, position)
+        trial = dataclasses.replace(position, sizes={}, averages={})
+        data = self._sample(start, trial)
+        self._noise = enough_noise(start, data, self._noise, self._how.initial_exploration)
         return interface.Start(start, start)
 
     def set_up(self, start: network.Network) -> None:
-        how, is_fresh = self._how, cloning.starts_afresh(self.context)
-        self.learner = Weights(start, how.noise_from_scratch if is_fresh else how.noise)
+        self.learner = Weights(start, self._noise)  # A checkpoint has its own noise.
 
     def run_round(self, position: Position) -> interface.Figures:
         context, how = self.context, self._how
@@ -146,9 +179,12 @@ class EsAlgorithm(interface.Algorithm):
 
     def training_data(self, position: Position) -> dataset.Lanes:
         """It has kept none, so one more round of modules is recorded."""
+        return self._sample(self.policy, position)
+
+    def _sample(self, policy: network.Network, position: Position) -> dataset.Lanes:
         rounds = compile_rounds.CompileRounds(self.context)
-        path = rounds.sample(self.policy, position, self.context.settings.ppo)[-1]
-        return self.context.load([path], self.policy.inputs, dataset.decisions_taken)
+        path = rounds.sample(policy, position, self.context.settings.ppo)[-1]
+        return self.context.load([path], policy.inputs, dataset.decisions_taken)
 
 
 ALGORITHM = EsAlgorithm
