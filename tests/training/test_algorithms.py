@@ -111,6 +111,12 @@ def test_evolution_moves_by_each_noise_times_the_root_of_its_gain():
     assert es.direction([], [], 2).tolist() == [0, 0]
 
 
+def test_evolution_raises_its_noise_only_until_that_changes_enough_decisions(placement, rows):
+    policy, data = linear([0, 0, 1]), lanes(placement, inputs=rows)
+    noises = [es.enough_noise(policy, data, 0.05, share) for share in (0, 0.1, 0.2)]
+    assert 0.05 == noises[0] < noises[1] < noises[2]
+
+
 def test_a_warm_start_is_softened_until_it_just_explores_enough(placement):
     data = lanes(placement, logits=[[-5.0, 5.0], [5.0, -5.0]])
     score = ppo.softened(linear([0, 0, 10]), data, 0.1).layers[0][0][2, 1]

@@ -123,6 +123,19 @@ def test_a_guard_keeps_what_a_plan_or_a_policy_would_break(tmp_path, compiler, c
     assert fact(*program.build(policy=policy, guards=0)) != stock
 
 
+def test_a_file_with_many_frames_at_fault_keeps_the_rest_of_a_policys_work(tmp_path, compiler):
+    # Each buffer hides the smaller ones, so vetoing the likeliest would take a try for each.
+    source = f"void use(char *); void busy() {{ {BUSY} }} void idle() {{ busy(); PORT(7) = 1; }}"
+    for n in range(10):
+        source += f"void f{n}() {{ char b[{200 * 3**n}]; use(b); {'use(0);' * (n + 4)} }}"
+    source += "void top() {" + "".join(f"f{n}();" for n in range(10)) + "}"
+    program = Program(tmp_path, compiler, HOST, {"a.cc": source})
+    stock, stock_frames = program.build()
+    pieces, frames = program.build(policy=helpers.threshold_policy(tmp_path / "policy", 9999))
+    assert "_Z4busyv" in set(stock["_Z4idlev"].references) - set(pieces["_Z4idlev"].references)
+    assert frames["_Z3topv"] == stock_frames["_Z3topv"]
+
+
 def test_a_function_in_a_section_gains_no_call(tmp_path, compiler):
     source = "static inline void kick() { PORT(300) = 0x12345678; } void ext();\n"
     source += '__attribute__((section(".ram"))) void erase() { PORT(1) = 1; kick(); }'
