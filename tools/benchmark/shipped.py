@@ -12,11 +12,11 @@ from compiler_opt.policies import interface, loading, storage
 from tools.benchmark import bench, collecting, learning, packages, projects
 
 SEEDS = (0, 1, 2)
-_ROUNDS = 5
+_ROUNDS = 4
 # Besides each project's plain build, some are trained on with more flags.
 _VARIANTS = {
     "-flto": "leveldb yaml-cpp lua5.4 benchmark box2d google-glog pugixml lerc gflags graphite2 "
-    "libpolyclipping fastcdr snappy libuv1 json-c",
+    "libpolyclipping fastcdr re2c libuv1 json-c",
     projects.THUMB: "leveldb box2d gflags libpolyclipping libuv1 json-c",
     projects.RISC_V: "yaml-cpp pugixml graphite2 libogg",
 }
