@@ -18,7 +18,7 @@ _VARIANTS = {
     "-flto": "leveldb yaml-cpp lua5.4 benchmark box2d google-glog pugixml lerc gflags graphite2 "
     "libpolyclipping fastcdr re2c libuv1 json-c",
     projects.THUMB: "leveldb box2d gflags libpolyclipping libuv1 json-c",
-    projects.RISC_V: "yaml-cpp pugixml graphite2 libogg",
+    projects.RISC_V: "yaml-cpp pugixml libogg",
 }
 _JUDGES = "ninja-build libjsoncpp unittest++ muparser libebml cmark"
 _JUDGES_UNDER_LTO = "ninja-build libjsoncpp muparser libebml cmark"
