@@ -58,6 +58,7 @@ class _Link:
             else:
                 is_sound = policy_run.within_guards(
                     guard,
+                    policy,
                     lambda: policy.advisor(is_c=is_c, is_link=True),
                     self._try,
                     # Under full LTO, the plain link never gets to these questions.

@@ -17,7 +17,7 @@ from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.policies import interface
 from compiler_opt.rl import costs
 from compiler_opt.size import compiled
-from compiler_opt.tuning import guards, overruling, recursion
+from compiler_opt.tuning import guards, overruling, recursion, survivors
 
 NO_LIMITS = process.Limits(None, None)
 _MAX_ATTEMPTS = 8
@@ -110,6 +110,7 @@ def allocate_within_guards(
 
 def within_guards(
     guard: guards.Guards,
+    policy: interface.Policy,
     new_advisor: Callable[[], session.Advisor],
     attempt: Callable[[session.Advisor], Attempt],
     veto: int = overruling.HEURISTIC,
@@ -122,14 +123,15 @@ def within_guards(
         code, _, order = overruler.observed(*(done := attempt(overruler)))
         for caller, calls in compiled.from_records({}, done.records, is_plain=False).calls.items():
             code.calls.setdefault(caller, []).extend(calls)  # What a link did not ask about.
-        if not (violations := guard.check(code)):
+        violations, lost = guard.check(code), survivors.calls(policy, code)
+        if not violations and (number or not lost):  # Lost bets are worth one more compile.
             return True
         overruled = [
             call
             for _, call in order
             if call.inlined != (call.heuristic and veto == overruling.HEURISTIC)
         ]
-        callees, blamed = {call.callee for call in overruled}, set[str]()
+        callees, blamed = {call.callee for call in overruled}, {call.callee for call in lost}
         for violation in violations:
             blamed.update(
                 violation.blame(callees) if number < _NARROW_VETOES else violation.suspects

@@ -7,6 +7,7 @@ compiler proper runs again under the policy, and its object replaces the plain o
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -86,14 +87,17 @@ class _Compile:
 
     def _steer(self, plain: compiled.CompiledModule) -> bool:
         """Whether the policy gave an object that is worth keeping, and breaks no guard."""
-        is_c = command_line.is_c(self._job.input)
+        is_c, policy = command_line.is_c(self._job.input), self._policy
         guard = policy_run.guards_of(plain, self._keep)
-        if self._policy.problem.is_per_function:
-            # No function comes or goes, so a larger object would make a larger binary.
-            is_sound = policy_run.allocate_within_guards(guard, self._policy, self._try)
-            size = objects.text_size
-            return is_sound and size(self._object) < size(self._command.output)
-        return policy_run.within_guards(guard, lambda: self._policy.advisor(is_c=is_c), self._try)
+        if policy.problem.is_per_function:
+            is_sound = policy_run.allocate_within_guards(guard, policy, self._try)
+        else:
+            advisor = functools.partial(policy.advisor, is_c=is_c)
+            is_sound = policy_run.within_guards(guard, policy, advisor, self._try)
+            if policy.max_survivor_cost is None:
+                return is_sound
+        size = objects.text_size
+        return is_sound and size(self._object) < size(self._command.output)
 
     def _try(self, advisor: session.Advisor) -> policy_run.Attempt:
         words = self._job_command() + self._policy.problem.flags(self._base, is_learned=True)

@@ -37,6 +37,10 @@ class Policy(Protocol):
     @property
     def features(self) -> tuple[protocol.TensorSpec, ...]: ...
 
+    @property
+    def max_survivor_cost(self) -> float | None:
+        """If set, the launcher checks the policy's work: see tuning/survivors.py."""
+
     def advisor(
         self, seed: int | None = None, *, is_c: bool = False, is_link: bool = False
     ) -> PolicyAdvisor:

@@ -24,6 +24,8 @@ _TYPES = {dtype: name for name, dtype in protocol.DTYPES.items()}
 class MlgoPolicy:
     """A TFLite model, with the inputs and the output that MLGO gives one."""
 
+    max_survivor_cost = None
+
     def __init__(self, path: str) -> None:
         self._path = path
         spec = files.read_json(os.path.join(path, OUTPUT_SPEC), errors.PolicyError)

@@ -62,6 +62,7 @@ class Network:
     problem: problems.Problem = inlining.INLINING
     # In an LTO link nearly every function is local, and its users are all in sight.
     uses_link: bool = False
+    max_survivor_cost: float | None = None
 
     @property
     def inputs(self) -> network_inputs.Inputs:

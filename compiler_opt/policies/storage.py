@@ -20,7 +20,12 @@ FORMAT_VERSION = 3  # Version 2 is still written for a network that it can descr
 # For each earlier version, what the next one added.
 _IMPLIED: dict[int, dict[str, object]] = {
     1: {"uses_language": False, "refusal_margin": 0},
-    2: {"problem": "inlining", "uses_link": False, "uses_vocabulary": False},
+    2: {
+        "problem": "inlining",
+        "uses_link": False,
+        "uses_vocabulary": False,
+        "max_survivor_cost": None,
+    },
 }
 _DAMAGE = (
     *(OSError, EOFError, LookupError, TypeError, ValueError),
@@ -43,6 +48,7 @@ def save(network: networks.Network, path: str) -> None:
         "problem": problem.name,
         "uses_link": network.uses_link,
         "uses_vocabulary": bool(problem.vocabulary),
+        "max_survivor_cost": network.max_survivor_cost,
     }
     description = {
         **({"format_version": 2} if added == _IMPLIED[2] else {"format_version": 3, **added}),
@@ -68,6 +74,7 @@ def load(path: str) -> networks.Network:
         problem = catalogue.named(description["problem"])
         if description["uses_vocabulary"]:
             problem = inlining.with_vocabulary(os.path.join(path, VOCABULARY))
+        limit = description.get("max_survivor_cost")
         with np.load(os.path.join(path, WEIGHTS), allow_pickle=False) as arrays:
             network = networks.Network(
                 tuple(map(protocol.TensorSpec.from_json, description["features"])),
@@ -84,6 +91,7 @@ def load(path: str) -> networks.Network:
                 float(description["refusal_margin"]),
                 problem,
                 bool(description["uses_link"]),
+                None if limit is None else float(limit),
             )
         width, count = network.inputs.shape[-1:], len(problem.score_weights)
         shapes = [(network.mean.shape, width), (network.scale.shape, width)]

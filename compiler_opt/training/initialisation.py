@@ -66,4 +66,4 @@ def fresh_network(
 
 def without_margins(policy: network.Network) -> network.Network:
     """Margins are added to a trained network, and no loss knows of them."""
-    return dataclasses.replace(policy, margin=0.0, refusal_margin=0.0)
+    return dataclasses.replace(policy, margin=0.0, refusal_margin=0.0, max_survivor_cost=None)

@@ -74,6 +74,7 @@ class Imitation:
     margin: float = settings.within(0.0, 0)
     refusal_margin: float = settings.within(6.0, 0)
     shared_share: float = settings.within(0.0, 0, 1)
+    max_survivor_cost: float | None = settings.within(None, 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 
 from compiler_opt import progress
 from compiler_opt.execution import executors, fan_out
+from compiler_opt.policies import loading
 from compiler_opt.rl import evaluation, problem_runner
 from compiler_opt.rl.workspace import Workspace
 from compiler_opt.size import compiled
+from compiler_opt.tuning import overruling, survivors, trials
 from compiler_opt.tuning import program as programs
-from compiler_opt.tuning import trials
 
 
 def survey(workspace: Workspace, executor: executors.Executor) -> programs.Program | None:
@@ -26,10 +27,19 @@ def survey(workspace: Workspace, executor: executors.Executor) -> programs.Progr
 
 
 def _under(
-    runner: problem_runner.ProblemRunner, file_paths: Sequence[str], policy_path: str
-) -> trials.ModuleState:
-    with runner.compile(file_paths, runner.advisor(file_paths, policy_path)) as done:
-        return trials.ModuleState(compiled.CompiledModule({}, done.pieces()))
+    runner: problem_runner.ProblemRunner,
+    file_paths: Sequence[str],
+    policy_path: str,
+    plain_size: int,
+) -> trials.ModuleState | None:
+    """As the launcher compiles without guards. None where it would keep the plain object."""
+    if (policy := loading.load(policy_path)).max_survivor_cost is None:
+        with runner.compile(file_paths, runner.advisor(file_paths, policy_path)) as done:
+            return trials.ModuleState(compiled.CompiledModule({}, done.pieces()))
+    unit = overruling.ChannelUnit.under(runner, file_paths, policy_path)
+    if lost := survivors.calls(policy, code := unit.compile({})):
+        code = unit.compile({call.callee_key: overruling.HEURISTIC for call in lost})
+    return trials.ModuleState(code) if code.object_size < plain_size else None
 
 
 class Validation:
@@ -56,7 +66,9 @@ class Validation:
     ) -> tuple[float, float]:
         runner, directory = workspace.problem_runner(), workspace.checked_policy(policy_path)
         tasks = {
-            name: functools.partial(_under, runner, target.module.file_paths, directory)
+            name: functools.partial(
+                _under, runner, target.module.file_paths, directory, target.plain.object_size
+            )
             for name, target in program.targets.items()
             if program.counts(name)
         }

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from compiler_opt import errors
 from compiler_opt.plans import replay
 from compiler_opt.plans import rules as plan_rules
+from compiler_opt.policies import loading
 from compiler_opt.size import compiled, credit
-from compiler_opt.tuning import flips, overruling, trials
+from compiler_opt.tuning import flips, overruling, survivors, trials
 
 # Each drops some rules, so few are needed. The budget does not limit them: rules would be lost.
 _COMPILES_TO_SETTLE = 12
@@ -42,7 +43,8 @@ def from_policy(job: trials.ModuleJob, compiles: int) -> trials.ModuleState:
     runner.state.preferences = {name: round(statistics.fmean(s), 2) for name, s in scores.items()}
     if code is None or job.state.rules:
         return runner.state
-    return _imitate(dataclasses.replace(job, state=runner.state), code, compiles - 1)
+    lost = {call.callee for call in survivors.calls(loading.load(job.policy_path), code)}
+    return _imitate(dataclasses.replace(job, state=runner.state), code, compiles - 1, lost)
 
 
 def from_answers(job: trials.ModuleJob, answers: replay.Answers) -> trials.ModuleState:
@@ -59,7 +61,10 @@ def from_answers(job: trials.ModuleJob, answers: replay.Answers) -> trials.Modul
 
 
 def _imitate(
-    job: trials.ModuleJob, code: compiled.CompiledModule, compiles: int
+    job: trials.ModuleJob,
+    code: compiled.CompiledModule,
+    compiles: int,
+    left_out: Set[str] = frozenset(),
 ) -> trials.ModuleState:
     plain, weigh = job.state.code, job.size_model.weigh
     live, hosts = weigh(code.pieces).live, compiled.hosts(code)
@@ -69,7 +74,7 @@ def _imitate(
         for caller, calls in code.calls.items()
         if any(live.get(host) for host in hosts.get(caller, ()))
         for call in calls
-    }
+    } - left_out
     state = from_rules(
         job, {key: wanted[key] for key in wanted if key in in_live_code}, {}, compiles
     )

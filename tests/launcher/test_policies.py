@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import pty
@@ -49,6 +50,26 @@ def test_a_policy_is_told_the_language_here_as_in_a_corpus(tmp_path, compiler, s
     with runner.compiler.compile(paths, runner.advisor(paths, str(tmp_path / "policy"))) as done:
         assert set(done.episode.decisions) == {inlines}
         assert objects.pieces(done.object_path) == objects.pieces(str(tmp_path / "m.o"))
+
+
+@pytest.mark.parametrize(
+    ("limit", "goes", "calls"),
+    [(None, 1, set()), (9999, 1, set()), (25, 1, {"stays"}), (9999, 9, {"stays", "goes"})],
+)
+def test_a_policy_that_asks_keeps_no_copy_of_a_callee_that_stays_and_no_larger_object(
+    tmp_path, compiler, limit, goes, calls
+):
+    eager = storage.load(str(helpers.threshold_policy(tmp_path / "policy", 9999)))
+    storage.save(dataclasses.replace(eager, max_survivor_cost=limit), str(tmp_path / "policy"))
+    source = 'extern "C" { void use(int); void stays(int x) { use(x); use(x + 1); use(x * 5); }'
+    source += "inline void goes(int x) { if (x) {" + "use(x *= 3);" * 20 * (goes == 1) + "}"
+    source += "use(7); use(8); use(9); use(10); }"
+    source += "void top(int x) { stays(x);" + "goes(0);" * goes + "use(0); } }"
+    (tmp_path / "m.cc").write_text(source)
+    words = [*toolchain.driver(compiler.path), "--target=x86_64-linux-gnu", "-Oz", "-c", "m.cc"]
+    env = {"COMPILER_OPT_POLICY": tmp_path / "policy", "COMPILER_OPT_STRICT": 1}
+    helpers.run([helpers.LAUNCHER, *words, "-ffunction-sections"], cwd=tmp_path, env=env)
+    assert set(objects.pieces(str(tmp_path / "m.o"))["top"].references) & {"stays", "goes"} == calls
 
 
 def test_the_builtin_policy_shrinks_an_untuned_project(moved):

@@ -20,8 +20,8 @@ _VARIANTS = {
     projects.THUMB: "leveldb box2d gflags libpolyclipping libuv1 json-c",
     projects.RISC_V: "yaml-cpp pugixml libogg",
 }
-_JUDGES = "ninja-build libjsoncpp unittest++ muparser libebml cmark"
-_JUDGES_UNDER_LTO = "ninja-build libjsoncpp muparser libebml cmark"
+_JUDGES = "ninja-build libjsoncpp unittest++ tinyobjloader libebml cmark"
+_JUDGES_UNDER_LTO = "ninja-build libjsoncpp libebml cmark"
 
 
 def _variants(on: bench.Bench, flags: str, names: str) -> list[projects.Checkout]:

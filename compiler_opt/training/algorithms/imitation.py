@@ -77,7 +77,12 @@ class ImitationAlgorithm(interface.Algorithm):
         trained, how = self.learner.policy, self._how
         if not trained.uses_default:
             return trained
-        return dataclasses.replace(trained, margin=how.margin, refusal_margin=how.refusal_margin)
+        return dataclasses.replace(
+            trained,
+            margin=how.margin,
+            refusal_margin=how.refusal_margin,
+            max_survivor_cost=how.max_survivor_cost,
+        )
 
     def judge(self, policy: network.Network) -> interface.Verdict:
         if self.gathers_data:
