@@ -53,7 +53,6 @@ LIBRARIES = (
     Project("graphite2", targets="graphite2"),
     Project("libpolyclipping", cmake_dir="cpp"),
     Project("fastcdr", "-DEPROSIMA_BUILD_TESTS=OFF"),
-    Project("re2c", "-DRE2C_BUILD_TESTS=OFF", "re2c", ["re2c"]),
     Project("console-bridge"),
     Project("imath"),
     Project("libuv1", "-DLIBUV_BUILD_TESTS=OFF", "uv_a", language="C"),

@@ -16,7 +16,7 @@ _ROUNDS = 4
 # Besides each project's plain build, some are trained on with more flags.
 _VARIANTS = {
     "-flto": "leveldb yaml-cpp lua5.4 benchmark box2d google-glog pugixml lerc gflags graphite2 "
-    "libpolyclipping fastcdr re2c libuv1 json-c",
+    "libpolyclipping fastcdr libuv1 json-c",
     projects.THUMB: "leveldb box2d gflags libpolyclipping libuv1 json-c",
     projects.RISC_V: "yaml-cpp pugixml libogg",
 }
