@@ -10,7 +10,7 @@ from compiler_opt.llvm import link_output, protocol, remarks, session
 from compiler_opt.problems import problem as problems
 from compiler_opt.rl import problem_runner
 
-SIZE, SPILL_COST = "size", "spill_cost"
+SPILL_COST = "spill_cost"
 
 
 class Costs(NamedTuple):
