@@ -17,7 +17,7 @@ from compiler_opt.problems import catalogue, inlining, support
 from compiler_opt.rl import problem_runner
 from compiler_opt.training import export
 from tests import helpers
-from tests.tuning.test_lto import LtoProject
+from tests.tuning.lto_project import LtoProject
 
 BOTH = pytest.mark.parametrize("name", ["eviction", "priority"])
 

@@ -8,7 +8,7 @@ import pytest
 
 from compiler_opt.llvm import objects
 from tests import helpers
-from tests.tuning import test_lto
+from tests.tuning import lto_project
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="builds and runs ELF programs")
 # The heuristic inlines `mix`, which has few instructions and many bytes. -O2 unrolls the loop.
@@ -35,9 +35,9 @@ class MakeProject:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(text)
         helpers.edit(root / "src/main.cc", 'extern "C"', 'extern "C" __attribute__((noinline))')
-        helpers.edit(root / "src/main.cc", "int main() {", f"int main() {{ {test_lto.CALLS}")
+        helpers.edit(root / "src/main.cc", "int main() {", f"int main() {{ {lto_project.CALLS}")
         helpers.edit(root / "src/main.cc", "int main() {", "int main() { int bulk(int); bulk(sum);")
-        helpers.edit(root / "src/b/util.cc", "int third", f"{test_lto.MODES}{_BULK}int third")
+        helpers.edit(root / "src/b/util.cc", "int third", f"{lto_project.MODES}{_BULK}int third")
         names = " ".join(name[:-2] + "o" for name in helpers.SOURCES if name.endswith(".cc"))
         (root / "Makefile").write_text(_MAKEFILE.format(flags=flags, objects=names, link=link))
 
