@@ -121,8 +121,11 @@ def _problem(
 
 def _counts(workspaces: Sequence[Workspace], validation: Sequence[Workspace]) -> str:
     """The kind of text by which rounds are judged."""
-    are_linked = [w.is_linked or bool(w.corpus.origin.get("binaries")) for w in validation]
-    return "linked" if all(are_linked or [w.is_linked for w in workspaces] or [False]) else "object"
+    if validation:
+        is_linked = all(w.is_linked or w.corpus.origin.get("binaries") for w in validation)
+    else:
+        is_linked = bool(workspaces) and all(w.is_linked for w in workspaces)
+    return "linked" if is_linked else "object"
 
 
 def _default_agent(contents: dataset.Contents | None, problem: problems.Problem) -> str:

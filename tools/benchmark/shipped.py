@@ -13,6 +13,7 @@ from tools.benchmark import bench, collecting, learning, packages, projects
 
 SEEDS = (0, 1, 2)
 _ROUNDS = 4
+_CANDIDATE = "builtin/candidate"
 # Besides each project's plain build, some are trained on with more flags.
 _VARIANTS = {
     "-flto": "leveldb yaml-cpp lua5.4 benchmark box2d google-glog pugixml lerc gflags graphite2 "
@@ -57,7 +58,7 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
         "variants": _VARIANTS,
         **{k: middle.provenance[k] for k in ("agent", "compilers", "seed", "round", "compiles")},
     }
-    shutil.rmtree(candidate := on.work / "builtin/candidate", ignore_errors=True)
+    shutil.rmtree(candidate := on.work / _CANDIDATE, ignore_errors=True)
     storage.save(dataclasses.replace(middle, provenance=provenance), str(candidate))
     size = sum(map(os.path.getsize, loading.file_paths(str(candidate))))
     return figures | {"middle seed": provenance["seed"], "bytes": size}
@@ -68,7 +69,8 @@ def embedded(on: bench.Bench) -> dict[str, Any]:
     Object text saved, in %, is on those same projects."""
     on.figures("builtin")
     snapshot, model = on.scratch("builtin-traces"), on.scratch("model")
-    teacher = f"--policy_path={(candidate := on.work / 'builtin/candidate')}"
+    candidate = on.work / _CANDIDATE
+    teacher = f"--policy_path={candidate}"
     shutil.rmtree(student := candidate / interface.EMBEDDED, ignore_errors=True)
     sampling = "--gin_bindings=Collect.sample=True"  # Such traces have the language.
     projects.run(collecting.collect_command(on.corpus, snapshot, teacher, sampling))
@@ -93,7 +95,7 @@ def embedded(on: bench.Bench) -> dict[str, Any]:
 
 def install(on: bench.Bench) -> dict[str, Any]:
     """Makes the candidate of `builtin` and `embedded` the package's builtin policy."""
-    candidate, target = on.work / "builtin/candidate", loading.resolve(loading.BUILTIN)
+    candidate, target = on.work / _CANDIDATE, loading.resolve(loading.BUILTIN)
     if not (candidate / interface.EMBEDDED).exists():
         raise SystemExit("Run the sections builtin and embedded first.")
     shutil.copytree(candidate, target, dirs_exist_ok=True)
