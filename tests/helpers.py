@@ -146,18 +146,19 @@ def _crowded(name, count):
 
 
 # More values are live at once than there are registers.
-CROWDED = (
-    "__attribute__((weak)) unsigned mix(unsigned x) { return x * 2654435761u >> 7; }\n"
-    + _crowded("first", 9)
-    + _crowded("second", 18)
-    + "unsigned table[20] = {3, 1, 4, 1, 5, 9, 2, 6};"
-    + "int main(void) { return (first(table, 7) + second(table, 5)) % 251; }"
-)
+def crowded_source(values=18):
+    return (
+        "__attribute__((weak)) unsigned mix(unsigned x) { return x * 2654435761u >> 7; }\n"
+        + _crowded("first", 9)
+        + _crowded("second", values)
+        + "unsigned table[20] = {3, 1, 4, 1, 5, 9, 2, 6};"
+        + "int main(void) { return (first(table, 7) + second(table, 5)) % 251; }"
+    )
 
 
 def crowded_corpus(root, compiler, *flags):
-    """Writes CROWDED as m.c, and returns its corpus."""
-    (root / "m.c").write_text(CROWDED)
+    """Writes `crowded_source` as m.c, and returns its corpus."""
+    (root / "m.c").write_text(crowded_source())
     words = [*toolchain.driver(compiler.path), "--target=x86_64-linux-gnu", "-Oz", *flags]
     entry = {"directory": str(root), "file": "m.c", "arguments": [*words, "-c", "m.c"]}
     (root / "compile_commands.json").write_text(json.dumps([entry]))

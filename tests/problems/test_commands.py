@@ -110,7 +110,8 @@ def test_the_export_decides_as_the_policy_does(name, crowded, compiler, tmp_path
 @pytest.mark.skipif(sys.platform != "linux", reason="runs what it links")
 def test_the_launcher_keeps_only_a_smaller_object_and_it_does_the_same(name, tmp_path):
     compiler = toolchain.inspect(helpers.need("clang-22"))
-    (tmp_path / "m.c").write_text(helpers.CROWDED)
+    # Few enough values that some random policies beat clang.
+    (tmp_path / "m.c").write_text(helpers.crowded_source(10))
     link = [helpers.LAUNCHER, compiler.path, "-Oz", f"--ld-path={helpers.need('ld.lld-22')}", "m.o"]
 
     def built(**variables):

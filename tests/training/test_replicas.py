@@ -201,7 +201,8 @@ def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
 def test_the_step_compiles_under_xla_and_traces_for_a_tpu(sampled, agent):
     placement = strategy.Placement(tf.distribute.get_strategy())
     data = load(placement, sampled)
-    start = network.Network((), *data.moments(), initialisation.initial_layers([3, 4, 2], 0))
+    features = dataset.Contents.of(str(sampled), options.Snapshot()).features
+    start = network.Network(features, *data.moments(), initialisation.initial_layers([3, 4, 2], 0))
     student = learner.GradientLearner(placement, settings.Train(), start, agent)
     batch = tf.nest.map_structure(tf.constant, data.batches(0, 16, [0])[0])
     compiled = tf.function(student.replica_step, jit_compile=True)

@@ -194,12 +194,13 @@ def test_a_directory_in_use_or_with_a_damaged_checkpoint_is_refused(tmp_path):
         second.load()
 
 
-def train_on(tmp_path, *traces):
+def train_on(tmp_path, *traces, **cloning):
     with writer.Writer(str(tmp_path / "s"), str(len(traces)), options.Snapshot()) as run:
         for lists in traces:
             run.add(lists if isinstance(lists, bytes) else trace.encode(lists, {}))
         run.commit({})
-    quick = settings.RunSettings(settings.Train(rounds=1), settings.Cloning(steps_per_round=2))
+    how = settings.Cloning(steps_per_round=2, **cloning)
+    quick = settings.RunSettings(settings.Train(rounds=1), how)
     return trainer.train(
         strategy.create(), str(tmp_path / "run"), quick, snapshot_path=str(tmp_path / "s")
     )
@@ -270,14 +271,24 @@ def test_the_loop_publishes_the_best_round_of_any_algorithm(tmp_path, sampled, m
         ([], "is empty"),
         ([b"", {}], "is empty"),
         ([STEP, b"\xff"], "differs from the first"),
-        ([{"cost": np.array([3])}], "has no inlining_decision"),
+        ([{"cost": np.array([3])}], "has no index_to_evict or inlining_decision or priority"),
         ([STEP, {inlining.INLINING.decision: np.array([1])}], "differs from the first"),
-        ([{**STEP, "cost": np.array([np.nan])}], "the loss is nan"),
     ],
 )
 def test_bad_data_is_an_error(tmp_path, traces, cause):
     with pytest.raises(errors.TrainingError, match=cause):
         train_on(tmp_path, *traces)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_feature_that_is_not_finite_never_reaches_the_loss(tmp_path, value):
+    log = train_on(tmp_path, {**STEP, "cost": np.array([value])})
+    assert np.isfinite(log["curve"][0]["loss"])
+
+
+def test_a_loss_that_is_not_finite_is_an_error(tmp_path):
+    with pytest.raises(errors.TrainingError, match="the loss is nan"):
+        train_on(tmp_path, STEP, learning_rate=np.inf)
 
 
 def test_evaluate_shows_the_worst_regressions(tmp_path, fake_clang):

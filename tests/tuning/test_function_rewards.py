@@ -13,8 +13,7 @@ def test_a_decision_gets_the_bytes_of_its_own_functions(project, tmp_path):
     policy = helpers.threshold_policy(tmp_path, 9999)
     trace, plain = function_rewards.collect(runner, module.file_paths, policy, module.name, None)
     rewards = helpers.column(tf.train.SequenceExample.FromString(trace), "reward")
-    paths = module.file_paths
-    unit = overruling.ChannelUnit(runner.compiler, paths, lambda: runner.advisor(paths, policy))
+    unit = overruling.ChannelUnit.under(runner, module.file_paths, policy)
     unit.compile({})
     observed = unit.last
     ((index, call),) = (
