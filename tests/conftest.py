@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ from compiler_opt.problems import support
 from tests import fakes, helpers
 from tests.shrinking import projects
 
+gc.set_threshold(50_000)  # As the commands do.
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
 # A shell ignores it in background jobs, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

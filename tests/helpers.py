@@ -1,5 +1,6 @@
 """Runs the commands as a user would, and builds a small real program for them."""
 
+import importlib
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import gin
 import numpy as np
 import psutil
 import pytest
@@ -48,6 +50,15 @@ def run(words, *, ok=True, env=None, **options):
 
 def tool(name, *arguments, ok=True, env=None, cwd=None, **flags):
     return run(command(name, *arguments, **flags), ok=ok, env=env, cwd=cwd)
+
+
+def invoke(name, *arguments, **flags):
+    """As `tool`, in this process, which has TensorFlow loaded already."""
+    module = importlib.import_module(f"compiler_opt.tools.{name}")
+    try:
+        module.COMMAND.invoke(module.main, command(name, *arguments, **flags)[3:])
+    finally:
+        gin.clear_config()
 
 
 def error_of(name, *arguments, **flags):

@@ -30,11 +30,14 @@ def test_a_plan_gives_its_answers():
 
 
 @pytest.mark.parametrize("root", ["run", "new"])
-def test_flips_with_no_language_resume_their_run_or_start_another(tmp_path, root):
+def test_flips_with_no_language_resume_their_run_or_start_another(
+    tmp_path, root, monkeypatch, capsys
+):
     shutil.copytree(FIRST, tmp_path, dirs_exist_ok=True)
     quick = ["Train.rounds=2", "Imitation.steps_per_round=5", "Cloning.steps_per_round=1"]
-    done = helpers.tool("train", root_dir=root, snapshot_path="flips", gin=quick, cwd=tmp_path)
-    assert ("Resuming after round 1" in done.stderr) == (root == "run")
+    monkeypatch.chdir(tmp_path)
+    helpers.invoke("train", root_dir=root, snapshot_path="flips", gin=quick)
+    assert ("Resuming after round 1" in capsys.readouterr().err) == (root == "run")
     assert helpers.read_json(tmp_path / root / "training.json")["rounds"] == 2
     assert storage.load(str(tmp_path / root / "policy")).uses_language == (root == "new")
 

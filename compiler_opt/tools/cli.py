@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import re
 import signal
@@ -16,6 +18,7 @@ from absl import flags
 from compiler_opt import errors
 from compiler_opt.tools import config
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _PATH_FLAG = re.compile(r".*_(path|dir|files)|input|binary|baseline")
 
@@ -102,6 +105,9 @@ class Command:
             sys.exit(0)
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        # With the defaults, collections take a third of TensorFlow's import and of the exit.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             self.invoke(main, argv)

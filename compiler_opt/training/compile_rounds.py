@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import network
@@ -21,6 +21,13 @@ _STRAGGLER_SHARE = 0.2
 _LEAST_PATIENCE_SECONDS = 2
 
 
+class _Job(NamedTuple):
+    members: Sequence[Member]
+    policy: str  # A directory, checked against every corpus's compiler.
+    seed: int | None = None  # None is greedy.
+    patience: float | None = None
+
+
 class CompileRounds:
     def __init__(self, context: Context) -> None:
         self._context, self._corpora = context, context.corpora
@@ -32,7 +39,7 @@ class CompileRounds:
         """Every module once, greedily."""
         members = self._corpora.training + self._corpora.held_out
         collect = self._of_functions if self._is_per_function else self._by_module
-        traces = collect(members, policy_path, None, Position(), None)
+        traces = collect(_Job(members, self._corpora.checked_policy(policy_path)), Position())
         position.compiles += len(members)
         self._corpora.write(path, traces, position)
 
@@ -52,90 +59,67 @@ class CompileRounds:
         members = sample_by_size(useful, how.modules_per_round, how.size_buckets, generator)
         collect = {"module": self._by_module, "function": self._credited_by_function}[how.reward]
         collect = self._of_functions if self._is_per_function else collect
-        seed = generator.getrandbits(32)
-        traces = collect(members, policy_path, seed, position, how.straggler_patience)
+        policy, seed = self._corpora.checked_policy(policy_path), generator.getrandbits(32)
+        traces = collect(_Job(members, policy, seed, how.straggler_patience), position)
         position.compiles += len(members)
         self._corpora.write(path, traces, position)
 
-    def _by_module(
-        self,
-        members: Sequence[Member],
-        policy_path: str,
-        seed: int | None,
-        position: Position,
-        patience: float | None,
-    ) -> list[bytes]:
-        runners = [workspace.runner(seed) for workspace in self._corpora.workspaces]
-        directory = self._corpora.checked_policy(policy_path)
+    def _by_module(self, job: _Job, position: Position) -> list[bytes]:
+        runners = [workspace.runner(job.seed) for workspace in self._corpora.workspaces]
         tasks = {
             member: functools.partial(
                 runners[member.corpus_index].collect_data,
                 member.module.file_paths,
-                directory,
+                job.policy,
                 *position.sizes.get(member.key, (None, None)),
                 module_name=member.name,
             )
-            for member in members
+            for member in job.members
         }
         traces = []
-        for member, (trace, default, average, _) in self._run(tasks, patience):
+        for member, (trace, default, average, _) in self._run(tasks, job.patience):
             traces.append(trace)
             position.sizes[member.key] = [default, average]
         return traces
 
-    def _credited_by_function(
-        self,
-        members: Sequence[Member],
-        policy_path: str,
-        seed: int | None,
-        position: Position,
-        patience: float | None,
-    ) -> list[bytes]:
-        directory = self._corpora.checked_policy(policy_path)
+    def _credited_by_function(self, job: _Job, position: Position) -> list[bytes]:
         tasks = {
             member: functools.partial(
                 function_rewards.collect,
-                self._corpora.workspaces[member.corpus_index].problem_runner(seed),
+                self._corpora.workspaces[member.corpus_index].problem_runner(job.seed),
                 member.module.file_paths,
-                directory,
+                job.policy,
                 member.name,
                 self._function_sizes.get(member),
             )
-            for member in members
+            for member in job.members
         }
         traces = []
-        for member, (trace, function_sizes) in self._run(tasks, patience):
+        for member, (trace, function_sizes) in self._run(tasks, job.patience):
             self._function_sizes[member] = function_sizes
             traces.append(trace)
             if not trace:
                 position.sizes[member.key] = [0, 0]  # It is not drawn again.
         return traces
 
-    def _of_functions(
-        self,
-        members: Sequence[Member],
-        policy_path: str,
-        seed: int | None,
-        position: Position,
-        patience: float | None,
-    ) -> list[bytes]:
+    def _of_functions(self, job: _Job, position: Position) -> list[bytes]:
         """For a problem whose episodes are functions."""
-        workspaces, directory = self._corpora.workspaces, self._corpora.checked_policy(policy_path)
+        workspaces = self._corpora.workspaces
         tasks = {
             member: functools.partial(
                 function_traces.collect,
-                workspaces[member.corpus_index].problem_runner(seed),
+                workspaces[member.corpus_index].problem_runner(job.seed),
                 workspaces[0].collecting,
                 member.module.file_paths,
                 member.name,
-                directory,
+                job.policy,
                 self._plain_costs.get(member),
                 position.averages.get(member.key, {}),
             )
-            for member in members
+            for member in job.members
         }
         traces = []
-        for member, found in self._run(tasks, patience):
+        for member, found in self._run(tasks, job.patience):
             self._plain_costs[member], position.averages[member.key] = found.plain, found.averages
             traces += found.serialized
             if not found.averages:

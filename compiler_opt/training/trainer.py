@@ -28,6 +28,7 @@ from compiler_opt.training import (
     run_directory,
     strategy,
 )
+from compiler_opt.training import validation as validating
 from compiler_opt.training.algorithms import interface
 from compiler_opt.training.context import Context
 from compiler_opt.training.position import Position
@@ -122,7 +123,7 @@ def _problem(
 def _counts(workspaces: Sequence[Workspace], validation: Sequence[Workspace]) -> str:
     """The kind of text by which rounds are judged."""
     if validation:
-        is_linked = all(w.is_linked or w.corpus.origin.get("binaries") for w in validation)
+        is_linked = all(map(validating.is_linked, validation))
     else:
         is_linked = bool(workspaces) and all(w.is_linked for w in workspaces)
     return "linked" if is_linked else "object"

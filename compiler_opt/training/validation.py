@@ -17,10 +17,16 @@ from compiler_opt.tuning import overruling, survivors, trials
 from compiler_opt.tuning import program as programs
 
 
+def is_linked(workspace: Workspace) -> bool:
+    """Whether a corpus is judged by linked bytes, and not by those of its objects."""
+    binaries = workspace.corpus.origin.get("binaries", [])
+    return workspace.is_linked or (bool(binaries) and all(map(os.path.exists, binaries)))
+
+
 def survey(workspace: Workspace, executor: executors.Executor) -> programs.Program | None:
     """A model of a corpus's binaries. None if it has none, or if its LTO links make them."""
     binaries = [] if workspace.is_linked else workspace.corpus.origin.get("binaries", [])
-    if not all(map(os.path.exists, binaries)):
+    if binaries and not is_linked(workspace):
         progress.say(f"warning: {workspace.corpus.path}'s binary is gone; counting object bytes.")
         return None
     return programs.Program(workspace, executor, binaries) if binaries else None

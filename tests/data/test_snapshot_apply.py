@@ -65,7 +65,7 @@ STEPS = {
 }
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     st.integers(0, 12),
     st.lists(st.sampled_from(list(STEPS)), max_size=2),

@@ -57,8 +57,9 @@ def test_collect_says_that_a_stand_in_decided_and_gives_each_functions_sizes(
 )
 def test_each_learner_improves_on_its_start_and_exports(name, agent, more, fake_ranges, tmp_path):
     configs = [f"--gin_files=configs/{config}.gin" for config in (f"regalloc_{name}", agent)]
-    quick = ["Cloning.steps_per_round=10", "Ppo.straggler_patience=None", *more]
-    helpers.tool("train", *configs, root_dir=tmp_path, data_path=fake_ranges, gin=quick)
+    quick = ["Train.batch_size=64", "Cloning.steps_per_round=10", "Ppo.straggler_patience=None"]
+    quick += more
+    helpers.invoke("train", *configs, root_dir=tmp_path, data_path=fake_ranges, gin=quick)
     log = helpers.read_json(tmp_path / "training.json")
     savings = [point["held_out_saving"] for point in log["curve"] if "held_out_saving" in point]
     assert max(savings) > max(savings[0], 0) + 0.01
@@ -75,7 +76,7 @@ def test_evolution_resumes_on_a_cluster_to_the_weights_of_a_local_run(
     def train(root, rounds, **flags):
         gin = [f"Train.rounds={rounds}", "Es.modules_per_round=4"]
         flags |= {"data_path": fake_ranges, "gin_files": "configs/regalloc_priority.gin"}
-        helpers.tool("train", root_dir=tmp_path / root, gin=gin, **flags)
+        helpers.invoke("train", root_dir=tmp_path / root, gin=gin, **flags)
         return np.load(tmp_path / root / "checkpoint.npz")["arr_0"]
 
     halfway = train("remote", 1, scheduler_address=address)
@@ -198,8 +199,9 @@ def test_embeddings_are_inputs_and_the_policy_carries_its_vocabulary(tmp_path):
     assert len(embeddings) == 2 * len(helpers.column(example, "reward"))
     assert len(set(embeddings)) > 2
     flags = {"snapshot_path": tmp_path / "s", "root_dir": tmp_path / "run"}
-    assert "differ in their IR2Vec vocabulary" in helpers.error_of("train", **flags)
-    helpers.tool("train", gin=gin, **flags)
+    with pytest.raises(errors.TrainingError, match="differ in their IR2Vec vocabulary"):
+        helpers.invoke("train", **flags)
+    helpers.invoke("train", gin=[*gin, "Cloning.steps_per_round=20"], **flags)
     path.unlink()
     assert "caller_embedding" in [
         s.name for s in storage.load(str(tmp_path / "run/policy")).features

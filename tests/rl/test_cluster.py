@@ -31,7 +31,7 @@ def test_collect_evaluate_and_tune_give_what_a_local_run_gives(address, project,
 
 def test_online_training_runs_on_the_cluster(address, project, tmp_path):
     short = ["Train.rounds=1", "Imitation.steps_per_round=20", "Cloning.steps_per_round=2"]
-    helpers.tool(
+    helpers.invoke(
         "train", root_dir=tmp_path, data_path=project.corpus, scheduler_address=address, gin=short
     )
     assert helpers.read_json(tmp_path / "training.json")["curve"][-1]["compiles"] > 4

@@ -34,10 +34,9 @@ class MakeProject:
         for name, text in helpers.SOURCES.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(text)
-        helpers.edit(root / "src/main.cc", 'extern "C"', 'extern "C" __attribute__((noinline))')
-        helpers.edit(root / "src/main.cc", "int main() {", f"int main() {{ {lto_project.CALLS}")
+        lto_project.add_modes(root)
         helpers.edit(root / "src/main.cc", "int main() {", "int main() { int bulk(int); bulk(sum);")
-        helpers.edit(root / "src/b/util.cc", "int third", f"{lto_project.MODES}{_BULK}int third")
+        helpers.edit(root / "src/b/util.cc", "int third", f"{_BULK}int third")
         names = " ".join(name[:-2] + "o" for name in helpers.SOURCES if name.endswith(".cc"))
         (root / "Makefile").write_text(_MAKEFILE.format(flags=flags, objects=names, link=link))
 

@@ -1,5 +1,7 @@
 import importlib
 import pathlib
+import re
+import sys
 
 import gin
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from compiler_opt import errors
 from compiler_opt.rl import settings
 from compiler_opt.settings import configured
-from compiler_opt.tools import config, main, train
+from compiler_opt.tools import config, demo_project, main, train
 from tests import helpers
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -97,8 +99,23 @@ def test_a_runs_settings_load_again(tmp_path):
     assert (first.train.agent, first.train.hidden_units) == ("ppo", (3,))
 
 
-def test_the_demo_ends_with_a_smaller_program_and_a_report(tmp_path):
-    shown = helpers.tool("demo", cwd=tmp_path, tune_time="10s").stdout
+def test_the_demos_program_builds_and_a_small_one_ends_smaller_with_a_report(
+    tmp_path, compiler, monkeypatch, capsys
+):
+    demo_project.configure(str(tmp_path / "whole"), compiler)
+    demo_project.build(str(tmp_path / "whole"))
+    if sys.platform == "linux":
+        assert "../c/file.o\n" in helpers.run([tmp_path / "whole/app"]).stdout
+    # Shrinking that takes some twenty builds, and so minutes.
+    small = "".join(text for name, text in helpers.SOURCES.items() if name != "src/main.cc")
+    small = re.sub("#include.*", "", small) + 'extern "C" int printf(const char *, ...);'
+    small += 'void emit(int x) { printf("%d ", x); }'
+    small += "int main(int n, char **) { first(n), second(n), third(n); }"
+    monkeypatch.setattr(demo_project, "_MAIN", small)
+    monkeypatch.setattr(demo_project, "_SOURCES", {})
+    monkeypatch.chdir(tmp_path)
+    helpers.invoke("demo")
+    shown = capsys.readouterr().out
     assert "The linked program: " in shown
     assert shown.endswith("The report is in demo/report.html\n")
     result = helpers.read_json(tmp_path / "demo/plan/result.json")

@@ -11,7 +11,6 @@ from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import loading, network, storage
 from compiler_opt.problems import inlining, support
 from compiler_opt.rl import inlining_runner
-from compiler_opt.tools import export as export_tool
 from compiler_opt.training import export, initialisation
 from tests import fakes, helpers
 
@@ -102,17 +101,13 @@ def test_a_policy_saved_as_mlgo_saves_it_works(project, tmp_path):
         tmp_path / "tflite",
         helpers.threshold_policy(tmp_path / "ours", 9999),
     ):
-        helpers.tool(
+        helpers.invoke(
             "evaluate", data_path=project.corpus, policy_path=path, output_path=tmp_path / "e.json"
         )
         sizes.append(helpers.read_json(tmp_path / "e.json")["policy_size"])
     assert (
         sizes[0] == sizes[1] == sizes[2] != helpers.read_json(tmp_path / "e.json")["default_size"]
     )
-
-
-def run_export(*arguments):
-    export_tool.COMMAND.invoke(export_tool.main, list(map(str, arguments)))
 
 
 def test_mlgos_sampling_policy_follows_our_seed_and_records_its_logits(tmp_path, fake_clang):
@@ -133,7 +128,7 @@ def test_mlgos_sampling_policy_follows_our_seed_and_records_its_logits(tmp_path,
     )
     saver = policies.PolicySaver(agent.collect_policy, 1, use_nest_path_signatures=False)
     saver.save(str(tmp_path / "mlgo"))
-    run_export("--policy_path", tmp_path / "mlgo", "--output_path", tmp_path / "exported")
+    helpers.invoke("export", policy_path=tmp_path / "mlgo", output_path=tmp_path / "exported")
     assert (tmp_path / "exported/saved_model.pb").exists()
     calls = fakes.calls(0, 60)
     data = corpus.load(str(fakes.write_corpus(tmp_path / "c", fake_clang, {"a": ("ok", calls)})))
@@ -155,7 +150,7 @@ def test_mlgos_sampling_policy_follows_our_seed_and_records_its_logits(tmp_path,
 
 
 def test_the_builtin_policy_is_exported_as_its_distilled_copy(project, tmp_path):
-    run_export("--policy_path=builtin", "--output_path", tmp_path)
+    helpers.invoke("export", policy_path="builtin", output_path=tmp_path)
     distilled = storage.load(str(tmp_path / "embedded"))
     assert distilled.provenance["teacher_sha256"] == loading.digest("builtin")
     exported, ours = (
@@ -181,12 +176,12 @@ def test_export_distils_on_a_snapshot_and_spoils_nothing(tmp_path, sampled):
     (tmp_path / "mine/notes").touch()
     for output, cause in (("out", "give --snapshot_path"), ("policy", "spoil"), ("mine", "other")):
         with pytest.raises(errors.Error, match=cause):
-            run_export("--policy_path", refuser, "--output_path", tmp_path / output)
-    quick = [f"--snapshot_path={sampled}", "--gin_bindings=Cloning.steps_per_round=10"]
-    run_export("--policy_path", refuser, "--output_path", tmp_path / "out", *quick)
+            helpers.invoke("export", policy_path=refuser, output_path=tmp_path / output)
+    quick = {"snapshot_path": sampled, "gin": ["Cloning.steps_per_round=10"]}
+    helpers.invoke("export", policy_path=refuser, output_path=tmp_path / "out", **quick)
     action = tf.saved_model.load(str(tmp_path / "out")).signatures["action"]
     answers = [action(cost_estimate=np.array([c]))["inlining_decision"][0] for c in (-20, 0, 70)]
     assert answers == [0, 0, 1], "the teacher does the opposite of the heuristic"
     plain = helpers.threshold_policy(tmp_path / "plain", 9)
-    run_export("--policy_path", plain, "--output_path", tmp_path / "out")
+    helpers.invoke("export", policy_path=plain, output_path=tmp_path / "out")
     assert not (tmp_path / "out/embedded").exists()

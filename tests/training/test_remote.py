@@ -144,7 +144,7 @@ def test_a_worker_that_cannot_see_our_files_reaches_the_same_weights(tmp_path, s
     client += [*flags, "--tpu=pod", f"--root_dir={ours}/remote"]
     script = f"{shlex.join(worker)} & trap 'kill $!; wait' EXIT; {shlex.join(client)}"
     helpers.run([*isolate, "sh", "-c", f"ip link set lo up; {script}"])
-    helpers.tool("train", *flags, root_dir=ours / "local")
+    helpers.invoke("train", *flags, root_dir=ours / "local")
     remote, local = (storage.load(str(ours / name / "policy")) for name in ("remote", "local"))
     assert remote.provenance["replicas"] == 2
     for pair in zip(sum(remote.layers, ()), sum(local.layers, ()), strict=True):

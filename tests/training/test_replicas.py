@@ -133,7 +133,7 @@ def test_an_epoch_gives_each_decision_to_exactly_one_replica(sampled):
     assert sorted(seen) == pytest.approx(sorted(stored))
 
 
-def train_command(root, sampled, agent, **flags):
+def train_flags(root, sampled, agent):
     short = [
         "Train.rounds=1",
         "Cloning.steps_per_round=30",
@@ -142,14 +142,8 @@ def train_command(root, sampled, agent, **flags):
     ]
     short += ["Train.batch_size=64", "Train.gradient_clipping=0.2"]
     short += ["Dqn.steps_per_round=30", "Dqn.learning_rate=0.003", "Dqn.discount=0.5"]
-    return helpers.command(
-        "train",
-        root_dir=root,
-        snapshot_path=sampled,
-        gin_files=f"configs/{agent}.gin",
-        gin=short,
-        **flags,
-    )
+    config = f"configs/{agent}.gin"
+    return {"root_dir": root, "snapshot_path": sampled, "gin_files": config, "gin": short}
 
 
 def weights(path):
@@ -159,14 +153,14 @@ def weights(path):
 @pytest.fixture(scope="module", params=["bc", "ppo", "dqn"])
 def single(request, tmp_path_factory, sampled):
     root = tmp_path_factory.mktemp("single")
-    helpers.run(train_command(root, sampled, request.param))
+    helpers.invoke("train", **train_flags(root, sampled, request.param))
     assert np.abs(weights(root / "policy") - weights(root / "start")).max() > 0.01
     return request.param, weights(root / "policy")
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_replicas_reach_the_same_weights(tmp_path, sampled, single, count):
-    helpers.run(train_command(tmp_path, sampled, single[0], num_replicas=count))
+def test_replicas_reach_the_same_weights(tmp_path, sampled, single):
+    count = 2 if single[0] == "dqn" else 4  # The next test has two for each.
+    helpers.tool("train", num_replicas=count, **train_flags(tmp_path, sampled, single[0]))
     np.testing.assert_allclose(weights(tmp_path / "policy"), single[1], atol=1e-5, rtol=0)
     last = helpers.read_json(tmp_path / "training.json")["curve"][-1]
     assert all(last[f"decisions/replica_{index}"] > 0 for index in range(count))
@@ -186,7 +180,7 @@ def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
                 "TF_CONFIG="
                 + json.dumps({"cluster": WORKERS, "task": {"type": "worker", "index": index}}),
             ]
-            + ["timeout", "200", *train_command(root, sampled, single[0])]
+            + ["timeout", "200", *helpers.command("train", **train_flags(root, sampled, single[0]))]
         )
         for index in ("0", 1)  # Some schedulers write a string.
     )

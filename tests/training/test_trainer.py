@@ -43,7 +43,7 @@ def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
         "Ppo.initial_exploration=0.15",
     ]
     quick += ["Ppo.straggler_patience=None", "Ppo.steps_per_round=20"]
-    helpers.tool(
+    helpers.invoke(
         "train", root_dir=tmp_path, data_path=fake_corpus, gin_files="configs/ppo.gin", gin=quick
     )
     result = evaluate(tmp_path, fake_corpus)
@@ -54,31 +54,24 @@ def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
     assert b"clip_fraction" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
 
 
-def test_a_killed_run_resumes_to_the_same_weights_and_averages(tmp_path, fake_corpus):
+def test_a_killed_run_resumes_to_the_same_weights_and_averages(tmp_path, fake_corpus, capsys):
     warm = helpers.threshold_policy(tmp_path / "warm", 10)
     quick = [
         "Train.rounds=6",
+        "Train.jit_compile=False",
         "Ppo.straggler_patience=None",
         "Ppo.modules_per_round=16",
         "Ppo.steps_per_round=9",
     ]
-    whole, broken = (
-        helpers.command(
-            "train",
-            root_dir=tmp_path / name,
-            data_path=fake_corpus,
-            policy_path=warm,
-            gin_files="configs/ppo.gin",
-            gin=quick,
-        )
-        for name in ("whole", "broken")
-    )
-    helpers.run(whole)
-    with subprocess.Popen(broken) as run:
+    flags = {"data_path": fake_corpus, "policy_path": warm, "gin_files": "configs/ppo.gin"}
+    helpers.invoke("train", root_dir=tmp_path / "whole", gin=quick, **flags)
+    flags |= {"root_dir": tmp_path / "broken", "gin": quick}
+    with subprocess.Popen(helpers.command("train", **flags)) as run:
         helpers.wait_for((tmp_path / "broken/rounds/round-00003").exists, 200)
         run.kill()
     storage.load(str(tmp_path / "broken/policy"))
-    assert "Resuming after round" in helpers.run(broken).stderr
+    helpers.invoke("train", **flags)
+    assert "Resuming after round" in capsys.readouterr().err
     (first, ours), (second, theirs) = (
         run_directory.RunDirectory(str(tmp_path / name), False).load()
         for name in ("whole", "broken")

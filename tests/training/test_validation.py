@@ -47,17 +47,20 @@ def test_a_corpus_is_judged_by_its_binary_and_each_corpus_counts_alike(tmp_path,
     assert linked[1] - plain == pytest.approx(real - plain, rel=0.15)
     ratios = [after / before for before, after in (linked, in_objects, both)]
     assert ratios[2] ** 2 == pytest.approx(ratios[0] * ratios[1])
+    assert list(map(validation.is_linked, spaces)) == [True, False]
+    built.binary.unlink()
+    assert not validation.is_linked(spaces[0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="links with ld.lld")
-def test_imitation_learns_at_a_link_and_is_judged_by_another_corpus(tmp_path, project):
+def test_imitation_learns_at_a_link_and_is_judged_by_another_corpus(tmp_path, project, capsys):
     lto, run = LtoProject(tmp_path / "lto", "full"), tmp_path / "run"
     lto.extract()
     plain = objects.text_size(str(lto.binary))
     quick = ["Train.rounds=2", "Imitation.steps_per_round=300", "Cloning.steps_per_round=5"]
     flags = {"data_path": lto.corpus, "validation_path": lto.corpus, "root_dir": run}
-    printed = helpers.tool("train", gin=quick, **flags).stdout
-    assert "of held-out linked text" in printed
+    helpers.invoke("train", gin=quick, **flags)
+    assert "of held-out linked text" in capsys.readouterr().out
     assert storage.load(str(run / "policy")).uses_link
     lto.build(policy=run / "policy", guards=0, strict=1)
     curve = helpers.read_json(run / "training.json")["curve"]

@@ -15,13 +15,18 @@ MODES = "".join(
 CALLS = "".join(f"int {name}(int, int); {name}({name}(sum, 0), 0);" for name in NAMES)
 
 
+def add_modes(root):
+    """Gives `helpers.SOURCES` calls that only a link can inline."""
+    helpers.edit(root / "src/main.cc", 'extern "C"', 'extern "C" __attribute__((noinline))')
+    helpers.edit(root / "src/main.cc", "int main() {", f"int main() {{ {CALLS}")
+    helpers.edit(root / "src/b/util.cc", "int third", f"{MODES}int third")
+
+
 class LtoProject(helpers.Project):
     def __init__(self, root, lto, target=f"{platform.machine()}-linux-gnu"):  # noqa: B008
         compiler = toolchain.inspect(helpers.need("clang-22"))
         super().__init__(root, compiler, target, [f"-flto={lto}"])
-        helpers.edit(root / "src/main.cc", 'extern "C"', 'extern "C" __attribute__((noinline))')
-        helpers.edit(root / "src/main.cc", "int main() {", f"int main() {{ {CALLS}")
-        helpers.edit(root / "src/b/util.cc", "int third", f"{MODES}int third")
+        add_modes(root)
         self.link = [helpers.need("ld.lld-22"), "--gc-sections", "-e", "main"]
         self.plan = root / "plan"
 

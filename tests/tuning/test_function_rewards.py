@@ -29,7 +29,7 @@ def test_a_decision_gets_the_bytes_of_its_own_functions(project, tmp_path):
 def test_ppo_trains_on_them(project, tmp_path):
     quick = ["Train.agent='ppo'", "Ppo.reward='function'", "Train.rounds=2"]
     warm = helpers.threshold_policy(tmp_path / "warm", 40)
-    helpers.tool(
+    helpers.invoke(
         "train", root_dir=tmp_path / "run", data_path=project.corpus, policy_path=warm, gin=quick
     )
     traces = helpers.examples(tmp_path / "run/rounds/round-00002").values()

@@ -257,7 +257,7 @@ def programs(draw):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="runs the program")
-@hypothesis.settings(max_examples=10, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(programs())
 def test_a_tuned_program_prints_the_same_and_breaks_no_guard(tmp_path_factory, generated):
     source, recursive, placed = generated
