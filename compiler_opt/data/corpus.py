@@ -15,6 +15,7 @@ from compiler_opt.llvm import cc1
 
 DESCRIPTION = "corpus_description.json"
 ORIGIN = "compiler_opt.json"
+SUFFIXES = (".bc", ".cmd", ".thinlto.bc")  # Of a module's files.
 FORMAT_VERSION = 2  # Version 1 carries no files, and is still written for a corpus that has none.
 
 # -cc1 flags that only the front end needs, or that would keep a compile from giving a plain
@@ -154,8 +155,7 @@ class Module(NamedTuple):
     @property
     def file_paths(self) -> tuple[str, ...]:
         """(bitcode, command), and the ThinLTO index if there is one."""
-        suffixes = (".bc", ".cmd", ".thinlto.bc")[: 2 + self.has_thinlto]
-        return tuple(Local(self.stem + suffix) for suffix in suffixes)
+        return tuple(Local(self.stem + suffix) for suffix in SUFFIXES[: 2 + self.has_thinlto])
 
     def size(self) -> int:
         """The bitcode's size, which stands in for the time to compile it."""

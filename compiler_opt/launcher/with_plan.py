@@ -9,6 +9,7 @@ import zlib
 from compiler_opt import errors, files
 from compiler_opt.launcher import compile_command
 from compiler_opt.llvm import command_line, toolchain
+from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import build_flags, index, rules
 
 TYPE_CHECKING = False
@@ -42,7 +43,7 @@ def apply(
     command: compile_command.CompileCommand, plan: index.Index, path: str
 ) -> tuple[list[str] | None, Sequence[str]]:
     """Returns the command to run, or None if the plan does not have the file; and its `keep`."""
-    if any(rules.MARK in word for word in command.expanded):
+    if any(llvm_options.MARK in word for word in command.expanded):
         return command.words, ()  # plan.cmake has been here.
     if plan.version == 1:
         from compiler_opt.launcher import with_version_1

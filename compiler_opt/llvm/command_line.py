@@ -14,10 +14,16 @@ if TYPE_CHECKING:
 MAX_RESPONSE_DEPTH = 32
 MAX_ARGUMENTS = 1_000_000
 
-_WRAPPERS = frozenset(("ccache", "sccache", "distcc", "icecc", "buildcache", "compiler-opt-cc"))
+# These change no flag, and running them could start a server or reach other machines.
+WRAPPERS = frozenset(("ccache", "sccache", "distcc", "icecc", "buildcache", "compiler-opt-cc"))
 _SOURCE_SUFFIXES = tuple(".c .i .cc .cp .cpp .cxx .c++ .C .CC .CPP .ii .m .mm .cppm".split())
 _RESPONSE_WORD = r"""(?:[^\s\\'"]|\\.|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')+"""
 _RESPONSE_PART = r"""\\(.)|"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'"""
+
+
+def is_assignment(word: str) -> bool:
+    """Whether a word sets a variable, to a shell or to `env`."""
+    return "=" in word and word.partition("=")[0].isidentifier()
 
 
 def strip_wrappers(command: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -28,9 +34,9 @@ def strip_wrappers(command: Sequence[str]) -> tuple[list[str], list[str]]:
         if name == "env":
             while len(rest) > 1 and rest[1].startswith("-"):
                 del rest[1 : 3 if rest[1] in ("-u", "--unset") else 2]
-        elif "=" in rest[0] and rest[0].partition("=")[0].isidentifier():
+        elif is_assignment(rest[0]):
             settings.append(rest[0])
-        elif name not in _WRAPPERS:
+        elif name not in WRAPPERS:
             break
         del rest[0]
     return settings, rest

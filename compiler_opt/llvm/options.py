@@ -33,6 +33,9 @@ REASONS = {
 # Ours, for an LTO link only: lld's pipeline simplifies little after it inlines, so it is followed
 # by the one that a compile runs.
 SECOND_PASS = "-optimise-twice"
+# Among every plan's flags. It names no function, so it does nothing. Caches and build systems see
+# the name of a file of rules but not its content, so this carries the content's hash.
+MARK = "-force-remove-attribute=compiler-opt-"
 
 
 def is_option(key: str) -> bool:

@@ -20,9 +20,6 @@ ALWAYS, NEVER = 100_000, -100_000
 BEFORE = "<"
 # What clang prints for each rule whose function is gone. A link's threads mix up its parts.
 NOISE = rb"(Function in CSV file at line |[0-9])* does not exist\.\n"
-# Names no function, so it does nothing. Caches and build systems see a file's name but not its
-# content, so this carries the content's hash.
-MARK = "-force-remove-attribute=compiler-opt-"
 
 _COST, _THRESHOLD = "function-inline-cost", "function-inline-threshold"
 _SAVES = "; saves "
@@ -31,7 +28,7 @@ _SAVES = "; saves "
 def _llvm_options(path: str, content: bytes, options: Sequence[str], has_rules: bool) -> list[str]:
     if not has_rules and not options:
         return []
-    stamp = f"{MARK}{zlib.crc32(content):08x}{zlib.adler32(content):08x}:noinline"
+    stamp = f"{llvm_options.MARK}{zlib.crc32(content):08x}{zlib.adler32(content):08x}:noinline"
     reading = [f"-forceattrs-csv-path={path}"] if path else []
     # Without the full cost, LLVM gives up on a large callee before it looks at the rule.
     return [*reading, *["-inline-cost-full"] * has_rules, *options, stamp]

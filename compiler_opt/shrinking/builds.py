@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from compiler_opt import errors, progress, results
 from compiler_opt.data.extract import build_run, link_records
 from compiler_opt.llvm import objects, toolchain
-from compiler_opt.plans import build_flags, plan, probe, rules
+from compiler_opt.llvm import options as llvm_options
+from compiler_opt.plans import build_flags, plan, probe
 from compiler_opt.shrinking import interposer
 from compiler_opt.size import linked
 from compiler_opt.tuning import user_build
@@ -67,7 +68,7 @@ class Builds:
             )
         self._check_recompiled(run)
         words = [*(step.words for step in run.compiles), *(link.arguments for link in run.links)]
-        if has_plan or any(rules.MARK in word for command in words for word in command):
+        if has_plan or any(llvm_options.MARK in word for command in words for word in command):
             raise errors.Error(
                 "the build has a plan already, so its size without one cannot be measured. Use "
                 "another build directory, or take the plan out: cmake -UCMAKE_PROJECT_INCLUDE DIR."

@@ -43,12 +43,12 @@ def passes_for(link: links.RecordedLink) -> str:
 def without_plan(link: links.RecordedLink) -> links.RecordedLink:
     """Takes out the flags that a plan added, if the link was recorded under one."""
     options = tuple(filter(lambda option: not _is_a_plans(" ".join(option)), link.options))
-    has_plan = any(plan_rules.MARK in word or ",default<O2>" in word for word in link.arguments())
+    has_plan = any(llvm_options.MARK in word or ",default<O2>" in word for word in link.arguments())
     return dataclasses.replace(link, options=options) if has_plan else link
 
 
 def _is_a_plans(option: str) -> bool:
-    marks = (plan_rules.MARK, "-forceattrs-csv-path=", "-inline-cost-full", "passes=forceattrs,")
+    marks = (llvm_options.MARK, "-forceattrs-csv-path=", "-inline-cost-full", "passes=forceattrs,")
     return any(mark in option for mark in marks) or option.endswith(tuple(llvm_options.REASONS))
 
 

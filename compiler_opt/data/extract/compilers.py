@@ -11,12 +11,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
-from compiler_opt.data.extract import shell
 from compiler_opt.data.extract.compile_database import Entry
 from compiler_opt.llvm import cc1, driver, process, toolchain
+from compiler_opt.llvm.command_line import WRAPPERS, is_assignment
 
-# These change no flag, and running them could start a server or reach other machines.
-_NEVER_RUN = frozenset(("ccache", "sccache", "distcc", "icecc", "buildcache", "compiler-opt-cc"))
 COMPILER_NAME = re.compile(
     r"(?:(?P<target>.+)-)?(?:clang|gcc|cc|(?:clang|g|c)\+\+)(?:-[\d.]+)?(?:-posix|-win32)?(?:\.exe)?"
 )
@@ -60,7 +58,7 @@ class Recogniser:
             if found := self._try(words[:end], words[end:], entry.directory):
                 return found
         prefix, rest = words[: ends[0]], words[ends[0] :]
-        essential = list(filter(shell.is_assignment, prefix))
+        essential = list(filter(is_assignment, prefix))
         wrappers = [word for word in prefix if not _is_skipped(word)]
         if wrappers and os.path.basename(wrappers[-1]) == "zig":  # A compiler of two words.
             essential.append(wrappers.pop())
@@ -92,7 +90,7 @@ def is_same_file(first: str, second: str) -> bool:
 
 
 def _is_skipped(word: str) -> bool:
-    return shell.is_assignment(word) or os.path.basename(word) in _NEVER_RUN
+    return is_assignment(word) or os.path.basename(word) in WRAPPERS
 
 
 def _named_compiler(words: Sequence[str], source: str) -> int | None:
@@ -109,8 +107,8 @@ def _named_compiler(words: Sequence[str], source: str) -> int | None:
 
 
 def _start(prefix: Sequence[str], compiler: str) -> tuple[str, ...]:
-    kept = [w for w in prefix if shell.is_assignment(w) or os.path.basename(w) not in _NEVER_RUN]
-    return (*(["env"] if kept and shell.is_assignment(kept[0]) else []), *kept, compiler)
+    kept = [w for w in prefix if is_assignment(w) or os.path.basename(w) not in WRAPPERS]
+    return (*(["env"] if kept and is_assignment(kept[0]) else []), *kept, compiler)
 
 
 def _dry_run(start: Sequence[str], directory: str) -> driver.Job | None:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 
 from compiler_opt import errors
-from compiler_opt.data.extract import compilers, shell
-from compiler_opt.llvm import cc1, process, toolchain
+from compiler_opt.data.extract import compilers
+from compiler_opt.llvm import cc1, command_line, process, toolchain
 
 # Without one of these the code would be for another machine, so they are never dropped.
 TARGET_FLAGS = ("-march=", "-mcpu=", "-mmcu=", "-mabi=", "-mfpu=", "-mfloat-abi=")
@@ -27,7 +27,7 @@ class Substitute:
         self, launch: compilers.Launch, arguments: Sequence[str], directory: str, source: str
     ) -> tuple[list[str], list[str]]:
         """The start and the arguments of a command that gives our clang the same job."""
-        variables = [word for word in launch.start[:-1] if shell.is_assignment(word)]
+        variables = [word for word in launch.start[:-1] if command_line.is_assignment(word)]
         start = [*(["env", *variables] if variables else []), *toolchain.driver(self.clang)]
         is_cxx = "++" in os.path.basename(launch.name)
         if is_cxx:

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from compiler_opt import files
 from compiler_opt.llvm import cc1, options
 
-_MARK = "-force-remove-attribute=compiler-opt-"
 _RULES = re.compile(r"--?(forceattrs-csv-path=.*|inline-cost-full)", re.S)
-_ALL = re.compile("|".join([_RULES.pattern, f"{_MARK}.*", *map(re.escape, options.REASONS)]), re.S)
+_ALL = re.compile(
+    "|".join([_RULES.pattern, f"{options.MARK}.*", *map(re.escape, options.REASONS)]), re.S
+)
 _IS_OURS = re.compile(rb"# Inlining rules for |,function-inline-(cost|threshold)=")
 
 
 def remove(arguments: Sequence[str], directory: str) -> list[str]:
     """Bear records the flags that the launcher adds, and so does embedded bitcode."""
     arguments = cc1.without(arguments, llvm=cc1.POLICY_OPTIONS)
-    if any(argument.startswith(_MARK) for argument in arguments):
+    if any(argument.startswith(options.MARK) for argument in arguments):
         return cc1.without(arguments, llvm=_ALL)
     path = cc1.value_of(arguments, "-forceattrs-csv-path")
     if path is None:

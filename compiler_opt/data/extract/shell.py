@@ -8,6 +8,7 @@ import re
 import shlex
 
 from compiler_opt import errors
+from compiler_opt.llvm import command_line
 
 _SEPARATORS = frozenset(("&&", "||", ";", "|", "&"))
 _SHELLS = frozenset(("sh", "bash", "dash", "zsh"))
@@ -23,10 +24,6 @@ def split(text: str) -> list[str]:
         return shlex.split(_LEADING_CD.sub(r"\1 \2 ", text.replace("\\\n", "")))
     except ValueError as error:
         raise errors.CorpusError(f"its command cannot be split: {error}") from None
-
-
-def is_assignment(word: str) -> bool:
-    return "=" in word and word.partition("=")[0].isidentifier()
 
 
 def compile_in(words: list[str], directory: str, source: str) -> tuple[str, list[str]]:
@@ -51,7 +48,7 @@ def _commands(words: list[str], directory: str, depth: int) -> list[tuple[str, l
         if command[:1] == ["cd"] and len(command) > 1:
             directory = os.path.normpath(os.path.join(directory, command[-1]))
         elif command[:1] == ["export"]:
-            exported += filter(is_assignment, command)
+            exported += filter(command_line.is_assignment, command)
         elif depth and _is_script(command):
             inner = _commands(split(command[2]), directory, depth - 1)
             found += [(place, [*exported, *rest]) for place, rest in inner]

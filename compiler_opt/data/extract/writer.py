@@ -18,7 +18,6 @@ from compiler_opt.data.extract.inventory import Candidate, Inventory, Skipped
 from compiler_opt.data.extract.staging import StagedModule
 
 _STAGING_PREFIX = ".tmp-extract-"
-_SUFFIXES = (".bc", ".cmd", ".thinlto.bc")
 _LONGEST_PART = 230  # File systems allow 255 bytes, and a suffix must fit.
 _WHAT_IS_NEEDED = (
     "Use --build_command, or give a compile_commands.json (-DCMAKE_EXPORT_COMPILE_COMMANDS=ON), "
@@ -185,6 +184,6 @@ def _install(
     for module in modules:
         stem = os.path.join(output_dir, module.candidate.name)
         os.makedirs(os.path.dirname(stem), exist_ok=True)
-        for suffix in _SUFFIXES:
+        for suffix in corpus.SUFFIXES:
             if os.path.exists(module.stem + suffix):
                 os.replace(module.stem + suffix, stem + suffix)

@@ -80,12 +80,9 @@ def import_(path: str, output_path: str, chosen: options.Snapshot) -> int:
 
 def _is_empty(record: bytes) -> bool:
     """MLGO writes such a record for a module with no decisions, and its trainers skip it."""
-    try:
-        trace = tf.train.SequenceExample.FromString(record)
-    except message.DecodeError:
+    if not sequence_example.is_empty(record):
         return False
-    if any(steps.feature for steps in trace.feature_lists.feature_list.values()):
-        return False
+    trace = tf.train.SequenceExample.FromString(record)
     # Other bytes can parse as a trace too, and are kept.
     return not record or trace.HasField("feature_lists") or "module_name" in trace.context.feature
 

@@ -60,6 +60,12 @@ def embedded_module(data: bytes, name: str) -> tuple[bytes, bytes] | None:
         return _open(data, name).embedded_module()
 
 
+def code_and_constants(data: bytes, name: str) -> list[tuple[bytes, bool]]:
+    """Each of ELF's text sections, and whether it is code. No note, which may hash the file."""
+    with _parsing(name):
+        return elf.Elf(data).code_and_constants()
+
+
 def is_elf(path: str) -> bool:
     """Whether the next three can read a file."""
     with open(path, "rb") as file:

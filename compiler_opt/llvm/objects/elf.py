@@ -13,7 +13,7 @@ from typing import NamedTuple
 from compiler_opt.llvm.objects import leb128, parts, relocations
 
 _WRITE, _ALLOC, _EXECUTE, _LINK_ORDER, _RETAIN = 0x1, 0x2, 0x4, 0x80, 0x200000
-_GROUP, _NOBITS = 0x200, 8
+_GROUP, _PROGBITS, _NOBITS = 0x200, 1, 8
 _SYMTAB, _DYNSYM, _SYMTAB_SHNDX, _ADDRSIG = 2, 11, 18, 0x6FFF4C03
 _OBJECT, _FUNCTION, _SECTION, _TLS = 1, 2, 3, 6
 _RISCV_CALLS = (18, 19)  # The linker relaxes most from 8 bytes to 4.
@@ -80,6 +80,13 @@ class Elf:
             parts.Section(self._name(section), section.size, section.is_text)
             for section in self._sections
             if section.is_text or section.flags & _ALLOC and section.type != _NOBITS
+        ]
+
+    def code_and_constants(self) -> list[tuple[bytes, bool]]:
+        return [
+            (self._content(section), bool(section.flags & _EXECUTE))
+            for section in self._sections
+            if section.is_text and section.type == _PROGBITS
         ]
 
     def definitions(self) -> list[parts.Definition]:
