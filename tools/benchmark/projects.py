@@ -117,6 +117,13 @@ class Checkout:
             run(tool("extract", *self._extract_flags(), f"--output_dir={self.corpus}", *binaries))
         return self
 
+    def build_baseline(self) -> None:
+        """As `prepare`, where no corpus is needed."""
+        self.fetch()
+        if not all(program.exists() for program in self.programs(self.baseline)):
+            self.configure(self.baseline)
+            self.build(self.baseline, record=True)
+
     def fetch(self) -> None:
         """Downloads the source, once."""
         # Debian's patches replace Lua's makefile with one that needs libtool.

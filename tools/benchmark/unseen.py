@@ -23,6 +23,7 @@ RUNS = {
 def _saved(checkout: projects.Checkout, policies: Sequence[object]) -> list[float]:
     """Linked text saved by each policy in a project's own build, which must behave as before."""
     build, found = checkout.root / "rebuilt", list[float]()
+    checkout.build_baseline()
     for policy in policies:
         if found and "-flto" in checkout.flags:  # A policy leaves the bitcode alone.
             for program in checkout.programs(build):
@@ -39,9 +40,12 @@ def _saved(checkout: projects.Checkout, policies: Sequence[object]) -> list[floa
 def _savings(
     on: bench.Bench, chosen: Sequence[packages.Project], policies: Sequence[object]
 ) -> dict[str, Any]:
-    plain, figures = on.chosen(on.checkouts(chosen)), {}
+    plain, figures = on.chosen([projects.Checkout(p, on.work) for p in chosen]), {}
     for flags, checkouts in (("-Oz", plain), ("-Oz -flto", (c.variant("-flto") for c in plain))):
-        rows = {c.name: _saved(c.prepare(), policies) for c in checkouts}
+        rows = {}
+        for checkout in checkouts:
+            rows[checkout.name] = _saved(checkout, policies)
+            print(f"  {checkout.name}, {flags}: {rows[checkout.name]}", flush=True)
         cpp = [rows[c.name] for c in plain if c.project.language == "C++"]
         means = list(map(bench.mean_percent, zip(*cpp, strict=True)))
         figures[flags] = rows | {"C++ geometric mean": means}
