@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _OURS = (REWARD, IS_C, IS_LINK, HISTORY, OBJECT_REWARD, SHARED_REWARD)
 
 # Each feature list as an array with one row per step.
 Trace = dict[str, np.ndarray]
+_Steps = tuple[bytes, int | np.ndarray]  # An encoded feature list, and the length of each step.
 
 
 def from_observations(header: protocol.Header, observations: Sequence[bytes]) -> Trace:
@@ -61,14 +63,33 @@ def context(module_name: str, default_size: float, policy_size: float) -> dict[s
 
 def encode(trace: Trace, context: Mapping[str, bytes | int]) -> bytes:
     """Serializes a SequenceExample. Floats become float lists and all else int64 lists."""
-    context_entries = [_entry(name, _scalar(value)) for name, value in context.items()]
-    list_entries = []
+    return _example({name: _steps(values)[0] for name, values in trace.items()}, context)
+
+
+def encode_parts(
+    trace: Trace, parts: Iterable[tuple[Sequence[int], Mapping[str, bytes | int]]]
+) -> list[bytes]:
+    """As `encode`, for each part's steps and context. It is quicker where parts are short."""
+    lists = {}
     for name, values in trace.items():
-        rows = values.reshape(len(values), -1 if len(values) else 1)
-        list_entries.append(_entry(name, (_floats if rows.dtype.kind == "f" else _integers)(rows)))
-    return wire.bytes_field(1, b"".join(context_entries)) + wire.bytes_field(
-        2, b"".join(list_entries)
-    )
+        data, sizes = _steps(values)
+        ends = np.cumsum(np.broadcast_to(sizes, len(values))).tolist()
+        lists[name] = [data[start:end] for start, end in itertools.pairwise([0, *ends])]
+    return [
+        _example({name: b"".join([steps[i] for i in rows]) for name, steps in lists.items()}, about)
+        for rows, about in parts
+    ]
+
+
+def _example(lists: Mapping[str, bytes], context: Mapping[str, bytes | int]) -> bytes:
+    about = b"".join(_entry(name, _scalar(value)) for name, value in context.items())
+    entries = b"".join(itertools.starmap(_entry, lists.items()))
+    return wire.bytes_field(1, about) + wire.bytes_field(2, entries)
+
+
+def _steps(values: np.ndarray) -> _Steps:
+    rows = values.reshape(len(values), -1 if len(values) else 1)
+    return (_floats if rows.dtype.kind == "f" else _integers)(rows)
 
 
 def _entry(name: str, value: bytes) -> bytes:
@@ -81,12 +102,12 @@ def _scalar(value: bytes | int) -> bytes:
     return wire.bytes_field(3, wire.bytes_field(1, wire.varint(int(value) % (1 << 64))))
 
 
-def _floats(rows: np.ndarray) -> bytes:
+def _floats(rows: np.ndarray) -> _Steps:
     payload = np.ascontiguousarray(rows, "<f4").view(np.uint8)
     prefix = _float_prefix(payload.shape[1])
     steps = np.empty((len(rows), len(prefix) + payload.shape[1]), np.uint8)
     steps[:, : len(prefix)], steps[:, len(prefix) :] = prefix, payload
-    return steps.tobytes()
+    return steps.tobytes(), steps.shape[1]
 
 
 @functools.cache
@@ -95,12 +116,12 @@ def _float_prefix(width: int) -> np.ndarray:
     return np.frombuffer(feature[: len(feature) - width], np.uint8)
 
 
-def _integers(rows: np.ndarray) -> bytes:
+def _integers(rows: np.ndarray) -> _Steps:
     if (width := rows.shape[1]) < 0x78 and rows.size and 0 <= rows.min() and rows.max() < 0x80:
         # Most features: one byte an element, so every step has the same prefix.
         steps = np.empty((len(rows), 6 + width), np.uint8)
         steps[:, :6], steps[:, 6:] = (0x0A, width + 4, 0x1A, width + 2, 0x0A, width), rows
-        return steps.tobytes()
+        return steps.tobytes(), steps.shape[1]
     # Tags and lengths are varints too, so a whole feature list is one array of them:
     # feature { int64_list { value: [...] } }, that is 0x0A n 0x1A n 0x0A n values.
     table = np.empty((len(rows), 6 + rows.shape[1]), np.uint64)
@@ -109,4 +130,4 @@ def _integers(rows: np.ndarray) -> bytes:
     for column, tag in ((4, 0x0A), (2, 0x1A), (0, 0x0A)):
         table[:, column], table[:, column + 1] = tag, size
         size = size + wire.varint_lengths(size) + np.uint64(1)
-    return wire.varints(table.ravel())
+    return wire.varints(table.ravel()), size

@@ -11,6 +11,8 @@ _VARINT_LIMITS = np.array([1 << bits for bits in range(7, 64, 7)], np.uint64)
 
 
 def varint(value: int) -> bytes:
+    if value < 0x80:
+        return bytes((value,))
     result = bytearray()
     while value >= 0x80:
         result.append(value & 0x7F | 0x80)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -154,9 +155,16 @@ class NetworkAdvisor(interface.PolicyAdvisor):
         self._current, self._history = self._row[:width], self._row[width : 2 * width]
         self._row[-1 - len(self._given) : -1] = list(self._given.values())
         self._sum = np.zeros(width)
+        # A live range has so few features that most of a module's have been seen before.
+        repeats = network.problem.is_per_function and not network.uses_history
+        self._score = functools.cache(self._compute) if repeats else self._compute
 
     def advise(self, question: session.Question) -> protocol.Advice:
-        observation = question.observation
+        score = self._score(question.observation)
+        self.scores.append(score)
+        return self._choose(score, self._random() if self._random else None)
+
+    def _compute(self, observation: bytes) -> float:
         if self._columns is not None:
             self._current[:] = np.frombuffer(observation, np.int64)[self._columns]
         else:
@@ -173,8 +181,7 @@ class NetworkAdvisor(interface.PolicyAdvisor):
         score = float(forward(self._row, self._kernels, np.maximum, np.ndarray.dot))
         if self._default:
             score += self._leanings[any(observation[self._default])]
-        self.scores.append(score)
-        return self._choose(score, self._random() if self._random else None)
+        return score
 
     def sampling_lists(self) -> traces.Trace:
         lists = traces.logits(self.scores, self.network.problem)

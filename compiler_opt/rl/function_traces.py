@@ -41,17 +41,16 @@ def collect(
     steps: dict[str, list[int]] = {}
     for index, context in enumerate(episode.contexts):
         steps.setdefault(names[context], []).append(index)
-    whole = runner.trace(episode, advisor) if steps else {}
-    found, decay = FunctionTraces([], plain, steered, dict(averages)), how.moving_average_decay_rate
+    moved, decay = dict(averages), how.moving_average_decay_rate
+    rewards, parts = np.zeros(len(episode.contexts), np.float32), []
     for name, rows in steps.items():
         if name not in plain.costs or name not in steered.costs:
             continue  # It has no symbol to be measured by.
         average, cost = averages.get(name, plain.costs[name]), steered.costs[name]
-        found.averages[name] = average * decay + cost * (1 - decay)
-        trace = {key: values[rows] for key, values in whole.items()}
-        reward = costs.saving(average, cost, how.reward)
-        trace[traces.REWARD] = np.full(len(rows), reward, np.float32)
+        moved[name] = average * decay + cost * (1 - decay)
+        rewards[rows] = costs.saving(average, cost, how.reward)
         described = traces.context(module_name, plain.sizes[name], steered.sizes[name])
         described["function_name"] = os.fsencode(name)
-        found.serialized.append(traces.encode(trace, described))
-    return found
+        parts.append((rows, described))
+    whole = runner.trace(episode, advisor) | {traces.REWARD: rewards} if parts else {}
+    return FunctionTraces(traces.encode_parts(whole, parts), plain, steered, moved)

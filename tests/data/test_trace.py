@@ -34,3 +34,10 @@ def test_the_parsing_op_reads_it_too():
         -1,
         300,
     ]
+
+
+@given(st.data(), INTEGERS | FLOATS)
+def test_parts_are_encoded_as_they_would_be_alone(data, values):
+    rows = data.draw(st.lists(st.sampled_from(range(len(values))))) if len(values) else []
+    alone = trace.encode({"list": values[rows]}, {"n": 1})
+    assert trace.encode_parts({"list": values}, [(rows, {"n": 1})]) == [alone]
