@@ -114,6 +114,14 @@ class FlagTrial(TypedDict):
     reason: str
 
 
+class PolicyTrial(TypedDict):
+    """The text and data that a policy saves on top of a plan, or the reason that it cannot."""
+
+    policy: str
+    saved: int | None
+    reason: str
+
+
 class _Common(TypedDict):
     format_version: int
     kind: Literal["evaluation", "plan", "training"]
@@ -141,6 +149,7 @@ class _FromBuilds(TypedDict, total=False):
     sections: list[SectionSizes]
     steps: list[Step]
     flags: list[FlagTrial]
+    registers: PolicyTrial
 
 
 class PlanResult(_Totals, _FromBuilds):

@@ -21,7 +21,7 @@ from compiler_opt.policies.interface import (
 )
 from compiler_opt.problems import support as supports
 
-BUILTIN = "builtin"
+BUILTIN, BUILTIN_PRIORITY = "builtin", "builtin-priority"
 # Where a training run, ours or MLGO's, keeps its policy.
 _SUBDIRECTORIES = ("", "policy", "saved_policy")
 
@@ -41,8 +41,8 @@ def resolve(path: str) -> Directory:
 
 def find(path: str) -> str:
     """Returns the directory that a policy was saved in, which may hold only a SavedModel."""
-    if path == BUILTIN:
-        return os.path.join(os.path.dirname(os.path.abspath(__file__)), BUILTIN)
+    if path in (BUILTIN, BUILTIN_PRIORITY):
+        return os.path.join(os.path.dirname(os.path.abspath(__file__)), path)
     for name in _SUBDIRECTORIES:
         directory = os.path.realpath(os.path.join(path, name))
         present = os.listdir(directory) if os.path.isdir(directory) else []

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from compiler_opt import errors, progress, results
 from compiler_opt.data.extract import build_run, link_records
@@ -126,11 +126,13 @@ class Builds:
             )
         return run
 
-    def with_plan(self, path: str, what: str) -> build_run.BuildRun:
+    def with_plan(
+        self, path: str, what: str, variables: Mapping[str, str] | None = None
+    ) -> build_run.BuildRun:
         """Likewise."""
         self.tree = what
         try:
-            run = self._run(self.environment(path), what)
+            run = self._run({**self.environment(path), **(variables or {})}, what)
         except errors.CorpusError as error:
             raise BuildError(str(error)) from None
         self._check_recompiled(run)

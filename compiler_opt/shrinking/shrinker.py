@@ -19,7 +19,7 @@ from compiler_opt.llvm import options
 from compiler_opt.plans import build_flags, index, placement, plan
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.shrinking import builds as user_builds
-from compiler_opt.shrinking import flag_search, workshop
+from compiler_opt.shrinking import flag_search, register_trial, workshop
 from compiler_opt.size import linked, witnesses
 from compiler_opt.tuning import (
     guards,
@@ -33,7 +33,7 @@ from compiler_opt.tuning import (
 )
 
 # In builds: extracting and compiling the corpus once, and measuring each step at the end.
-_BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 3.5
+_BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 3.5 + register_trial.BUILDS
 _SPARE_SECONDS = 5
 
 
@@ -122,7 +122,13 @@ class _Shrinker:
         if path != draft.path or not draft.has_earlier_rules:
             if self._earlier_plan_wins(path):
                 return None
-        steps += [_step("free flags", flags.footprint), *self._last_steps(path, flags.footprint)]
+        tested, tree = builds.footprint(), builds.tree
+        steps += [_step("free flags", flags.footprint)]
+        steps += [_step("options", self._with_options(path, flags.footprint, tested))]
+        steps += [_step("rules", tested)]
+        outcome["registers"] = self._try_registers(path, tested)
+        if builds.tree != tree:
+            builds.with_plan(path, "with the plan")
         if linked.flashed(steps[-1]) > linked.flashed(steps[0]):
             raise errors.Error(
                 "the last build is larger than the first, though each step measured smaller. Make "
@@ -159,7 +165,9 @@ class _Shrinker:
 
     def _seconds_for_search(self) -> float:
         builds = self._builds
-        needed = _BUILDS_AFTER_SEARCH * builds.build_seconds + builds.test_seconds + _SPARE_SECONDS
+        needed = (
+            _BUILDS_AFTER_SEARCH * builds.build_seconds + 2 * builds.test_seconds + _SPARE_SECONDS
+        )
         return self._deadline - time.monotonic() - needed
 
     def _tune(self, draft: workshop.Draft, flags: Sequence[str]) -> results.PlanResult | None:
@@ -232,21 +240,27 @@ class _Shrinker:
         builds.with_plan(new, "with the plan")
         return False
 
-    def _last_steps(self, path: str, with_flags: results.Footprint) -> list[results.Step]:
-        """The tree is built with the plan, before and after. Options alone may need a build."""
-        builds, keys = self._builds, {key for part in workshop.parts(path) for key in part.rules}
-        with_options = tested = builds.footprint()
+    def _with_options(
+        self, path: str, with_flags: results.Footprint, with_plan: results.Footprint
+    ) -> results.Footprint:
+        """Under a plan's options alone, which may need a build."""
+        keys = {key for part in workshop.parts(path) for key in part.rules}
         if not any(map(options.is_option, keys)):
-            with_options = with_flags
-        elif not all(map(options.is_option, keys)):
-            workshop.copy(path, part := os.path.join(self._scratch, "options"), options.is_option)
-            try:
-                builds.with_plan(part, "with the options alone, to credit them")
-                with_options = builds.footprint()
-            except user_builds.BuildError:
-                with_options = with_flags
-            builds.with_plan(path, "with the plan")
-        return [_step("options", with_options), _step("rules", tested)]
+            return with_flags
+        if all(map(options.is_option, keys)):
+            return with_plan
+        workshop.copy(path, part := os.path.join(self._scratch, "options"), options.is_option)
+        try:
+            self._builds.with_plan(part, "with the options alone, to credit them")
+        except user_builds.BuildError:
+            return with_flags
+        return self._builds.footprint()
+
+    def _try_registers(self, path: str, with_plan: results.Footprint) -> results.PolicyTrial:
+        seconds = register_trial.BUILDS * self._builds.build_seconds
+        if time.monotonic() + seconds > self._deadline:
+            return register_trial.failed("there was no time left to try it")
+        return register_trial.run(self._builds, path, linked.flashed(with_plan))
 
     def _complete(
         self, outcome: results.PlanResult, steps: list[results.Step], rows: list[results.FlagTrial]

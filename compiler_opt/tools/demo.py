@@ -25,7 +25,7 @@ COMMAND.gin()
 
 _MARKER = ".compiler-opt-demo"
 _OUTPUTS = ("build", "corpus", "snapshot", "clone", "plan")
-_BUILDS = 10  # What shrink needs besides its search.
+_BUILDS = 13  # What shrink needs besides its search.
 
 
 def _step(name: str, **values: object) -> None:

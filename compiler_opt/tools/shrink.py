@@ -15,7 +15,7 @@ from typing import Any
 
 from compiler_opt import files, progress, results, settings
 from compiler_opt.plans import build_flags, index
-from compiler_opt.shrinking import flag_search, shrinker
+from compiler_opt.shrinking import flag_search, register_trial, shrinker
 from compiler_opt.size import linked
 from compiler_opt.tools import cli, plan_summary, setup
 from compiler_opt.tuning.settings import Guards, Tune
@@ -88,6 +88,7 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
         if row["outcome"] != "used" and not is_futile:
             print(f"  {flag_search.describe(row)}")
     plan_summary.print_findings(result)
+    print(register_trial.describe(result["registers"]))
 
 
 if __name__ == "__main__":

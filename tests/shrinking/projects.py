@@ -40,9 +40,10 @@ class MakeProject:
         names = " ".join(name[:-2] + "o" for name in helpers.SOURCES if name.endswith(".cc"))
         (root / "Makefile").write_text(_MAKEFILE.format(flags=flags, objects=names, link=link))
 
-    def make(self, plan=None):
+    def make(self, plan=None, policy=""):
         launcher = [f"CXX={helpers.LAUNCHER} clang++-22"] if plan else []
-        env = {"COMPILER_OPT_PLAN": plan or "", "COMPILER_OPT_STRICT": 1}
+        env = {"COMPILER_OPT_PLAN": plan or "", "COMPILER_OPT_POLICY": policy}
+        env["COMPILER_OPT_STRICT"] = 1
         assert not helpers.run(["make", "-B", *launcher], cwd=self.root, env=env).stderr
         return objects.text_size(str(self.binary))
 

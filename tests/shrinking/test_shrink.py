@@ -114,6 +114,7 @@ def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flag
     shutil.rmtree(copied.plan)
     copied.shrink(time_budget="0.1s")
     assert {row["outcome"] for row in copied.trials().values()} == {"not tried"}
+    assert "no time" in copied.result()["registers"]["reason"]
     helpers.edit(copied.plan / "plan.json", '"keep"', '"flags": ["Oz"], "keep"')
     error = helpers.error_of("tune", data_path=project.corpus, output_path=copied.plan)
     assert "only `shrink` builds with" in error
@@ -135,6 +136,24 @@ def test_a_flag_that_breaks_the_build_or_the_tests_is_dropped_and_named(tmp_path
     assert "no-unwind-tables" in flags
     assert not {"Os", "Oz", "gc-sections", "lto"} & set(flags)
     assert b"_Z6unusedi" in project.binary.read_bytes()
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_policy_for_registers_is_advised_only_if_it_saves_and_passes(tmp_path, breaks):
+    project = projects.MakeProject(tmp_path, "-Oz -fno-lto -fuse-ld=lld -w")
+    (tmp_path / "src/main.cc").write_text(helpers.crowded_source(12))
+    helpers.edit(tmp_path / "Makefile", "app: src/a/util.o src/b/util.o src/unused.o", "app:")
+    tests = project.same_status() + ' && [ -z "$COMPILER_OPT_POLICY" ]' * breaks
+    done = project.shrink(test_command=tests, gin=["Tune.llvm_options=False"])
+    trial, size = project.result()["registers"], project.result()["policy_size"]
+    assert objects.text_size(str(project.binary)) == size
+    if breaks:
+        assert trial["saved"] is None
+        assert "is not advised: --test_command exited with status 1." in done.stdout
+    else:
+        assert f"POLICY=builtin-priority saves {trial['saved']} bytes more" in done.stdout
+        assert "builtin-priority" in (project.plan / "report.html").read_text()
+        assert size - project.make(project.plan, "builtin-priority") == trial["saved"] > 0
 
 
 def test_no_flag_moves_code_out_of_ram_or_drops_a_vector_table(tmp_path):

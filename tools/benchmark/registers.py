@@ -11,7 +11,7 @@ from typing import Any
 from compiler_opt.data import corpus
 from compiler_opt.problems import catalogue
 from compiler_opt.rl import problem_runner
-from tools.benchmark import bench, firmware, learning, packages, projects, tuning
+from tools.benchmark import bench, firmware, learning, packages, projects, shipped, tuning
 
 _PROBLEMS = ("priority", "eviction")
 _ON_BOTH_TARGETS, _ON_X86 = "libuv1 libogg json-c libyaml jansson cjson", "libevent openjpeg2"
@@ -27,6 +27,7 @@ def _trained(on: bench.Bench, problem: str) -> dict[str, Any]:
     checkouts = [*both, *_on_thumb(both), *on.checkouts(packages.named(_ON_X86))]
     flags = [f"--data_path={checkout.corpus}" for checkout in checkouts]
     log = learning.train(on.work / problem, f"regalloc_{problem}", *flags, learning.length(on, 50))
+    shipped.nominate(on, problem, on.work / problem / "policy", checkouts, also_for=projects.THUMB)
     return {"seconds": log["wall_seconds"], "held-out modules": learning.held_out_curve(log)}
 
 

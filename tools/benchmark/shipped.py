@@ -1,4 +1,4 @@
-"""Trains a policy to ship with the package, and as a separate step installs it."""
+"""Trains the builtin policy, and as a separate step installs the policies that are shipped."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 import os
 import pathlib
 import shutil
+from collections.abc import Sequence
 from typing import Any
 
 from compiler_opt.policies import interface, loading, storage
@@ -33,12 +34,32 @@ def trained_path(on: bench.Bench, seed: int) -> pathlib.Path:
     return on.work / f"builtin/seed-{seed}/policy"
 
 
+def nominate(
+    on: bench.Bench,
+    section: str,
+    path: pathlib.Path,
+    training: Sequence[projects.Checkout],
+    **more: object,
+) -> None:
+    """Copies a trained policy to SECTION/candidate, with how to make it again and no local path."""
+    policy = storage.load(str(path))
+    provenance = {
+        "command": f"python -m tools.benchmark {section}"
+        + (f" --minutes {on.minutes:g}" if on.minutes else ""),
+        "debian_source_packages": {checkout.name: checkout.version for checkout in training},
+        "flags": projects.COMPILE_FLAGS,
+        **more,
+        **{k: policy.provenance[k] for k in ("agent", "compilers", "seed", "round", "compiles")},
+    }
+    shutil.rmtree(candidate := on.work / section / "candidate", ignore_errors=True)
+    storage.save(dataclasses.replace(policy, provenance=provenance), str(candidate))
+
+
 def builtin(on: bench.Bench) -> dict[str, Any]:
     """Trains with configs/builtin.gin and each of three seeds. Rounds and seeds are judged by the
     linked text of validation projects: [compiles, % saved in geometric mean, without guards]. The
     middle seed's policy goes to builtin/candidate in the benchmark's directory."""
     training = on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
-    versions = {checkout.name: checkout.version for checkout in training}
     training += [c for flags, names in _VARIANTS.items() for c in _variants(on, flags, names)]
     judges = on.checkouts(packages.named(_JUDGES)) + _variants(on, "-flto", _JUDGES_UNDER_LTO)
     flags = [f"--data_path={checkout.corpus}" for checkout in training]
@@ -49,19 +70,10 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
         log = learning.train(root, "builtin", *flags, length, f"--seed={seed}")
         figures[str(seed)] = {"seconds": log["wall_seconds"], "curve": learning.held_out_curve(log)}
     ranked = sorted(SEEDS, key=lambda seed: max(saved for _, saved in figures[str(seed)]["curve"]))
-    middle = storage.load(str(trained_path(on, ranked[len(ranked) // 2])))
-    provenance = {
-        "command": "python -m tools.benchmark builtin"
-        + (f" --minutes {on.minutes:g}" if on.minutes else ""),
-        "debian_source_packages": versions,
-        "flags": projects.COMPILE_FLAGS,
-        "variants": _VARIANTS,
-        **{k: middle.provenance[k] for k in ("agent", "compilers", "seed", "round", "compiles")},
-    }
-    shutil.rmtree(candidate := on.work / _CANDIDATE, ignore_errors=True)
-    storage.save(dataclasses.replace(middle, provenance=provenance), str(candidate))
-    size = sum(map(os.path.getsize, loading.file_paths(str(candidate))))
-    return figures | {"middle seed": provenance["seed"], "bytes": size}
+    middle = ranked[len(ranked) // 2]
+    nominate(on, "builtin", trained_path(on, middle), training, variants=_VARIANTS)
+    size = sum(map(os.path.getsize, loading.file_paths(str(on.work / _CANDIDATE))))
+    return figures | {"middle seed": middle, "bytes": size}
 
 
 def embedded(on: bench.Bench) -> dict[str, Any]:
@@ -94,9 +106,14 @@ def embedded(on: bench.Bench) -> dict[str, Any]:
 
 
 def install(on: bench.Bench) -> dict[str, Any]:
-    """Makes the candidate of `builtin` and `embedded` the package's builtin policy."""
-    candidate, target = on.work / _CANDIDATE, loading.resolve(loading.BUILTIN)
-    if not (candidate / interface.EMBEDDED).exists():
-        raise SystemExit("Run the sections builtin and embedded first.")
-    shutil.copytree(candidate, target, dirs_exist_ok=True)
-    return {"installed in": target}
+    """Makes the candidates of `builtin` with `embedded`, and of `priority`, the package's own."""
+    installed = {}
+    for name, section, needed in (
+        (loading.BUILTIN, "builtin", interface.EMBEDDED),
+        (loading.BUILTIN_PRIORITY, "priority", interface.WEIGHTS),
+    ):
+        if ((candidate := on.work / section / "candidate") / needed).exists():
+            installed[name] = shutil.copytree(candidate, loading.find(name), dirs_exist_ok=True)
+    if not installed:
+        raise SystemExit("Run the sections builtin and embedded, or priority, first.")
+    return installed

@@ -46,6 +46,7 @@ def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> 
         "linked %": bench.percent(free, last),
         "against shipped %": bench.percent(shipped, last),
         "flags": json.loads((plan / "plan.json").read_text()).get("flags", []),
+        "more with a policy for registers": result["registers"]["saved"],
         "not tried": [row["flags"] for row in result["flags"] if row["outcome"] == "not tried"],
         "minutes": [minutes, round(seconds / 60, 1)],
     }
