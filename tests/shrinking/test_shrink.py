@@ -140,7 +140,7 @@ def test_a_flag_that_breaks_the_build_or_the_tests_is_dropped_and_named(tmp_path
 
 @pytest.mark.parametrize("breaks", [False, True])
 def test_a_policy_for_registers_is_advised_only_if_it_saves_and_passes(tmp_path, breaks):
-    project = projects.MakeProject(tmp_path, "-Oz -fno-lto -fuse-ld=lld -w")
+    project = projects.MakeProject(tmp_path, "-Oz -fno-lto -fuse-ld=lld -fno-inline -w")
     (tmp_path / "src/main.cc").write_text(helpers.crowded_source(12))
     helpers.edit(tmp_path / "Makefile", "app: src/a/util.o src/b/util.o src/unused.o", "app:")
     tests = project.same_status() + ' && [ -z "$COMPILER_OPT_POLICY" ]' * breaks
