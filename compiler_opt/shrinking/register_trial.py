@@ -37,6 +37,7 @@ def failed(reason: str) -> results.PolicyTrial:
 
 
 def describe(trial: results.PolicyTrial) -> str:
+    """What the trial found, as a sentence for the user."""
     setting = f"COMPILER_OPT_POLICY={trial['policy']}"
     if trial["saved"] is None:
         return f"{setting} is not advised: {trial['reason'].rstrip('.')}."
