@@ -4,7 +4,14 @@ from tests import helpers
 from tools.benchmark import packages, projects
 
 
-def test_a_build_whose_project_replaces_the_launcher_is_not_measured(tmp_path):
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("set(CMAKE_C_COMPILER_LAUNCHER env)", "would not be steered"),
+        ("add_compile_options(-O3)", "would not be built with -Oz"),
+    ],
+)
+def test_a_build_whose_project_overrides_ours_is_not_measured(tmp_path, line, message):
     for tool in ("cmake", "ninja", projects.CC):
         helpers.need(tool)
     checkout = projects.Checkout(packages.Project("tiny"), tmp_path)
@@ -13,6 +20,6 @@ def test_a_build_whose_project_replaces_the_launcher_is_not_measured(tmp_path):
     lists, start = checkout.source / "CMakeLists.txt", "project(tiny C)\n"
     lists.write_text(f"{start}add_executable(m m.c)")
     checkout.configure(tmp_path / "build", launcher=True)
-    lists.write_text(f"{start}set(CMAKE_C_COMPILER_LAUNCHER env)\nadd_executable(m m.c)")
-    with pytest.raises(SystemExit, match="would not be steered"):
+    lists.write_text(f"{start}{line}\nadd_executable(m m.c)")
+    with pytest.raises(SystemExit, match=message):
         checkout.configure(tmp_path / "build", launcher=True)

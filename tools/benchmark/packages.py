@@ -19,6 +19,7 @@ class Project:
     cmake_dir: str = "."
     # For bash in the source directory, with the program as "$@". Every build must print the same.
     check: str = ""
+    own_level: str = ""  # What its CMakeLists.txt puts after our -Oz, with no setting to stop it.
 
 
 _SAMPLES = [f"sample{number}_unittest" for number in range(1, 11)]
@@ -113,12 +114,14 @@ BLIND = (
         "jsonnet",
         ["jsonnet"],
         check='"$@" examples/comprehensions.jsonnet',
+        own_level="-O3",
     ),
     Project(
         "soundtouch",
         targets="soundstretch",
         programs=["soundstretch"],
         check=f'{_NOISE} | "$@" stdin stdout -tempo=20 -pitch=3 | cksum',
+        own_level="-Ofast",
     ),
     Project(
         "taglib",

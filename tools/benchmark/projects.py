@@ -128,6 +128,10 @@ class Checkout:
         """Downloads the source, once."""
         # Debian's patches replace Lua's makefile with one that needs libtool.
         fetch(self.name, self._work, with_patches=self.name != "lua5.4")
+        if level := self.project.own_level:
+            lists = self.source / "CMakeLists.txt"
+            if level in (text := lists.read_text()):
+                lists.write_text(text.replace(level, "-Oz"))
 
     def _extract_flags(self) -> list[str]:
         """Has extract run a build with LTO. Any other is built here, and read afterwards."""
@@ -202,15 +206,18 @@ class Checkout:
                 *shlex.split(self.project.options),
             ]
         )
-        if launcher:
-            self._require_launcher(build)
+        self._require_as_asked(build, launcher=launcher)
 
-    def _require_launcher(self, build: pathlib.Path) -> None:
-        """A CMakeLists.txt can set a launcher of its own, and a plain build would be measured."""
+    def _require_as_asked(self, build: pathlib.Path, *, launcher: bool) -> None:
+        """A CMakeLists.txt can set its own launcher or level, and another build be measured."""
         commands = run(["ninja", "-t", "commands", *self.project.targets.split()], build)
         for command in commands.splitlines():
-            if re.search(r"/clang(\+\+)?-\d+ ", command) and LAUNCHER not in command:
+            if not re.search(r"/clang(\+\+)?-\d+ ", command):
+                continue
+            if launcher and LAUNCHER not in command:
                 sys.exit(f"{self.name} would not be steered: no launcher runs {command}")
+            if not self.is_advised and re.findall(r" (-O\w*)", command)[-1:] != ["-Oz"]:
+                sys.exit(f"{self.name} would not be built with -Oz: {command}")
 
     def _build_words(self, build: pathlib.Path) -> list[str]:
         if self.name == "lua5.4":
