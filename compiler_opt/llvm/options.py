@@ -12,7 +12,6 @@ import zlib
 
 from compiler_opt.llvm import toolchain
 
-# Those that paid most often come first.
 REASONS = {
     "-apply-ext-tsp-for-size": "Orders blocks for the fewest and shortest jumps.",
     "-disable-machine-licm": "A value hoisted out of a loop holds a register, and others spill.",

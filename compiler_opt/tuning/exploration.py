@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from compiler_opt.tuning import flip_traces, flips, overruling, ranking, trials
 
@@ -17,8 +18,9 @@ def explore(
     state, traces = runner.state, []
     state.rules, state.code = {}, runner.compile({})
     breakdown = job.size_model.weigh(state.code.pieces)
+    rank = functools.partial(map, ranking.uncertainty)
     for _ in range(compiles - 1):
-        if not (candidates := runner.open_flips(state.code, breakdown, ranking.uncertainty)):
+        if not (candidates := runner.open_flips(state.code, breakdown, rank)):
             break
         chosen = flips.independent(ranking.shuffled(candidates, runner.random))
         if measured := runner.measure(chosen, {}, state.code):

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import rules as plan_rules
-from compiler_opt.size import compiled, credit, link_model
-from compiler_opt.tuning import flips, ranking, settings, trials
+from compiler_opt.size import compiled, credit
+from compiler_opt.tuning import flips, prospects, ranking, settings, trials
 
-# What an option is expected to save, as a share of the code. One byte is worth a compile.
-_OPTION_GAIN = 0.001
-_ROUNDS_BEFORE_OPTIONS = 2
+_LEAST_OPTION_GAIN = 0.25  # In bytes, for an option to be worth a compile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Round:
     share: tuple[int, int] = (0, 1)  # Of n workers on one unit, the ith takes every nth key.
 
     def __call__(self) -> trials.ModuleState:
-        return _Climber(self).run()
+        return Climber(self, trials.TrialRunner(self.job, self.seed)).run()
 
 
 def _alone(flip: flips.Flip) -> str:
@@ -37,31 +36,33 @@ def _alone(flip: flips.Flip) -> str:
     return f"alone {flip.rule} {flip.key}"
 
 
-class _Climber:
+def _total(chosen: Iterable[flips.Flip]) -> float:
+    return sum(flip.expected_gain for flip in chosen)
+
+
+class Climber:
     """Tries flips on top of those that won before, and keeps the smallest real compile."""
 
-    def __init__(self, task: Round) -> None:
-        self._task, self._runner = task, trials.TrialRunner(task.job, task.seed)
+    def __init__(self, task: Round, runner: trials.TrialRunner) -> None:
+        self._task, self._runner = task, runner
         self._state = state = self._runner.state
         self._last_compile = state.compiles + task.compiles
         self._best = self._runner.size(state.code)
         # The winners so far. They were not all in one compile, so their code is an estimate.
         self._rules, self._code, self._saved = dict(state.rules), state.code, dict(state.saved)
+        self._options: list[flips.Flip] | None = None
 
     def run(self) -> trials.ModuleState:
         state, first = self._state, self._best
-        is_link, chosen = bool(state.code.linked[1]), self._choose(self._code)
-        # An option needs a compile to itself, in which a module's first flips would gain more.
-        early = _ROUNDS_BEFORE_OPTIONS * self._task.options.compiles_per_round
-        if is_link or not chosen or state.compiles >= early:
-            for option in self._open_options():
-                self._try_alone(option)
+        is_link, chosen = bool(state.code.linked[1]), self._try_options()
         if is_link and not chosen:
             # A link's real size shows gains that credit by function misses.
             while self._has_room(1) and (misjudged := self._untried_alone()):
                 self._try_alone(misjudged[0])
         # The last compile is kept to confirm the flips that won separately.
         while self._has_room(2) and (chosen := self._choose(self._code)):
+            if _total(chosen) < _total(self._open_options()[:1]):
+                break
             self._try(chosen)
         if self._rules != state.rules and self._has_room(1, patience=2):
             if settled := self._runner.settle(self._rules, self._last_compile - state.compiles):
@@ -69,11 +70,12 @@ class _Climber:
         for key in self._rules.keys() - state.rules.keys():
             for rule in (self._rules[key], -self._rules[key]):
                 state.trials.pop(f"{rule} {key}", None)  # A winner that was lost is news again.
+        self._rules, self._code = dict(state.rules), state.code
+        chosen = self._try_options()
         state.gain = first - self._best
-        state.expected_gain = sum(flip.expected_gain for flip in self._choose(state.code))
-        state.expected_gain += _OPTION_GAIN * self._best * bool(self._open_options())
+        state.expected_gain = max(_total(chosen), _total(self._open_options()[:1]))
         if is_link and not state.expected_gain:
-            state.expected_gain = sum(flip.expected_gain for flip in self._untried_alone()[:1])
+            state.expected_gain = _total(self._untried_alone()[:1])
         return state
 
     def _has_room(self, compiles: int, patience: int = 0) -> bool:
@@ -85,18 +87,30 @@ class _Climber:
         index, count = self._task.share
         return count == 1 or zlib.crc32(key.encode(errors="replace")) % count == index
 
-    def _ranking(
-        self, code: compiled.CompiledModule, breakdown: link_model.SizeBreakdown
-    ) -> Callable[[flips.Flip], float]:
-        size_model, preferences = self._runner.size_model, self._state.preferences or {}
-        return lambda flip: ranking.expected_gain(
-            flip, code, breakdown, size_model, preferences.get(flip.key, 0.0)
+    def _prospects(self, code: compiled.CompiledModule) -> prospects.Prospects:
+        return prospects.Prospects(
+            dataclasses.replace(self._task.job, state=self._state), self._rules, code
         )
 
+    def _guess(self, among: prospects.Prospects, found: list[flips.Flip]) -> list[float]:
+        """The gains to expect of some flips, or of some options."""
+        if not found or not self._task.options.ranked:
+            return [1.0] * len(found)
+        kind = ranking.OPTIONS if llvm_options.is_option(found[0].key) else ranking.FLIPS
+        gains = ranking.expected_gains(kind, list(map(among.describe, found)))
+        return [among.binaries * gain for gain in gains]
+
+    def _best_first(self, among: prospects.Prospects, found: list[flips.Flip]) -> list[flips.Flip]:
+        for flip, gain in zip(found, self._guess(among, found), strict=True):
+            flip.expected_gain = gain
+        return sorted(found, key=lambda flip: -flip.expected_gain)
+
     def _choose(self, code: compiled.CompiledModule) -> list[flips.Flip]:
-        options, breakdown = self._task.options, self._runner.size_model.weigh(code.pieces)
-        rank = self._ranking(code, breakdown) if options.ranked else lambda flip: 1.0
-        found = [f for f in self._runner.open_flips(code, breakdown, rank) if self._is_mine(f.key)]
+        options, among = self._task.options, self._prospects(code)
+        found = self._runner.open_flips(
+            code, among.breakdown, functools.partial(self._guess, among)
+        )
+        found = [flip for flip in found if self._is_mine(flip.key)]
         order = ranking.best_first if options.ranked else ranking.shuffled
         return flips.independent(order(found, self._runner.random), options.flips_per_compile)
 
@@ -104,20 +118,29 @@ class _Climber:
         return self._task.job.allows(flip.key) and _alone(flip) not in self._state.trials
 
     def _open_options(self) -> list[flips.Flip]:
-        index, count = self._task.share
-        names = self._task.job.llvm_options[index::count] if _OPTION_GAIN * self._best >= 1 else ()
-        found = (flips.Flip(name, plan_rules.ALWAYS, [], set(), 0) for name in names)
-        return [f for f in found if self._is_untried_alone(f) and f.key not in self._state.rules]
+        """The best first."""
+        if self._options is None:
+            index, count = self._task.share
+            names = self._task.job.llvm_options[index::count]
+            found = [flips.Flip(name, plan_rules.ALWAYS, [], set(), 0) for name in names]
+            found = self._best_first(self._prospects(self._state.code), found)
+            self._options = [flip for flip in found if flip.expected_gain >= _LEAST_OPTION_GAIN]
+        rules = self._state.rules
+        return [f for f in self._options if self._is_untried_alone(f) and f.key not in rules]
+
+    def _try_options(self) -> list[flips.Flip]:
+        """Tries each that promises more than a compile full of flips. Returns those flips."""
+        chosen, best = self._choose(self._code), self._best
+        for option in self._open_options():
+            if option.expected_gain > _total(chosen):
+                self._try_alone(option)
+        return chosen if best == self._best else self._choose(self._code)
 
     def _untried_alone(self) -> list[flips.Flip]:
-        code = self._state.code
-        breakdown = self._runner.size_model.weigh(code.pieces)
-        rank, found = self._ranking(code, breakdown), []
-        for flip in flips.possible(code, breakdown):
-            if self._is_mine(flip.key) and self._is_untried_alone(flip):
-                flip.expected_gain = rank(flip)
-                found.append(flip)
-        return sorted(found, key=lambda flip: -flip.expected_gain)
+        among = self._prospects(self._state.code)
+        found = flips.possible(self._state.code, among.breakdown)
+        found = [flip for flip in found if self._is_mine(flip.key) and self._is_untried_alone(flip)]
+        return self._best_first(among, found)
 
     def _try_alone(self, flip: flips.Flip) -> None:
         """Tries one change on the best rules, and judges it by the whole result."""

@@ -1,66 +1,52 @@
-"""Guesses what each flip will save, so that the promising are tried first."""
+"""Guesses what each flip and option will save, so that the promising are tried first.
+
+A small network for each has learned that from measured trials. tools/benchmark/ranker.py trains
+them.
+"""
 
 from __future__ import annotations
 
-import math
+import functools
+import json
+import os
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from compiler_opt.size import compiled, link_model
+import numpy as np
+
+from compiler_opt import files
+from compiler_opt.policies import inputs, network
 from compiler_opt.tuning import flips
 
-_BYTES_PER_COST = 0.7  # LLVM counts 5 for an instruction, which takes 3 or 4 bytes.
-_CALL_BYTES = 16  # A call and its arguments, with the callee's prologue and return.
-_FUNCTION_BYTES = 30  # What a function costs besides its body: mostly unwind data.
-_BYTES_PER_LOGIT = 4.0
+PATH = os.path.join(os.path.dirname(__file__), "ranking.json")
+FLIPS, OPTIONS = "flips", "options"
+# Of a guess's logarithm. Rounded, it is the same on workers whose processors round differently.
+_LIMIT, _DIGITS = 12, 4
 
 
-def _expected_excess(mean: float, deviation: float) -> float:
-    """The mean of max(gain, 0) for a normal gain: a flip that loses is simply not kept."""
-    z = mean / deviation
-    return mean * (1 + math.erf(z / 2**0.5)) / 2 + deviation * math.exp(-z * z / 2) / 2.5066
+def rows(descriptions: Sequence[Mapping[str, float]], names: Sequence[str]) -> np.ndarray:
+    """A network's inputs. What a description does not have is 0."""
+    raw = [[description.get(name, 0) for name in names] for description in descriptions]
+    return inputs.squash(np.array(raw, float).reshape(-1, len(names)))
 
 
-def expected_gain(
-    flip: flips.Flip,
-    code: compiled.CompiledModule,
-    breakdown: link_model.SizeBreakdown,
-    size_model: link_model.SizeModel,
-    preference: float,
-) -> float:
-    """The bytes that trying a flip is expected to save. `preference` is a policy's score."""
-    call = flip.sites[0][1]
-    weight = len(size_model.binaries) if size_model.binaries else 1
-    piece = code.pieces.get(call.callee)
-    growth = _BYTES_PER_COST * sum(call.cost for _, call in flip.sites) / len(flip.sites)
-    if flip.answer:
-        if piece is not None and flip.is_for_callee:
-            growth = piece.symbol_size - _CALL_BYTES
-        freed = 0.0
-        if flip.is_for_callee and call.callee not in breakdown.pinned:
-            freed = breakdown.accounts[call.callee] / weight
-            if piece is not None and call.callee in breakdown.folds:
-                alone = breakdown.members[min(breakdown.folds[call.callee])] <= 1
-                freed = piece.size + piece.link_overhead if alone else piece.size / 8
-            freed /= 1 + 2 * size_model.other_users.get(call.callee, 0)
-        mean = freed - flip.copies * growth
-    else:
-        functions = len({call.callee for _, call in flip.sites} - code.pieces.keys())
-        body = max(growth, 0) + _CALL_BYTES
-        mean = flip.copies * growth - functions * (body + _FUNCTION_BYTES)
-    deviation = 8 + math.sqrt(flip.copies) * (4 + 0.6 * abs(growth) ** 0.7)
-    preference = max(-4.0, min(4.0, preference))
-    mean += _BYTES_PER_LOGIT * (preference if flip.answer else -preference)
-    # Heavy tails: a flip that looks hopeless still ranks by how hopeless.
-    return weight * (
-        _expected_excess(mean, deviation) + 0.05 * _expected_excess(mean, 4 * deviation) + 1e-9
-    )
+@functools.cache
+def _network(kind: str) -> tuple[list[str], list[list[np.ndarray]]]:
+    stored = json.loads(files.read_bytes(PATH))[kind]
+    return stored["inputs"], [list(map(np.array, layer)) for layer in stored["layers"]]
+
+
+def expected_gains(kind: str, descriptions: Sequence[Mapping[str, float]]) -> list[float]:
+    """The bytes that trying each is expected to save. A loser is not kept, so it counts as 0."""
+    names, layers = _network(kind)
+    logarithms = network.forward(rows(descriptions, names), layers)[:, 0]
+    return list(np.exp(logarithms.clip(-_LIMIT, _LIMIT).round(_DIGITS)).tolist())
 
 
 def uncertainty(flip: flips.Flip) -> float:
     """How much a flip would teach the policy.
 
-    It looks only at what the policy sees. Choosing by `expected_gain` would hide from it the
+    It looks only at what the policy sees. Choosing by `expected_gains` would hide from it the
     flips that lose for reasons it cannot see, and so teach it that they win.
     """
     call = flip.sites[0][1]

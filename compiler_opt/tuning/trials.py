@@ -9,7 +9,7 @@ import random
 import re
 import signal
 import time
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from compiler_opt import errors
@@ -185,19 +185,20 @@ class TrialRunner:
         self,
         code: compiled.CompiledModule,
         breakdown: link_model.SizeBreakdown,
-        expected_gain: Callable[[flips.Flip], float],
+        expected_gains: Callable[[list[flips.Flip]], Iterable[float]],
     ) -> list[flips.Flip]:
         """The flips that are new or worth another try, each with its expected gain set."""
-        found = []
+        found, earlier = [], []
         for flip in flips.possible(code, breakdown):
             trial = self.state.trials.get(f"{flip.rule} {flip.key}")
             is_open = trial is None or (
                 trial.attempts <= _MAX_ATTEMPTS and trial.situation != flip.situation(code.pieces)
             )
             if is_open and self.job.allows(flip.key):
-                gain = expected_gain(flip)
-                flip.expected_gain = trial.discounted(gain) if trial else gain
                 found.append(flip)
+                earlier.append(trial)
+        for flip, trial, gain in zip(found, earlier, expected_gains(found), strict=True):
+            flip.expected_gain = trial.discounted(gain) if trial else gain
         return found
 
     def measure(

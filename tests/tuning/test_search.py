@@ -1,11 +1,13 @@
 """The search's own parts, each of which a whole run could do without and still save bytes."""
 
+import pathlib
 import random
 
+from compiler_opt.llvm import options
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.plans import rules
 from compiler_opt.size import compiled, link_model
-from compiler_opt.tuning import flips, ranking
+from compiler_opt.tuning import flips, prospects, ranking, trials
 from tests import helpers
 
 
@@ -19,18 +21,36 @@ def refused(**callers):
     return code
 
 
-def ranked(code):
+def prospects_of(code):
     size_model = link_model.SizeModel("module", None, {})
-    breakdown = size_model.weigh(code.pieces)
-    found = flips.possible(code, breakdown)
-    for flip in found:
-        flip.expected_gain = ranking.expected_gain(flip, code, breakdown, size_model, 0)
+    job = trials.ModuleJob(None, (), size_model, trials.ModuleState(code), "")
+    return prospects.Prospects(job, {}, code)
+
+
+def ranked(code):
+    among = prospects_of(code)
+    found = flips.possible(code, among.breakdown)
+    gains = ranking.expected_gains(ranking.FLIPS, [among.describe(flip) for flip in found])
+    for flip, gain in zip(found, gains, strict=True):
+        flip.expected_gain = gain
     return ranking.best_first(found, random.Random(0))
 
 
 def test_a_callee_that_would_go_is_tried_before_one_that_would_be_copied():
     code = refused(a=[("copied", 200, 300)] * 6, b=[("single", 200, 300)])
     assert [flip.key for flip in ranked(code)] == ["single", "copied"]
+
+
+def test_the_ranking_was_fitted_to_the_descriptions_that_it_gets():
+    code = refused(a=[("f", 200, 300)])
+    names = [*options.REASONS, options.SECOND_PASS]
+    tried = {
+        ranking.FLIPS: ranked(code),
+        ranking.OPTIONS: [flips.Flip(name, rules.ALWAYS, [], set(), 0) for name in names],
+    }
+    for kind, found in tried.items():
+        described = set().union(*map(prospects_of(code).describe, found))
+        assert described == set(helpers.read_json(pathlib.Path(ranking.PATH))[kind]["inputs"])
 
 
 def test_a_threshold_picks_out_the_cheap_calls_to_a_callee():

@@ -42,6 +42,8 @@ SECTIONS = {
     "embedded": "shipped",
     "blind": "unseen",
     "install": "shipped",
+    "lessons": "ranker",
+    "ranker": "ranker",
     "validation": "unseen",
     "curves": "unseen",
     "head_start": "tuning",
@@ -65,7 +67,7 @@ def main() -> None:
     work = pathlib.Path(arguments.work).resolve()
     work.mkdir(parents=True, exist_ok=True)
     os.environ["COMPILER_OPT_CACHE"] = str(work / "cache")
-    everything = [name for name in SECTIONS if name != "install"]
+    everything = [name for name in SECTIONS if name not in ("install", "ranker")]
     for name in everything if "all" in arguments.sections else arguments.sections:
         section = getattr(importlib.import_module(f"tools.benchmark.{SECTIONS[name]}"), name)
         print(f"== {name}\n{inspect.getdoc(section)}", flush=True)

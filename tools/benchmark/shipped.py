@@ -30,6 +30,11 @@ def _variants(on: bench.Bench, flags: str, names: str) -> list[projects.Checkout
     return [checkout.variant(flags).prepare() for checkout in on.checkouts(packages.named(names))]
 
 
+def training_builds(on: bench.Bench) -> list[projects.Checkout]:
+    variants = [c for flags, names in _VARIANTS.items() for c in _variants(on, flags, names)]
+    return on.checkouts(packages.BENCHMARK + packages.LIBRARIES) + variants
+
+
 def trained_path(on: bench.Bench, seed: int) -> pathlib.Path:
     return on.work / f"builtin/seed-{seed}/policy"
 
@@ -59,8 +64,7 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
     """Trains with configs/builtin.gin and each of three seeds. Rounds and seeds are judged by the
     linked text of validation projects: [compiles, % saved in geometric mean, without guards]. The
     middle seed's policy goes to builtin/candidate in the benchmark's directory."""
-    training = on.checkouts(packages.BENCHMARK + packages.LIBRARIES)
-    training += [c for flags, names in _VARIANTS.items() for c in _variants(on, flags, names)]
+    training = training_builds(on)
     judges = on.checkouts(packages.named(_JUDGES)) + _variants(on, "-flto", _JUDGES_UNDER_LTO)
     flags = [f"--data_path={checkout.corpus}" for checkout in training]
     flags += [f"--validation_path={checkout.corpus}" for checkout in judges]

@@ -1,0 +1,156 @@
+"""Trains the networks that rank `tune`'s trials."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import json
+import math
+import pathlib
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from compiler_opt.execution import executors
+from compiler_opt.llvm import options as llvm_options
+from compiler_opt.plans import rules
+from compiler_opt.policies import loading
+from compiler_opt.size import compiled
+from compiler_opt.tools import setup
+from compiler_opt.tuning import (
+    flips,
+    link_program,
+    module_search,
+    program,
+    prospects,
+    ranking,
+    settings,
+    starts,
+    trials,
+)
+from tools.benchmark import bench, projects, shipped
+
+Lesson = tuple[str, prospects.Description, float]  # Its kind, the trial, and the bytes it saved.
+_MODULES_PER_BUILD = 8
+# For a module and for a link: compiles of flips, and options tried.
+_EFFORT = {False: (7, 3), True: (8, 6)}
+# A rare windfall would otherwise decide the fit.
+_MOST_BYTES = {ranking.FLIPS: 150, ranking.OPTIONS: 2000}
+# Larger networks did no better on projects that were left out of the fit.
+_HIDDEN = {ranking.FLIPS: (32,), ranking.OPTIONS: ()}
+_WEIGHT_DECAY = {ranking.FLIPS: 1e-2, ranking.OPTIONS: 1e-3}
+
+
+class _Recorder(trials.TrialRunner):
+    """Keeps each flip that a compile measured by itself."""
+
+    def __init__(self, job: trials.ModuleJob) -> None:
+        super().__init__(job)
+        self.lessons: list[Lesson] = []
+
+    def measure(
+        self, chosen: Sequence[flips.Flip], rules: flips.Rules, before: compiled.CompiledModule
+    ) -> trials.Measurement | None:
+        among = prospects.Prospects(self.job, rules, before)
+        measured = super().measure(chosen, rules, before)
+        for effect in measured.effects if measured else ():
+            gain = effect.gain / among.binaries / max(len(effect.flips), 1)
+            self.lessons += [(ranking.FLIPS, among.describe(flip), gain) for flip in effect.flips]
+        return measured
+
+    def try_option(self, option: str) -> None:
+        state = self.state
+        if code := self.attempt({**state.rules, option: rules.ALWAYS}):
+            among = prospects.Prospects(self.job, state.rules, state.code)
+            gain = 0 if self.violations(code) else self.size(state.code) - self.size(code)
+            description = among.describe(flips.Flip(option, 0, [], set(), 0))
+            self.lessons.append((ranking.OPTIONS, description, gain / among.binaries))
+
+
+def _lessons(job: trials.ModuleJob, seed: int) -> list[Lesson]:
+    """Searches in a random order, so that no earlier ranking shapes the data."""
+    compiles, options = _EFFORT[job.unit is not None]
+    chosen = random.Random(seed).sample(job.llvm_options, options)
+    if job.policy_path and job.state.code.calls:
+        job = dataclasses.replace(job, state=starts.from_policy(job, 3))
+    job = dataclasses.replace(job, llvm_options=())
+    task = module_search.Round(job, settings.Tune(ranked=False), seed, compiles, math.inf)
+    module_search.Climber(task, recorder := _Recorder(job)).run()
+    for option in chosen:
+        recorder.try_option(option)
+    return recorder.lessons
+
+
+def _measure(checkout: projects.Checkout, executor: executors.Executor) -> list[Lesson]:
+    workspace, generator = setup.open_corpus(str(checkout.corpus)), random.Random(checkout.name)
+    if links := workspace.corpus.links:
+        found: program.Program = link_program.LinkProgram(workspace, executor, links)
+    else:
+        found = program.Program(workspace, executor, workspace.corpus.origin["binaries"])
+    found.install_guards(settings.Guards(), ())
+    found.llvm_options = llvm_options.supported(workspace.compiler)
+    names = sorted(filter(found.counts, found.targets))
+    policies = [""] if links else ["", *[loading.resolve(loading.BUILTIN)] * 3]
+    tasks = [
+        executor.submit(
+            _lessons, found.job(name, generator.choice(policies)), generator.getrandbits(32)
+        )
+        for name in generator.sample(names, min(len(names), _MODULES_PER_BUILD))
+    ]
+    return [lesson for task in tasks for lesson in task.result()]
+
+
+def lessons(on: bench.Bench) -> dict[str, Any]:
+    """Measures random flips and options on the builds that `builtin` trains on, for `ranker`."""
+    with (
+        executors.LocalExecutor(projects.WORKERS) as executor,
+        concurrent.futures.ThreadPoolExecutor(projects.WORKERS) as pool,  # A link is one task.
+    ):
+        checkouts = shipped.training_builds(on)
+        found = list(pool.map(lambda checkout: _measure(checkout, executor), checkouts))
+    by_build = {str(c.root.relative_to(on.work)): f for c, f in zip(checkouts, found, strict=True)}
+    (on.work / "trials.json").write_text(json.dumps(by_build))
+    return {kind: sum(lesson[0] == kind for f in found for lesson in f) for kind in _HIDDEN}
+
+
+def fit(kind: str, found: Sequence[Lesson]) -> dict[str, Any]:
+    """Poisson regression, whose best fit is the logarithm of the mean gain."""
+    from compiler_opt.data.tf_import import tf
+
+    descriptions, gains = zip(*((d, gain) for k, d, gain in found if k == kind), strict=True)
+    names = sorted(set().union(*descriptions))
+    rows, targets = ranking.rows(descriptions, names), np.clip(gains, 0, _MOST_BYTES[kind])
+    mean, scale, typical = rows.mean(0), rows.std(0).clip(0.3), targets.mean()
+    tf.keras.utils.set_random_seed(0)
+    decay = tf.keras.regularizers.L2(_WEIGHT_DECAY[kind])
+    model = tf.keras.Sequential(
+        [tf.keras.layers.Dense(units, "relu", kernel_regularizer=decay) for units in _HIDDEN[kind]]
+        + [
+            tf.keras.layers.Dense(
+                1, "exponential", kernel_initializer="zeros", kernel_regularizer=decay
+            )
+        ]
+    )
+    steps, batch = 1500, 256
+    rate = tf.keras.optimizers.schedules.CosineDecay(5e-3, steps)
+    model.compile(tf.keras.optimizers.Adam(rate, clipnorm=1), "poisson", steps_per_execution=100)
+    data = tf.data.Dataset.from_tensor_slices(((rows - mean) / scale, targets / typical))
+    model.fit(data.shuffle(len(rows)).repeat().batch(batch), steps_per_epoch=steps, verbose=0)
+    layers = [[array.astype(float) for array in layer.get_weights()] for layer in model.layers]
+    layers[0][0] /= scale[:, None]
+    layers[0][1] -= mean @ layers[0][0]
+    layers[-1][1] += math.log(typical)
+    return {"inputs": names, "layers": [[a.round(4).tolist() for a in layer] for layer in layers]}
+
+
+def ranker(on: bench.Bench) -> dict[str, Any]:
+    """Fits the ranking to `lessons`, and writes it over the package's."""
+    counts = on.figures("lessons")
+    by_build = json.loads((on.work / "trials.json").read_text())
+    found = [lesson for build in by_build.values() for lesson in build]
+    stored = {kind: fit(kind, found) for kind in _HIDDEN}
+    provenance = {"command": "python -m tools.benchmark lessons ranker", "trials": counts}
+    pathlib.Path(ranking.PATH).write_text(json.dumps({"provenance": provenance, **stored}) + "\n")
+    return {"installed in": ranking.PATH}
