@@ -14,6 +14,7 @@ from compiler_opt.size import compiled, credit
 from compiler_opt.tuning import flips, prospects, ranking, settings, trials
 
 _LEAST_OPTION_GAIN = 0.25  # In bytes, for an option to be worth a compile.
+_LEAST_BYTES_FOR_OPTIONS = 100  # The ranking overrates them for a unit of a few instructions.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +122,8 @@ class Climber:
         """The best first."""
         if self._options is None:
             index, count = self._task.share
-            names = self._task.job.llvm_options[index::count]
+            is_tiny = self._best < _LEAST_BYTES_FOR_OPTIONS
+            names = () if is_tiny else self._task.job.llvm_options[index::count]
             found = [flips.Flip(name, plan_rules.ALWAYS, [], set(), 0) for name in names]
             found = self._best_first(self._prospects(self._state.code), found)
             self._options = [flip for flip in found if flip.expected_gain >= _LEAST_OPTION_GAIN]

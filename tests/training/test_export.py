@@ -149,13 +149,26 @@ def test_mlgos_sampling_policy_follows_our_seed_and_records_its_logits(tmp_path,
     assert decisions[3] == logits.argmax(1).tolist()
 
 
-def test_the_builtin_policy_is_exported_as_its_distilled_copy(project, tmp_path):
-    helpers.invoke("export", policy_path="builtin", output_path=tmp_path)
-    distilled = storage.load(str(tmp_path / "embedded"))
+def test_the_builtin_policy_is_exported_as_its_distilled_copy(compiler, tmp_path):
+    # Functions of rising size with one call each, so that the policy parts from the heuristic.
+    project = helpers.Project(tmp_path / "project", compiler)
+    (project.root / "src/b/util.cc").write_text(
+        '#include "../stage.h"\n'
+        + "".join(
+            f"inline int f{n}(int *p) {{ {'emit(*p++);' * n} return *p; }}"
+            f"int g{n}(int *p) {{ return f{n}(p) + 1; }}"
+            for n in range(1, 9)
+        )
+        + "int third(int x) { return x; }"
+    )
+    project.build(), project.extract()
+    exported_path = tmp_path / "exported"
+    helpers.invoke("export", policy_path="builtin", output_path=exported_path)
+    distilled = storage.load(str(exported_path / "embedded"))
     assert distilled.provenance["teacher_sha256"] == loading.digest("builtin")
     exported, ours = (
         [episode.decisions for episode in episodes(project, policy.advisor)]
-        for policy in (loading.load(str(tmp_path)), distilled)
+        for policy in (loading.load(str(exported_path)), distilled)
     )
     assert (
         exported
