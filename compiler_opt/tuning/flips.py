@@ -56,6 +56,11 @@ class Flip:
         return f"{zlib.crc32(repr(sizes).encode(errors='replace')):x}"
 
 
+def without_sites(key: str, rule: int = plan_rules.ALWAYS) -> Flip:
+    """For an option, or a rule that is judged by a whole compile."""
+    return Flip(key, rule, [], set(), 0)
+
+
 def possible(code: compiled.CompiledModule, breakdown: link_model.SizeBreakdown) -> list[Flip]:
     """Every flip that can change live code."""
     hosts, live, result = compiled.hosts(code), breakdown.live, []

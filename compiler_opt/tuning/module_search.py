@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterable
 
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import rules as plan_rules
 from compiler_opt.size import compiled, credit
 from compiler_opt.tuning import flips, prospects, ranking, settings, trials
 
@@ -124,7 +123,7 @@ class Climber:
             index, count = self._task.share
             is_tiny = self._best < _LEAST_BYTES_FOR_OPTIONS
             names = () if is_tiny else self._task.job.llvm_options[index::count]
-            found = [flips.Flip(name, plan_rules.ALWAYS, [], set(), 0) for name in names]
+            found = list(map(flips.without_sites, names))
             found = self._best_first(self._prospects(self._state.code), found)
             self._options = [flip for flip in found if flip.expected_gain >= _LEAST_OPTION_GAIN]
         rules = self._state.rules

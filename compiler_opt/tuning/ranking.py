@@ -20,7 +20,7 @@ from compiler_opt.tuning import flips
 
 PATH = os.path.join(os.path.dirname(__file__), "ranking.json")
 FLIPS, OPTIONS = "flips", "options"
-# Of a guess's logarithm. Rounded, it is the same on workers whose processors round differently.
+# Of a guess's logarithm. Rounding hides most differences between workers' processors.
 _LIMIT, _DIGITS = 12, 4
 
 

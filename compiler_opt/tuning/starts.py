@@ -79,7 +79,7 @@ def _imitate(
         job, {key: wanted[key] for key in wanted if key in in_live_code}, {}, compiles
     )
     # Rules that touch the same functions cannot be told apart, so they share their bytes.
-    tried = [flips.Flip(key, rule, [], set(), 0) for key, rule in state.rules.items()]
+    tried = [flips.without_sites(key, rule) for key, rule in state.rules.items()]
     breakdowns = weigh(plain.pieces), weigh(state.code.pieces)
     for effect in credit.split(tried, plain, state.code, breakdowns):
         for flip in effect.flips:

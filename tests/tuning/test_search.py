@@ -46,7 +46,7 @@ def test_the_ranking_was_fitted_to_the_descriptions_that_it_gets():
     names = [*options.REASONS, options.SECOND_PASS]
     tried = {
         ranking.FLIPS: ranked(code),
-        ranking.OPTIONS: [flips.Flip(name, rules.ALWAYS, [], set(), 0) for name in names],
+        ranking.OPTIONS: list(map(flips.without_sites, names)),
     }
     for kind, found in tried.items():
         described = set().union(*map(prospects_of(code).describe, found))

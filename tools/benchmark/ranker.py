@@ -44,7 +44,7 @@ _WEIGHT_DECAY = {ranking.FLIPS: 1e-2, ranking.OPTIONS: 1e-3}
 
 
 class _Recorder(trials.TrialRunner):
-    """Keeps each flip that a compile measured by itself."""
+    """Keeps each measured flip. Flips that were credited together share the gain."""
 
     def __init__(self, job: trials.ModuleJob) -> None:
         super().__init__(job)
@@ -65,7 +65,7 @@ class _Recorder(trials.TrialRunner):
         if code := self.attempt({**state.rules, option: rules.ALWAYS}):
             among = prospects.Prospects(self.job, state.rules, state.code)
             gain = 0 if self.violations(code) else self.size(state.code) - self.size(code)
-            description = among.describe(flips.Flip(option, 0, [], set(), 0))
+            description = among.describe(flips.without_sites(option))
             self.lessons.append((ranking.OPTIONS, description, gain / among.binaries))
 
 
