@@ -10,7 +10,7 @@ import pytest
 from compiler_opt import errors
 from compiler_opt.data import corpus, extract
 from compiler_opt.data.extract import link_watch
-from compiler_opt.llvm import objects
+from compiler_opt.llvm import objects, toolchain
 from compiler_opt.rl import module_compiler
 from tests import helpers
 
@@ -76,6 +76,16 @@ def build(tmp_path):
     for tool in ("clang-22", "ld.lld-22", "llvm-ar-22"):
         helpers.need(tool)
     return Build(tmp_path)
+
+
+def test_a_build_with_the_bundled_clang_is_extracted(tmp_path):
+    build, zig = Build(tmp_path), toolchain.bundled_clang()
+    build.extract(
+        f"'{zig}' clang --target=thumbv7em-none-eabi -Oz -flto -DTAG=1 -c *.c\n"
+        f"'{zig}' ld.lld -e main main.o twice.o third.o -o app"
+    )
+    (link,) = corpus.load(str(build.output)).links
+    assert sorted(link.modules) == ["main.o", "third.o", "twice.o"]
 
 
 def test_cmake_is_recorded_without_its_probes_and_with_its_library(build):

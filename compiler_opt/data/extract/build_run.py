@@ -14,7 +14,7 @@ from compiler_opt import errors, files
 from compiler_opt.data import corpus
 from compiler_opt.data.extract import link_watch
 from compiler_opt.data.extract.compile_database import absolute
-from compiler_opt.llvm import command_line, driver, process
+from compiler_opt.llvm import command_line, driver, process, toolchain
 
 _SHOWN_BYTES = 4000
 # On a cache's hit, clang never runs.
@@ -132,7 +132,7 @@ def _read_fragment(path: str) -> Compile | None:
     except ValueError:
         return None  # Clang was killed while it wrote this.
     texts = record["directory"], record["file"], record.get("output", "-"), *record["arguments"]
-    directory, source, output, *words = map(corpus.native, texts)
+    directory, source, output, executable, *words = map(corpus.native, texts)
     source = absolute(directory, source)
     if output in ("-", os.devnull) or _PROBE.search(source) or _PROBE.search(directory + "/"):
         return None
@@ -141,7 +141,8 @@ def _read_fragment(path: str) -> Compile | None:
     del words[words.index("-o") : words.index("-o") + 2]
     if "-dumpdir" in words:  # The driver derives it from a link's output.
         del words[words.index("-dumpdir") : words.index("-dumpdir") + 2]
-    return Compile(directory, source, absolute(directory, output), tuple(words))
+    start = toolchain.driver(executable)  # Clang records one word, though zig needs two.
+    return Compile(directory, source, absolute(directory, output), (*start, *words))
 
 
 def _json_escape(escape: re.Match[str]) -> str:
