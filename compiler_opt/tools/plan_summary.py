@@ -28,8 +28,8 @@ def print_findings(result: results.PlanResult) -> None:
         )
     if (exports := result["exports"])["gone"] or exports["new"]:
         print(
-            f"Weak exported symbols changed: {len(exports['gone'])} are gone and "
-            f"{len(exports['new'])} are new. {results.PLAN_RESULT} names them."
+            f"Weak exported symbols changed: {len(exports['gone'])} gone and "
+            f"{len(exports['new'])} new. {results.PLAN_RESULT} names them."
         )
     if result["rules"] or result["options"]:
         options = len({row["option"] for row in result["options"]})
