@@ -20,9 +20,9 @@ class LinkSearch(search.Search):
         with fan_out.FanOut(
             self._executor, "tune", total, done=program.compiles, unit="links"
         ) as stage:
-            while time.monotonic() < self._deadline and (names := self._next_round()):
-                workers = self._executor.num_workers
-                self._run_round(names[: 2 * workers], max(workers // len(names), 1), stage)
+            workers = self._executor.num_workers
+            while time.monotonic() < self._deadline and (names := self._next_round(2 * workers)):
+                self._run_round(names, max(workers // len(names), 1), stage)
                 self._note_progress()
                 yield
 

@@ -61,7 +61,9 @@ class Climber:
                 self._try_alone(misjudged[0])
         # The last compile is kept to confirm the flips that won separately.
         while self._has_room(2) and (chosen := self._choose(self._code)):
-            if _total(chosen) < _total(self._open_options()[:1]):
+            # Each choice is a new draw. Flips and options could give way to each other for ever.
+            has_begun = state.compiles > self._task.job.state.compiles
+            if has_begun and _total(chosen) < _total(self._open_options()[:1]):
                 break
             self._try(chosen)
         if self._rules != state.rules and self._has_room(1, patience=2):

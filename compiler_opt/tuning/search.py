@@ -53,6 +53,7 @@ class Search:
         self._deadline = budget.deadline(started)
         self._started = started - (curve[-1]["seconds"] if curve else 0)
         self._tried_deals: set[str] = set()
+        self._rounds_given: set[tuple[str, int]] = set()  # A name, and its compiles at the time.
         self.interrupted, self.curve = False, list(curve)
         if not curve or curve[-1]["saved"] != program.saved:
             self._note_progress()
@@ -101,21 +102,27 @@ class Search:
         job = self._program.job(name, self._policy_path)
         return functools.partial(starts.from_policy, job, compiles)
 
-    def _next_round(self) -> list[str]:
+    def _next_round(self, most: int | None = None) -> list[str]:
+        """Leaves out any whose last round compiled nothing, since another would do the same."""
+        targets = self._program.targets
+
         def rate(name: str) -> float:
             # Bitcode bytes stand in for seconds, which would differ from run to run.
-            return self._program.targets[name].state.expected_gain / (self._sizes[name] + 20_000)
+            return targets[name].state.expected_gain / (self._sizes[name] + 20_000)
 
         def fits(name: str) -> bool:
-            seconds = self._program.targets[name].state.seconds_per_compile
-            return self._compiles_left(name) >= 2 and 2.5 * seconds < left
+            state = targets[name].state
+            has_room = self._compiles_left(name) >= 2 and 2.5 * state.seconds_per_compile < left
+            return has_room and (name, state.compiles) not in self._rounds_given
 
         left = self._deadline - time.monotonic()
         active = sorted((n for n in self._names if fits(n) and rate(n) > 0), key=rate, reverse=True)
         count = max(_LEAST_ROUND, len(self._names) // _ROUNDS_PER_PASS)
         if self._budget.seconds is not None and active and math.isfinite(rate(active[0])):
             count = min(count, max(len(active) // 2, 4 * self._executor.num_workers))
-        return active[:count]
+        names = active[:count][:most]
+        self._rounds_given.update((name, targets[name].state.compiles) for name in names)
+        return names
 
     def _round(self, name: str) -> executors.Task:
         job, usual = self._program.job(name), self._options.compiles_per_round

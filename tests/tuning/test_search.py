@@ -1,13 +1,21 @@
 """The search's own parts, each of which a whole run could do without and still save bytes."""
 
+import itertools
+import math
 import pathlib
 import random
+import time
+import types
 
+from compiler_opt.data import corpus
+from compiler_opt.execution import executors
 from compiler_opt.llvm import options
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.plans import rules
+from compiler_opt.rl import workspace as workspaces
 from compiler_opt.size import compiled, link_model
-from compiler_opt.tuning import flips, prospects, ranking, trials
+from compiler_opt.tuning import flips, module_search, prospects, ranking, search, settings, trials
+from compiler_opt.tuning import program as programs
 from tests import helpers
 
 
@@ -57,6 +65,31 @@ def test_a_threshold_picks_out_the_cheap_calls_to_a_callee():
     code = refused(a=[("f", 200, 300)], b=[("f", 200, 20)], c=[("f", 200, 280)])
     found = {flip.rule: [caller for caller, _ in flip.sites] for flip in ranked(code)}
     assert found == {rules.ALWAYS: ["a", "b", "c"], 21: ["b"], 281: ["b", "c"]}
+
+
+def test_a_round_compiles_when_an_option_is_worth_more_than_only_some_draws_of_flips(monkeypatch):
+    code = refused(a=[("f", 200, 300), ("g", 200, 300)])  # A compile can try only one.
+    gains = {ranking.FLIPS: [100, 101], ranking.OPTIONS: [100.5]}
+    monkeypatch.setattr(ranking, "expected_gains", lambda kind, rows: gains[kind][: len(rows)])
+    job = trials.ModuleJob(
+        *(None, (), link_model.SizeModel("module", None, {}), trials.ModuleState(code), ""),
+        llvm_options=list(options.REASONS)[:1],
+        unit=types.SimpleNamespace(compile=lambda *_: code),
+    )
+    for seed in range(50):
+        assert module_search.Round(job, settings.Tune(), seed, 2, math.inf)().compiles, seed
+
+
+def test_a_search_ends_though_its_rounds_promise_gains_and_compile_nothing(project, monkeypatch):
+    monkeypatch.setattr(module_search.Round, "__call__", lambda task: task.job.state)
+    env = workspaces.Workspace(corpus.load(str(project.corpus)), project.compiler)
+    program = programs.Program(env, executor := executors.InlineExecutor(), [str(project.binary)])
+    searching = search.Search(
+        *(program, executor, search.Budget(60), settings.Tune(), time.monotonic()),
+        chosen=set(program.targets),
+        curve=[],
+    )
+    assert len(list(itertools.islice(searching.rounds(), 5))) == 1
 
 
 def test_a_shared_function_goes_though_no_module_gains_by_dropping_it(tmp_path, compiler):
