@@ -46,6 +46,7 @@ SECTIONS = {
     "ranker": "ranker",
     "validation": "unseen",
     "curves": "unseen",
+    "ranking": "tuning",
     "head_start": "tuning",
     "priority": "registers",
     "eviction": "registers",

@@ -20,6 +20,8 @@ from tools.benchmark import bench, packages, projects
 
 COMPILES = 60
 _RIVAL_COMPILES = 21
+_RANKING_COMPILES = {"": 15, "-flto": 30}
+_RANKING_PROJECTS = ("soundtouch", "zopfli", "qhull", "tidy-html5")
 _THRESHOLDS = (0, 15, 30, 50)
 _NO_POLICY = "--gin_bindings=Tune.default_policy=''"
 
@@ -117,6 +119,24 @@ def head_start(on: bench.Bench) -> dict[str, Any]:
         }
 
     return for_each(on, measure, packages.VALIDATION)
+
+
+def ranking(on: bench.Bench) -> dict[str, Any]:
+    """`tune` with its defaults and 15 compiles a module, or 30 a link, on four programs that its
+    ranking never saw. Each is rebuilt through the launcher, and must behave as before."""
+    chosen = [project for project in packages.BLIND if project.package in _RANKING_PROJECTS]
+    figures = {}
+    for flags, compiles in _RANKING_COMPILES.items():
+        for plain in on.chosen([projects.Checkout(project, on.work) for project in chosen]):
+            checkout = (plain.variant(flags) if flags else plain).prepare()
+            result = run_tune(checkout, "plan-ranked", compiles)
+            checkout.require_same_behaviour(build := rebuild(checkout, "plan-ranked"))
+            figures[f"{checkout.name} {flags}".strip()] = {
+                "linked %": _saving(checkout, build),
+                "predicted %": bench.percent(result["default_size"], result["policy_size"]),
+                "trials": result["compiles"],
+            }
+    return figures
 
 
 def _best_threshold(checkout: projects.Checkout) -> int:
