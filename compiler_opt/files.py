@@ -166,3 +166,27 @@ def digest(*paths: str) -> str:
             while chunk := file.read(1 << 20):
                 result.update(chunk)
     return result.hexdigest()
+
+
+def native(text: str) -> str:
+    """JSON's text as the system's, so that a path or a flag is the same bytes in any locale."""
+    try:
+        if "\0" not in text:
+            return os.fsdecode(text.encode("utf-8", "surrogateescape"))
+    except UnicodeError:
+        pass
+    raise errors.CorpusError(f"{text!a} holds a character that no path or command can")
+
+
+def absolute(directory: str, path: str) -> str:
+    """A path without `..`, which after a symbolic link leads to the parent of its target."""
+    joined = os.path.join(directory, path)
+    plain = os.path.normpath(joined)
+    if ".." in path and os.path.realpath(plain) != os.path.realpath(joined):
+        return os.path.realpath(joined)
+    return plain
+
+
+def is_same_file(first: str, second: str) -> bool:
+    """False unless both exist."""
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

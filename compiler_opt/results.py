@@ -104,6 +104,21 @@ class Step(Footprint):
     name: str
 
 
+class RepairMade(TypedDict):
+    """A change to where flags apply, in words, and the violation that it mends."""
+
+    repair: str
+    guard: str
+    reason: str
+
+
+class RepairRound(TypedDict):
+    """Repairs that were made together, and the text and data that they added."""
+
+    changes: list[RepairMade]
+    cost: int
+
+
 class FlagTrial(TypedDict):
     """What came of adding some build flags to the best so far. `saved` is in text and data."""
 
@@ -112,14 +127,7 @@ class FlagTrial(TypedDict):
     outcome: Literal["used", "no gain", "broke", "refused", "not allowed", "not tried"]
     saved: int | None
     reason: str
-
-
-class PolicyTrial(TypedDict):
-    """The text and data that a policy saves on top of a plan, or the reason that it cannot."""
-
-    policy: str
-    saved: int | None
-    reason: str
+    repairs: list[RepairRound]
 
 
 class _Common(TypedDict):
@@ -149,7 +157,7 @@ class _FromBuilds(TypedDict, total=False):
     sections: list[SectionSizes]
     steps: list[Step]
     flags: list[FlagTrial]
-    registers: PolicyTrial
+    choices: list[str]  # What the build asks for on purpose, and so keeps.
 
 
 class PlanResult(_Totals, _FromBuilds):

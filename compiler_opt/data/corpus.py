@@ -90,16 +90,6 @@ class FlagEdits:
         ]
 
 
-def native(text: str) -> str:
-    """JSON's text as the system's, so that a path or a flag is the same bytes in any locale."""
-    try:
-        if "\0" not in text:
-            return os.fsdecode(text.encode("utf-8", "surrogateescape"))
-    except UnicodeError:
-        pass
-    raise errors.CorpusError(f"{text!a} holds a character that no path or command can")
-
-
 def read_command(path: str) -> list[str]:
     """The arguments in a .cmd file."""
     data = files.read_bytes(path)
@@ -230,7 +220,7 @@ def load(path: str, module_filter: str | None = None) -> Corpus:
     pattern = name_filter(module_filter)
     modules = tuple(
         Module(name, path, has_thinlto, override is None)
-        for name in dict.fromkeys(map(native, names))
+        for name in dict.fromkeys(map(files.native, names))
         if pattern.search(name)
     )
     if not modules:
@@ -242,9 +232,11 @@ def load(path: str, module_filter: str | None = None) -> Corpus:
         files.check_version(origin, FORMAT_VERSION, origin_path, errors.CorpusError)
         _check_origin(origin, origin_path)
         for key in origin.keys() & {"sources", "outputs"}:
-            origin[key] = {native(name): native(path) for name, path in origin[key].items()}
+            origin[key] = {
+                files.native(name): files.native(path) for name, path in origin[key].items()
+            }
     kept = {module.name for module in modules}
-    recorded = links.decode(origin.get("links", []), origin_path, kept, native)
+    recorded = links.decode(origin.get("links", []), origin_path, kept, files.native)
     return Corpus(path, modules, override, origin, recorded)
 
 

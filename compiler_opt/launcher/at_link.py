@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.launcher import compile_command
-from compiler_opt.llvm import toolchain
+from compiler_opt.llvm import link_inputs, toolchain
 from compiler_opt.llvm.options import SECOND_PASS
 from compiler_opt.plans import index, rules
 
@@ -31,19 +30,6 @@ class Link(NamedTuple):
         return [word for flag in flags for word in (*self.prefix, flag)]
 
 
-def output_of(command: compile_command.CompileCommand) -> str:
-    """What a command makes, if it links."""
-    pairs = itertools.pairwise(["", *command.expanded])
-    outputs = [
-        word
-        if previous in ("-o", "--output")
-        else word.removeprefix("-o").removeprefix("--output=")
-        for previous, word in pairs
-        if previous in ("-o", "--output") or word.startswith(("-o", "--output="))
-    ]
-    return outputs[-1] if outputs else "a.out"
-
-
 def link_of(command: compile_command.CompileCommand) -> Link | None:
     """None if clang's driver says that the command does not link."""
     if not command.compiler():
@@ -61,7 +47,7 @@ def link_of(command: compile_command.CompileCommand) -> Link | None:
 
 def flags(command: compile_command.CompileCommand, plan: index.Index, path: str) -> list[str]:
     """Empty unless the command makes one of the plan's binaries."""
-    name = os.path.basename(output_of(command))
+    name = os.path.basename(command.named_output)
     entry = next((link for link in plan.links if link.object == name), None)
     if entry is None or (link := link_of(command)) is None:
         return []
@@ -76,9 +62,19 @@ def flags(command: compile_command.CompileCommand, plan: index.Index, path: str)
     options = [name for name in entry.option_names if is_same or name == SECOND_PASS]
     has_rules_before = any(module.rules for module in plan.entries)
     content = rules.read(file)[0] if file else b""
-    return link.for_command(
-        rules.link_flags(file, content, options, entry.passes, has_rules_before)
-    )
+    passes = entry.passes
+    if (file or SECOND_PASS in options) and _has_cfi(command, link):
+        passes, file, content = "", "", b""
+        compile_command.note_once(
+            f"{name} is linked without its rules, since lld would drop its CFI checks with them.",
+            key=(path, name, "cfi"),
+        )
+    return link.for_command(rules.link_flags(file, content, options, passes, has_rules_before))
+
+
+def _has_cfi(command: compile_command.CompileCommand, link: Link) -> bool:
+    """A command that compiles too has no objects yet, and one that only links may not say."""
+    return command.asks_for_cfi or link_inputs.has_cfi(link_inputs.named_by(link.arguments))
 
 
 def for_policy(command: compile_command.CompileCommand, *, inlines: bool) -> Link | None:
@@ -94,4 +90,6 @@ def for_policy(command: compile_command.CompileCommand, *, inlines: bool) -> Lin
             )
         return None
     taken = ("opt-remarks-", "lto-obj-path", "thinlto-index-only", *["lto-newpm-passes"] * inlines)
-    return None if any(part in word for word in link.arguments for part in taken) else link
+    if any(part in word for word in link.arguments for part in taken):
+        return None
+    return None if inlines and _has_cfi(command, link) else link

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+import zlib
 
+from compiler_opt import files
 from compiler_opt.llvm import command_line, toolchain
 
 TYPE_CHECKING = False
@@ -41,7 +43,23 @@ class CompileCommand:
 
     def with_flags(self, flags: list[str]) -> CompileCommand:
         """Reads the command again, with its response files."""
-        return CompileCommand(self.words_with(flags), self._is_strict)
+        return CompileCommand(self.words_with(flags), self._is_strict) if flags else self
+
+    @property
+    def named_output(self) -> str:
+        """What it makes, as far as its words say. The default is a link's."""
+        outputs = [
+            word
+            if previous in ("-o", "--output")
+            else word.removeprefix("-o").removeprefix("--output=")
+            for previous, word in zip(["", *self.expanded], self.expanded, strict=False)
+            if previous in ("-o", "--output") or word.startswith(("-o", "--output="))
+        ]
+        return outputs[-1] if outputs else "a.out"
+
+    @property
+    def asks_for_cfi(self) -> bool:
+        return any(word.startswith("-fsanitize=") and "cfi" in word for word in self.expanded)
 
     def words_with(self, flags: list[str]) -> list[str]:
         """Last, so that they win, unless a `--` would make files of them."""
@@ -124,6 +142,19 @@ def _is_stream(word: str) -> bool:
 def say(text: str) -> None:
     """Prints a line of the launcher's own."""
     write_stderr(f"compiler-opt-cc: {text}\n".encode(errors="backslashreplace"))
+
+
+def note_once(text: str, key: tuple[str, ...]) -> None:
+    """Says what holds for every file of a build, for only the first."""
+    marker = files.cache_dir("notices", f"{zlib.crc32(ascii(key).encode()):08x}")
+    try:
+        os.makedirs(os.path.dirname(marker), exist_ok=True)
+        os.close(os.open(marker, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+    except FileExistsError:
+        return
+    except OSError:
+        pass  # With nowhere to remember it, it is said each time.
+    say(f"note: {text}")
 
 
 def write_stderr(data: bytes) -> None:

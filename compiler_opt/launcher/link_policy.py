@@ -24,7 +24,7 @@ def link(
 ) -> None:
     """Exits with the link's status."""
     policy, keep = loading.load(path), policy_run.keep_patterns(keep)
-    command.output = os.path.abspath(at_link.output_of(command))
+    command.output = os.path.abspath(command.named_output)
     policy_run.exit_after(command, lambda at: _Link(command, found, policy, at).run(keep))
 
 

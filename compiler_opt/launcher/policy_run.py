@@ -11,13 +11,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+from compiler_opt.guards import kept_names, recursion, screen
 from compiler_opt.launcher import compile_command
 from compiler_opt.llvm import process, session
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.policies import interface
 from compiler_opt.rl import costs
 from compiler_opt.size import compiled
-from compiler_opt.tuning import guards, overruling, recursion, survivors
+from compiler_opt.tuning import overruling, survivors
 
 NO_LIMITS = process.Limits(None, None)
 _MAX_ATTEMPTS = 8
@@ -72,21 +73,21 @@ def in_foreground(words: Sequence[str]) -> int:
 def keep_patterns(of_plan: Sequence[str]) -> list[str]:
     """For the functions to leave alone."""
     keep = [*of_plan, *filter(None, [os.environ.get("COMPILER_OPT_KEEP")])]
-    guards.check_patterns(keep, "COMPILER_OPT_KEEP")
+    kept_names.check_patterns(keep, "COMPILER_OPT_KEEP")
     return keep
 
 
 def guards_of(
     plain: compiled.CompiledModule, keep: Sequence[str], *, is_linked: bool = False
-) -> guards.Guards:
+) -> screen.Screen:
     """As far as one compile or link can show them."""
     recursive = recursion.recursive_functions({"module": plain})["module"]
     is_guarded = os.environ.get("COMPILER_OPT_GUARDS") != "0"
-    return guards.Guards(plain, recursive, keep, is_guarded, is_linked=is_linked)
+    return screen.Screen(plain, recursive, keep, is_guarded, is_linked=is_linked)
 
 
 def allocate_within_guards(
-    guard: guards.Guards, policy: interface.Policy, attempt: Callable[[session.Advisor], Attempt]
+    guard: screen.Screen, policy: interface.Policy, attempt: Callable[[session.Advisor], Attempt]
 ) -> bool:
     """For register allocation: whether the last attempt broke no guard.
 
@@ -109,7 +110,7 @@ def allocate_within_guards(
 
 
 def within_guards(
-    guard: guards.Guards,
+    guard: screen.Screen,
     policy: interface.Policy,
     new_advisor: Callable[[], session.Advisor],
     attempt: Callable[[session.Advisor], Attempt],

@@ -23,13 +23,15 @@ def steer(words: list[str], plan_path: str, policy_path: str, is_strict: bool) -
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         if plan_path:
-            from compiler_opt.launcher import with_plan
+            from compiler_opt.launcher import with_flags, with_plan
             from compiler_opt.plans import index
 
             try:
                 plan = index.read(os.path.abspath(plan_path))
-                command = with_plan.with_build_flags(command, plan)
-                planned, keep = with_plan.apply(command, plan, os.path.abspath(plan_path))
+                command, applies = with_flags.apply(command, plan, os.path.abspath(plan_path))
+                planned, keep = None, plan.keep
+                if applies:
+                    planned, keep = with_plan.apply(command, plan, os.path.abspath(plan_path))
                 if planned and (not policy_path or _inlines(policy_path)):
                     return planned
                 if planned:  # A plan's rules say nothing of registers.

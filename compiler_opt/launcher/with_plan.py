@@ -1,42 +1,21 @@
-"""Adds a plan's flags to a compile. This runs for every file of a build, so it imports little."""
+"""Adds a plan's rules to a compile. This runs for every file of a build, so it imports little."""
 
 from __future__ import annotations
 
 import os
 import re
-import zlib
 
-from compiler_opt import errors, files
+from compiler_opt import errors
 from compiler_opt.launcher import compile_command
 from compiler_opt.llvm import command_line, toolchain
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import build_flags, index, rules
+from compiler_opt.plans import index, rules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
 _NEEDS_THE_DRIVER = ("-fno-lto", "-working-directory", "--config", "-x", "-emit-", "-cc1")
-_NO_BUILD_FLAGS = frozenset(("-E", "-S", "-M", "-MM", "-r", "-fsyntax-only", "-cc1", "-cc1as"))
-_HEADERS = (".pch", ".gch", ".pcm")
-
-
-def with_build_flags(
-    command: compile_command.CompileCommand, plan: index.Index
-) -> compile_command.CompileCommand:
-    """The command with the plan's build flags, which every compile and link gets."""
-    words = command.expanded
-    if not plan.flags or not command.has_inputs() or not _NO_BUILD_FLAGS.isdisjoint(words):
-        return command
-    if "ld.lld" in os.path.basename(command.start[-1]):
-        return command.with_flags(build_flags.for_lld(plan.flags))
-    is_compile = (
-        "-c" in words or "-o" in words[:-1] and words[words.index("-o") + 1].endswith(_HEADERS)
-    )
-    if not command.compiler() or is_compile and any(w.endswith((".s", ".S")) for w in words):
-        return command
-    flags = build_flags.for_compile(plan.flags) if is_compile else build_flags.for_link(plan.flags)
-    return command.with_flags(flags)
 
 
 def apply(
@@ -92,26 +71,18 @@ def _entry(command: compile_command.CompileCommand, plan: index.Index) -> index.
         and any(word.startswith("-flto") for word in command.expanded) == bool(plan.links)
         and not any(word.startswith(_NEEDS_THE_DRIVER) for word in command.expanded)
     ):
-        return plan.look_up(os.path.abspath(sources[0]), "")
-    return plan.look_up(command.source, command.output) if command.job() else None
+        return index.look_up(plan.entries, os.path.abspath(sources[0]), "")
+    return index.look_up(plan.entries, command.source, command.output) if command.job() else None
 
 
 def _note_other_compiler(path: str, tuned_with: str, compiler: toolchain.Compiler) -> None:
     from compiler_opt.plans import probe
 
     probe.require_rules(compiler)
-    key = zlib.crc32(ascii((path, tuned_with, compiler.version)).encode())
-    marker = files.cache_dir("notices", f"{key:08x}")
-    try:
-        os.makedirs(os.path.dirname(marker), exist_ok=True)
-        os.close(os.open(marker, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
-    except FileExistsError:
-        return
-    except OSError:
-        pass  # With nowhere to remember it, it is said each time.
-    compile_command.say(
-        f"note: using a plan from {tuned_with} with {compiler.version}. Tune again to check its "
-        "guards and its saving."
+    compile_command.note_once(
+        f"using a plan from {tuned_with} with {compiler.version}. Tune again to check its guards "
+        "and its saving.",
+        key=(path, tuned_with, compiler.version),
     )
 
 

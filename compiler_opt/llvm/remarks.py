@@ -13,7 +13,7 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.llvm import session
 
-PASSES = "^(inline|inline-ml|prologepilog)$"
+PASSES = "^(inline|inline-ml|prolog-?epilog)$"  # The last has its hyphen from LLVM 23.
 SPILL_PASSES = "^regalloc$"
 # MLGO's weights. A folded spill or reload is one that another instruction does on the side.
 _SPILL_WEIGHTS = {b"Reloads": 4.0, b"Spills": 1.0, b"Copies": 0.2}

@@ -49,6 +49,11 @@ def which(name: str) -> str | None:
     return None
 
 
+def which_from(name: str, directory: str) -> str | None:
+    """As `which`, for a command that runs in a directory."""
+    return which(os.path.join(directory, name) if "/" in name else name)
+
+
 def locate(name: str, setting: str) -> str:
     """The path of a tool that the user named in `setting`."""
     path = which(os.path.expanduser(name))

@@ -15,7 +15,7 @@ _FLAG = collections.namedtuple(
 
 
 class Flag(_FLAG):
-    """Words for every compile, for the driver in a link, and for the linker itself.
+    """Words for a compile, for the driver in a link, and for the linker itself.
 
     Flags of one `group` exclude each other. One with a `risk` changes behaviour, the ABI or the
     platforms that a binary runs on, and is used only if the user allows it.
@@ -52,8 +52,15 @@ CATALOGUE = {
         risk="Only the symbols that the source marks as visible are exported.",
     ),
 }
+NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
+HEADERS = (".pch", ".gch", ".pcm")  # Compiled, they must have the flags of those that use them.
 # A build with -Werror must not fail for a flag that one of its commands has no use for.
-_QUIETLY = "--start-no-unused-arguments", "--end-no-unused-arguments"
+QUIETLY = "--start-no-unused-arguments", "--end-no-unused-arguments"
+
+
+def group_of(name: str) -> str:
+    """What a source or a link goes without, if it is to go without a flag."""
+    return CATALOGUE[name].group or name
 
 
 def _words(names: Iterable[str], field: str) -> list[str]:
@@ -61,18 +68,18 @@ def _words(names: Iterable[str], field: str) -> list[str]:
 
 
 def _quietly(words: list[str]) -> list[str]:
-    return [_QUIETLY[0], *words, _QUIETLY[1]] if words else []
+    return [QUIETLY[0], *words, QUIETLY[1]] if words else []
 
 
-def for_compile(names: Iterable[str]) -> list[str]:
+def for_compile(names: Iterable[str], more: Iterable[str] = ()) -> list[str]:
     """What a compile by clang gets."""
-    return _quietly(_words(names, "compile"))
+    return _quietly([*_words(names, "compile"), *more])
 
 
-def for_link(names: Iterable[str]) -> list[str]:
+def for_link(names: Iterable[str], more: Iterable[str] = ()) -> list[str]:
     """What a link by clang gets. LTO takes its level and its sections from the compile flags."""
     linker = [f"-Wl,{word}" for word in for_lld(names)]
-    return _quietly([*_words(names, "compile"), *_words(names, "driver"), *linker])
+    return _quietly([*_words(names, "compile"), *_words(names, "driver"), *linker, *more])
 
 
 def for_lld(names: Iterable[str]) -> list[str]:
@@ -87,5 +94,5 @@ def describe(names: Iterable[str]) -> str:
 
 def combined(names: Iterable[str], more: Iterable[str]) -> tuple[str, ...]:
     """Some flags with more, each of which replaces any other of its group."""
-    chosen = {CATALOGUE[name].group or name: name for name in (*names, *more)}
+    chosen = {group_of(name): name for name in (*names, *more)}
     return tuple(name for name in CATALOGUE if name in chosen.values())

@@ -8,14 +8,17 @@ import os
 from compiler_opt import errors, files
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import build_flags
+from compiler_opt.plans import scope as scopes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
+    from collections.abc import Iterable, Sequence
+    from typing import Any, TypeVar
+
+    _Placed = TypeVar("_Placed", "Entry", scopes.Source)
 
 FILE_NAME = "plan.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LANDMARKS = 9
 _PASSES = [f"forceattrs,{kind}<O{level}>" for kind in ("lto", "thinlto") for level in range(4)]
 
@@ -24,7 +27,9 @@ _ENTRY = collections.namedtuple(
     "_ENTRY", "object source rules is_loose options lto passes", defaults=("", False, (), "", "")
 )
 _INDEX = collections.namedtuple(
-    "_INDEX", "version compiler entries keep dropped links flags", defaults=((), (), (), ())
+    "_INDEX",
+    "version compiler entries keep dropped links flags scope",
+    defaults=((), (), (), (), None),
 )
 
 
@@ -71,33 +76,41 @@ class Index(_INDEX):
     """A plan's format version, the compiler that it was tuned with, its modules and its links.
 
     `keep` has the patterns of `--keep`, and `dropped` the functions whose rules failed the tests.
-    `flags` are the names of build flags, for every compile and link.
+    `flags` are the names of build flags, and `scope` says where they apply.
     """
+
+    @property
+    def has_rules(self) -> bool:
+        """Or options."""
+        return any(any(entry.effect) for entry in (*self.entries, *self.links))
 
     @property
     def release(self) -> str:
         """The compiler's number."""
         return self.compiler.partition("clang version ")[2].partition(" ")[0].partition("-")[0]
 
-    def landmarks(self) -> list[str]:
-        """A few sources, by which to tell the project's root from another directory."""
-        sources = sorted({entry.source for entry in self.entries if not entry.is_loose})
-        return sources[:: len(sources) // _LANDMARKS + 1]
 
-    def is_root(self, directory: str) -> bool:
-        """Whether most of the plan's sources lie under a directory."""
-        found = [os.path.exists(os.path.join(directory, name)) for name in self.landmarks()]
-        return 2 * sum(found) >= len(found) and (sum(found) > 1 or len(found) <= 2)
+def landmarks(entries: Iterable[_Placed]) -> list[str]:
+    """A few sources, by which to tell the project's root from another directory."""
+    sources = sorted({entry.source for entry in entries if not entry.is_loose})
+    return sources[:: len(sources) // _LANDMARKS + 1]
 
-    def look_up(self, source: str, output: str) -> Entry | None:
-        """The entry for a compile, given by absolute paths."""
-        entries = [
-            entry
-            for entry in self.entries
-            if source.endswith("/" + entry.source)
-            if entry.is_loose or self.is_root(source.removesuffix(entry.source))
-        ]
-        return best_fit(entries, output)
+
+def is_root(entries: Iterable[_Placed], directory: str) -> bool:
+    """Whether most of some entries' sources lie under a directory."""
+    found = [os.path.exists(os.path.join(directory, name)) for name in landmarks(entries)]
+    return 2 * sum(found) >= len(found) and (sum(found) > 1 or len(found) <= 2)
+
+
+def look_up(entries: Sequence[_Placed], source: str, output: str) -> _Placed | None:
+    """The entry for a compile, given by absolute paths."""
+    candidates = [
+        entry
+        for entry in entries
+        if source.endswith("/" + entry.source)
+        if entry.is_loose or is_root(entries, source.removesuffix(entry.source))
+    ]
+    return best_fit(candidates, output)
 
 
 def shared_ending(first: str, second: str) -> int:
@@ -110,10 +123,10 @@ def shared_ending(first: str, second: str) -> int:
     return count
 
 
-def best_fit(entries: Iterable[Entry], output: str) -> Entry | None:
+def best_fit(entries: Iterable[_Placed], output: str) -> _Placed | None:
     """Of entries for one source, that whose object's path ends most like `output`."""
 
-    def fit(entry: Entry) -> tuple[int, int, bool]:
+    def fit(entry: _Placed) -> tuple[int, int, bool]:
         is_whole = ("/" + output).endswith("/" + entry.object)
         return entry.source.count("/"), shared_ending(entry.object, output), is_whole
 
@@ -143,8 +156,8 @@ def read(directory: str) -> Index:
         flags = [] + record.get("flags", [])
         if unknown := set(flags) - build_flags.CATALOGUE.keys():
             raise ValueError(f"{min(unknown)} is not a build flag that a plan may set")
-        return Index(
-            record["format_version"], record["compiler"] + "", entries, keep, dropped, links, flags
-        )
+        scope = scopes.Scope.from_json(record["scope"]) if "scope" in record else None
+        version, compiler = record["format_version"], record["compiler"] + ""
+        return Index(version, compiler, entries, keep, dropped, links, flags, scope)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise errors.PlanError(f"{path} is damaged: {error}.") from None

@@ -96,7 +96,7 @@ def _earlier_root(
         for module in by_name.get(os.path.basename(source), ())
         if source.endswith("/" + module.entry.source) and not module.entry.is_loose
     )
-    found = index.Index(index.FORMAT_VERSION, "", [module.entry for module in earlier])
+    entries = [module.entry for module in earlier]
     directory, above = os.path.dirname(next(iter(paths.values())).source), []
     while os.path.isabs(directory) and directory != "/":
         above.append(directory)
@@ -104,9 +104,10 @@ def _earlier_root(
     voted = [root for root, _ in votes.most_common(8)]
     # Where the sources are not on this machine, the votes are all that there is.
     unseen = [root for root in voted if not os.path.isdir(root)]
-    if not found.landmarks():
+    if not index.landmarks(entries):
         return None
-    return next(filter(found.is_root, voted + above), unseen[0] if unseen else None)
+    roots = (root for root in voted + above if index.is_root(entries, root))
+    return next(roots, unseen[0] if unseen else None)
 
 
 def _roots(paths: Mapping[str, Paths], more: Sequence[str]) -> tuple[str, str]:

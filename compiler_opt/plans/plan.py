@@ -8,11 +8,13 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from compiler_opt import files
 from compiler_opt.llvm.options import is_option
 from compiler_opt.plans import cmake, index
 from compiler_opt.plans import rules as rule_files
+from compiler_opt.plans import scope as scopes
 
 _RULES = "rules"
 
@@ -67,6 +69,7 @@ class Writer:
         keep: Sequence[str],
         dropped: Sequence[str],
         flags: Sequence[str] = (),
+        scope: scopes.Scope | None = None,
     ) -> list[index.Entry]:
         """Returns each module's entry, which now names the file of its rules."""
         entries, written = [], dict[str, Mapping[str, int]]()
@@ -95,13 +98,20 @@ class Writer:
             dropped,
             [e for e in ordered if e.lto],
             flags,
+            scope,
         )
-        for name, text in {index.FILE_NAME: _index_text(found), **cmake.render(found)}.items():
+        scripts, stale = _scripts(scope), _scripts(self._earlier_scope())
+        texts = {**scripts, index.FILE_NAME: _index_text(found), **cmake.render(found)}
+        for name, text in texts.items():
             self._update(name, text.encode(errors="surrogateescape"))
-        for name in self._present.keys() - written.keys():
+        for name in {*self._present, *stale} - {*written, *scripts}:
             files.remove(self._directory, name)
         self._present = written
         return entries
+
+    def _earlier_scope(self) -> scopes.Scope | None:
+        has_plan = os.path.lexists(os.path.join(self._directory, index.FILE_NAME))
+        return index.read(self._directory).scope if has_plan else None
 
     def _new_name(self, source: str, shared: Sequence[str], taken: set[str]) -> str:
         # Only characters that no shell, build system or file system treats specially.
@@ -123,6 +133,11 @@ class Writer:
             files.write_atomically(path, content)
 
 
+def _scripts(scope: scopes.Scope | None) -> dict[str, str]:
+    binaries = scope.binaries if scope else ()
+    return {binary.script: binary.script_text() for binary in binaries if binary.script}
+
+
 def _index_text(found: index.Index) -> str:
     """One line for each module, which reads and merges well."""
     head = {
@@ -132,9 +147,20 @@ def _index_text(found: index.Index) -> str:
         "dropped": found.dropped,
         **({"flags": found.flags} if found.flags else {}),
     }
-    lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
-    lists = []
-    for key, entries in (("links", found.links), ("modules", found.entries)):
-        rows = ",".join(f"\n  {json.dumps(entry.to_json())}" for entry in entries)
-        lists += [f' "{key}": [{rows}\n ]'] if entries or key == "modules" else []
-    return "\n".join(["{", *lines, ",\n".join(lists), "}\n"])
+    parts = _fields(head, " ")
+    if scope := found.scope:
+        inner = _fields({key: getattr(scope, key) for key in ("cmake", "leave", "accepted")}, "  ")
+        inner += [_rows("binaries", scope.binaries, "  "), _rows("sources", scope.sources, "  ")]
+        parts.append(' "scope": {\n' + ",\n".join(inner) + "\n }")
+    if found.links:
+        parts.append(_rows("links", found.links, " "))
+    return "{\n" + ",\n".join([*parts, _rows("modules", found.entries, " ")]) + "\n}\n"
+
+
+def _fields(record: Mapping[str, object], indent: str) -> list[str]:
+    return [f"{indent}{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items()]
+
+
+def _rows(key: str, entries: Iterable[Any], indent: str) -> str:
+    rows = ",".join(f"\n{indent} {json.dumps(entry.to_json())}" for entry in entries)
+    return f'{indent}"{key}": [{rows}\n{indent}]'

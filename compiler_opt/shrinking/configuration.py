@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiler_opt.data.extract import build_run
 from compiler_opt.plans import build_flags
+from compiler_opt.shrinking import reach as reaches
 
-_SCRIPT = re.compile(r"-T(?!(text|data|bss|text-segment)=).*|--script(=.*)?|.*\.lds?", re.S)
 _LTO = {"full": "lto", "thin": "thin-lto", None: "no-lto"}
 
 
@@ -19,47 +16,42 @@ class Configuration(NamedTuple):
 
     present: frozenset[str]
     barred: dict[str, str]
-    has_script: bool
 
 
-def _level(words: Sequence[str]) -> str:
-    return ["-O0", *(word for word in words if re.fullmatch(r"-O\w*", word))][-1]
-
-
-def of(run: build_run.BuildRun) -> Configuration:
-    """From what a build ran."""
-    others = [
-        job.arguments
-        for job in run.driver_jobs
-        if re.fullmatch(r"(.*-)?(ld(\.(?!lld)\w+)?|gcc)", os.path.basename(job.executable))
-    ]
-    links = [*(link.arguments for link in run.links), *others]
-    compiles = [step.words for step in run.compiles]
-    levels, kinds = set(map(_level, compiles)), {step.lto for step in run.compiles}
-
-    def is_present(name: str, flag: build_flags.Flag) -> bool:
-        if flag.group in ("level", "lto"):
-            return levels == {flag.compile} or {_LTO[kind] for kind in kinds} == {name}
-        if flag.driver:
-            return bool(run.links) and not others
-        spellings = {flag.linker, flag.linker[1:], *["--icf=all"] * (name == "icf")}
-        if flag.linker:
-            return bool(links) and not any(map(spellings.isdisjoint, links))
-        return all(set(flag.compile.split()) <= set(words) for words in compiles)
-
-    barred: dict[str, str] = {}
-    if len(levels) > 1 and any("-O0" in words and _level(words) == "-O0" for words in compiles):
-        barred |= dict.fromkeys(("Oz", "Os"), "the build asks for -O0 in some files")
-    if any("-fno-lto" in words for words in compiles):
-        barred |= dict.fromkeys(("lto", "thin-lto"), "the build asks for -fno-lto in some files")
-    if any(os.path.basename(link.linker) == "zig" for link in run.links):
+def of(reach: reaches.Reach) -> Configuration:
+    """From what the shipped build ran."""
+    links = [reach.links[output] for output in reach.named]
+    present, barred = set[str](), dict[str, str]()
+    for name, flag in build_flags.CATALOGUE.items():
+        group = build_flags.group_of(name)
+        is_open = reach.open_to(group) if flag.compile else reach.links_open_to(group)
+        if not is_open and name != "no-lto":
+            reasons = (
+                why for repair, why in reach.choices.items() if repair.what in (group, "all")
+            )
+            barred[name] = f"it could go nowhere: {next(reasons, 'no source reaches the binary')}"
+        elif _is_present(reach, name):
+            present.add(name)
+    if any(os.path.basename(each.link.command[0]) == "zig" for each in links):
         for_links = [
             n for n, flag in build_flags.CATALOGUE.items() if flag.linker or n in _LTO.values()
         ]
         barred |= dict.fromkeys(for_links, "zig runs the link, with flags of its own")
-    present = {name for name, flag in build_flags.CATALOGUE.items() if is_present(name, flag)}
-    has_script = any(map(_SCRIPT.fullmatch, (word for words in links for word in words)))
-    if has_script and others:
-        reason = "another linker reads the build's linker script, perhaps not as lld would"
-        barred |= dict.fromkeys(("lld", "sections", "gc-sections"), reason)
-    return Configuration(frozenset(present), barred, has_script)
+    if any(each.script and not each.link.is_lld for each in links):
+        barred["lld"] = "another linker reads the build's linker script, perhaps not as lld would"
+    return Configuration(frozenset(present), barred)
+
+
+def _is_present(reach: reaches.Reach, name: str) -> bool:
+    flag, group = build_flags.CATALOGUE[name], build_flags.group_of(name)
+    if group == "level":
+        return reach.level == flag.compile
+    if group == "lto":
+        return all(_LTO[step.lto] == name for step in reach.open_to(group))
+    links = [each.link for each in reach.links_open_to(group)]
+    if flag.driver:
+        return all(link.is_lld for link in links)
+    if flag.linker:
+        spellings = {flag.linker, flag.linker[1:], *(["--icf=all"] if name == "icf" else [])}
+        return not any(spellings.isdisjoint(link.command) for link in links)
+    return all({*flag.compile.split()} <= {*step.words} for step in reach.open_to(group))

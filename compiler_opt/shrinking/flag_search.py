@@ -8,57 +8,96 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from compiler_opt import progress, results
-from compiler_opt.plans import build_flags
-from compiler_opt.shrinking import builds as user_builds
-from compiler_opt.shrinking import configuration, flag_guards, workshop
+from compiler_opt.builds import build_run
+from compiler_opt.guards import guarded_build, meaning
+from compiler_opt.guards.comparison import Repair
+from compiler_opt.plans import build_flags, index
+from compiler_opt.plans import scope as scopes
+from compiler_opt.shrinking import configuration, repairs, trial_builds, workshop
+from compiler_opt.shrinking import reach as reaches
 from compiler_opt.size import linked
 
 # These seldom lose, so one build tries them all. Only if that fails is each tried by itself.
 _USUAL = (("Os",), ("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
-_NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
+# They can bring out undefined behaviour, which no guard sees.
+_NEED_TESTS = {"lld": "another linker", "lto": "LTO", "thin-lto": "LTO"}
 # Trials that seldom change the plan start only within this share of the budget.
 _SHARE_FOR_EXTRAS = 0.35
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
+_CAREFUL_ROUNDS = 8  # Of repairs. After so many, whole files are left alone.
+
+
+def risk(name: str, allowed: Collection[str], has_tests: bool) -> str:
+    """Why a flag needs --allow, if it does and has none."""
+    if name in allowed or name == "lld" and not {"lto", "thin-lto"}.isdisjoint(allowed):
+        return ""
+    if name in _NEED_TESTS and not has_tests:
+        return f"Or give a --test_command: {_NEED_TESTS[name]} can bring out undefined behaviour."
+    return str(build_flags.CATALOGUE[name].risk)
+
+
+def terms_of(
+    flags: Sequence[str], made: set[Repair], accepted: Collection[str]
+) -> guarded_build.Terms:
+    """For a plan that has only flags."""
+    catalogue = build_flags.CATALOGUE
+    changes_code = any(catalogue[name].compile for name in flags if name != "sections")
+    hidden = [meaning.NOT_EXPORTED] if "hidden-visibility" in flags else []
+    return guarded_build.Terms(made, {*accepted, *hidden}, changes_code)
+
+
+def stored_terms(plan: index.Index, build: guarded_build.GuardedBuild) -> guarded_build.Terms:
+    """For any plan, in a build that may have changed since."""
+    made = reaches.repairs_of(plan.scope, build.shipped.run.compiles)
+    terms = terms_of(plan.flags, made, plan.scope.accepted if plan.scope else ())
+    return terms._replace(changes_code=terms.changes_code or plan.has_rules)
 
 
 class FlagSearch:
-    """Keeps `best`, its `footprint`, and a row for each trial. The tree must be built as shipped.
+    """Keeps the `best` flags with their `repairs` and `footprint`, and a row for each trial.
 
-    The budget runs from `started` to `deadline`.
+    The tree must be built as shipped. The budget runs from `started` to `deadline`.
     """
 
     def __init__(
         self,
-        builds: user_builds.Builds,
+        builds: trial_builds.TrialBuilds,
+        reach: reaches.Reach,
         memory: workshop.Trials,
         allowed: Collection[str],
         started: float,
         deadline: float,
     ) -> None:
-        self._builds, self._memory, self._allowed = builds, memory, allowed
+        self._builds, self._reach, self._memory, self._allowed = builds, reach, memory, allowed
         self._deadline = deadline
         self._extras_end = started + _SHARE_FOR_EXTRAS * (deadline - started)
-        self._shipped = configuration.of(builds.shipped)
-        self._layout = flag_guards.Layout(builds.shipped, builds.binaries, self._shipped.has_script)
-        self._accepted: set[str] = set()  # Violations by flags that the user allowed.
+        self._shipped = configuration.of(reach)
+        self._accepted: list[str] = []  # Violations by flags that the user allowed.
         self.best: tuple[str, ...] = ()
+        self.repairs: set[Repair] = set()
         self.footprint = builds.footprint()
         self.rows: list[results.FlagTrial] = []
 
+    @property
+    def scope(self) -> scopes.Scope:
+        return self._reach.scope(self.repairs, self._accepted)
+
+    @property
+    def terms(self) -> guarded_build.Terms:
+        return terms_of(self.best, self.repairs, self._accepted)
+
     def run(self) -> None:
         """Each step adds to the best so far."""
-        parts = [part for part in map(self._new, _USUAL) if part and not self._bar(part, ("lld",))]
+        parts = [part for part in map(self._new, _USUAL) if part]
         if "Oz" in self._shipped.present:
             parts = [part for part in parts if part != ("Os",)]
-        together = [name for part in parts for name in part]
-        if len(parts) < 2 or not self._try(together, is_quiet=True):
-            for part in parts:
-                self._try(part)
-        for part in map(self._new, _USUAL):
-            if part and self._bar(part, ("lld",)):
-                self._try(part)
-        for name in ("Oz", "lto"):
-            self._try([name])
+        free = [
+            part for part in parts if not self._bar(part) and not self._risk(self._with_lld(part))
+        ]
+        if len(free) > 1 and self._try([name for part in free for name in part], is_quiet=True):
+            parts = [part for part in parts if part not in free]
+        for names in (*parts, ["Oz"], ["lto"]):
+            self._try(names)
         lost = [row["names"] for row in self.rows if row["outcome"] == "no gain"]
         if ["Oz"] in lost and ["lto"] in lost:  # LTO inlines too much at -Os, and less at -Oz.
             self._try(["Oz", "lto"])
@@ -75,22 +114,30 @@ class FlagSearch:
     def _new(self, names: Sequence[str]) -> tuple[str, ...]:
         return tuple(name for name in names if not self._has(name))
 
-    def _bar(self, names: Sequence[str], given: Sequence[str] = ()) -> str:
-        """Why some flags cannot be tried, if they cannot."""
-        has_lld = self._has("lld") or "lld" in (*names, *given) and not self._barred("lld")
-        needs = "it needs lld as the linker" * bool(not has_lld and _NEED_LLD.intersection(names))
-        return next(filter(None, map(self._barred, names)), needs)
+    def _with_lld(self, names: Sequence[str]) -> tuple[str, ...]:
+        is_needed = not build_flags.NEED_LLD.isdisjoint(names) and "lld" not in names
+        return self._new(["lld", *names] if is_needed else names)
 
-    def _barred(self, name: str) -> str:
-        return "" if name in self._allowed else self._shipped.barred.get(name, "")
+    def _bar(self, names: Sequence[str]) -> str:
+        """Why some flags cannot be tried, if they cannot."""
+        failed = [row["names"] for row in self.rows if row["outcome"] in ("broke", "refused")]
+        reasons = [
+            self._shipped.barred.get(name, "") for name in names if name not in self._allowed
+        ]
+        if "lld" in self._with_lld(names) and "lld" not in names:
+            if ["lld"] in failed or self._bar(["lld"]):
+                reasons.append("it needs lld as the linker")
+        return next(filter(None, reasons), "")
+
+    def _risk(self, names: Sequence[str]) -> str:
+        has_tests = bool(self._builds.user.test_command)
+        return next(filter(None, (risk(n, self._allowed, has_tests) for n in names[::-1])), "")
 
     def _try(self, names: Sequence[str], *, is_extra: bool = False, is_quiet: bool = False) -> bool:
         """Whether the flags are now among the best. If not, `is_quiet` leaves no row."""
         if not (names := self._new(names)):
             return False
-        flags = build_flags.combined(self.best, names)
-        flags = tuple(name for name in flags if name not in self._shipped.present)
-        row = self._judge(names, flags, self._extras_end if is_extra else self._deadline)
+        row = self._judge(names, self._extras_end if is_extra else self._deadline, is_quiet)
         if row["outcome"] == "used" or not is_quiet:
             self.rows = [
                 earlier
@@ -100,67 +147,104 @@ class FlagSearch:
             progress.say(f"  {describe(row)}")
         return row["outcome"] == "used"
 
-    def _judge(self, names: Sequence[str], flags: tuple[str, ...], end: float) -> results.FlagTrial:
+    def _judge(self, names: Sequence[str], end: float, is_quiet: bool) -> results.FlagTrial:
         def row(outcome: Any, reason: str = "", saved: int | None = None) -> results.FlagTrial:
-            words = build_flags.describe(names)
+            shown = self._with_lld(names) if outcome == "not allowed" else names
+            shown = names if {"lto", "thin-lto"} & {*names} else shown
             return {
-                "names": [*names],
-                "flags": words,
+                "names": [*shown],
+                "flags": build_flags.describe(shown),
                 "outcome": outcome,
                 "saved": saved,
                 "reason": reason,
+                "repairs": trial["rounds"] if outcome == "used" else [],
             }
 
-        risk = " ".join(
-            build_flags.CATALOGUE[n].risk for n in names if n not in self._allowed
-        ).strip()
+        flags = build_flags.combined(self.best, self._with_lld(names))
+        flags = tuple(name for name in flags if name not in self._shipped.present)
+        risky = self._risk(self._with_lld(names))
         if reason := self._bar(names):
-            return row("not tried", f"{reason}. {risk}".strip())
-        builds, trial = self._builds, self._memory.get(flags)
-        if trial is None or not (risk or "tested" in trial or self._is_settled(trial, names)):
-            # The plan that wins must be built once more.
-            if time.monotonic() + 2 * builds.build_seconds + builds.test_seconds > end:
-                return row("not tried", f"there was no time. {risk}".strip())
-            trial = self._build(flags)
-            if not risk and not self._is_settled(trial, names):
-                trial["tested"] = builds.user.confirmed_failure(builds.plan_of(flags)) or ""
-            self._memory.put(flags, trial)
-        if "failure" in trial:
-            return row("broke", f"{_cause(trial['failure'])} {risk}".strip())
-        saved = self._saved(trial)
-        if risk or saved <= 0:
-            return row("not allowed" if risk else "no gain", risk, saved)
-        if violations := self._violations(trial, names):
-            more = f", and {len(violations) - 1} more" * (len(violations) > 1)
-            return row("refused", f"{violations[0]}{more}.", saved)
+            return row("not tried", f"{reason}. {self._risk(names)}".strip())
+        start = [sorted(map(list, self.repairs)), self._accepted, bool(risky), is_quiet]
+        trial: Any = self._memory.get(flags, start)
+        if trial is None:
+            if not self._has_time(end):
+                return row("not tried", f"there was no time. {risky}".strip())
+            try:
+                trial = self._trial(names, flags, is_estimate=bool(risky), may_repair=not is_quiet)
+            except build_run.BuildError as error:
+                return row("broke", f"{_cause(str(error))} {risky}".strip())
+            if not trial["is_cut_short"]:
+                self._memory.put(flags, start, trial)
+        saved = self._saved(trial["size"])
+        if risky or self._saved(trial["unrepaired"]) <= 0:
+            return row("not allowed" if risky else "no gain", risky, saved)
+        if violations := trial["violations"]:
+            more = f", and {len(violations) - 1} more" if violations[1:] else ""
+            late = " There was no time to repair that." if trial["is_cut_short"] else ""
+            return row("refused", f"{violations[0]}{more}.{late}", self._saved(trial["unrepaired"]))
         if trial["tested"]:
             return row("broke", _cause(trial["tested"]), saved)
-        self.best, self.footprint, self._accepted = flags, trial["size"], set(trial["violations"])
-        return row("used", " ".join(build_flags.CATALOGUE[n].risk for n in names).strip(), saved)
+        used = row("used", " ".join(build_flags.CATALOGUE[n].risk for n in names).strip(), saved)
+        self.best, self.footprint, self._accepted = flags, trial["size"], trial["accepted"]
+        self.repairs = {Repair(*repair) for repair in trial["repairs"]}
+        return used
 
-    def _build(self, flags: Sequence[str]) -> dict[str, Any]:
+    def _has_time(self, end: float) -> bool:
+        """For one more build, and for the last, which the plan that wins needs."""
         builds = self._builds
-        try:
-            run = builds.with_flags(flags)
-        except user_builds.BuildError as error:
-            return {"failure": str(error)}
-        layout = flag_guards.Layout(run, builds.binaries, self._shipped.has_script)
-        changes_code = any(build_flags.CATALOGUE[name].group in ("level", "lto") for name in flags)
-        return {
-            "size": builds.footprint(),
-            "violations": self._layout.violations(layout, changes_code),
+        return time.monotonic() + 2 * builds.full_seconds + builds.test_seconds <= end
+
+    def _trial(
+        self, names: Sequence[str], flags: Sequence[str], *, is_estimate: bool, may_repair: bool
+    ) -> dict[str, Any]:
+        """Builds, and repairs and builds again, until the guards hold or nothing is saved."""
+        builds, made, accepted = self._builds, set(self.repairs), list(self._accepted)
+        # --allow overrules a guard only for a flag that needs no --allow in itself.
+        overrules = all(
+            n in self._allowed and not risk(n, (), False) for n in names if n != "sections"
+        )
+        overrules &= not set(names).isdisjoint(self._allowed)
+        fixed = set(map(build_flags.group_of, names)) if overrules else set()
+        repairer = repairs.Repairer(self._reach, flags, fixed)
+        trial: dict[str, Any] = {
+            "rounds": [],
+            "violations": [],
+            "tested": "",
+            "is_cut_short": False,
         }
+        while True:
+            path, rounds = builds.plan_of(flags, self._reach.scope(made)), trial["rounds"]
+            built = builds.with_flags(flags, path, ", repaired" if rounds else "")
+            size = builds.footprint()
+            if rounds:
+                rounds[-1]["cost"] = linked.flashed(size) - linked.flashed(trial["size"])
+            trial = {"unrepaired": size, **trial, "size": size}
+            if is_estimate or self._saved(size) <= 0:
+                built.discard()
+                break
+            violations = builds.violations(built, terms_of(flags, made, accepted))
+            built.discard()
+            is_hurried = len(rounds) >= _CAREFUL_ROUNDS
+            chosen, hopeless = repairer.choose(violations, made, is_hurried=is_hurried)
+            if overrules:
+                accepted += map(str, hopeless)
+                violations = [violation for violation in violations if violation not in hopeless]
+            if not violations:
+                trial |= {"violations": [], "tested": builds.user.confirmed_failure(path) or ""}
+                break
+            trial["violations"] = trial["violations"] or list(dict.fromkeys(map(str, violations)))
+            if not chosen or not may_repair:
+                break
+            if not self._has_time(self._deadline):
+                trial["is_cut_short"] = True
+                break
+            made |= chosen.keys()
+            rounds.append({"changes": repairer.describe(chosen), "cost": 0})
+        return trial | {"repairs": sorted(map(list, made)), "accepted": accepted}
 
-    def _saved(self, trial: dict[str, Any]) -> int:
-        return linked.flashed(self.footprint) - linked.flashed(trial["size"])
-
-    def _violations(self, trial: dict[str, Any], names: Sequence[str]) -> list[str]:
-        is_waived = all(name in self._allowed for name in names)
-        return [] if is_waived else [v for v in trial["violations"] if v not in self._accepted]
-
-    def _is_settled(self, trial: dict[str, Any], names: Sequence[str]) -> bool:
-        """Whether it loses, whatever the tests say."""
-        return "failure" in trial or self._saved(trial) <= 0 or bool(self._violations(trial, names))
+    def _saved(self, size: results.Footprint) -> int:
+        return linked.flashed(self.footprint) - linked.flashed(size)
 
 
 def _cause(failure: str) -> str:
@@ -179,7 +263,7 @@ def describe(row: results.FlagTrial) -> str:
         "used": f"saves {saved:,} bytes.",
         "no gain": f"{would}.",
         "broke": "dropped, since",
-        "refused": f"{would}, and needs {allow}, since",
+        "refused": f"{would}, and is refused, since",
         "not allowed": f"{would} with {allow}.",
         "not tried": "not tried, since",
     }[row["outcome"]]

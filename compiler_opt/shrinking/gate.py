@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from compiler_opt import errors, results
+from compiler_opt.builds import interposer
+from compiler_opt.guards import comparison, guarded_build, screen
 from compiler_opt.llvm import demangle, objects
+from compiler_opt.plans import index
+from compiler_opt.shrinking import flag_search
 from compiler_opt.size import linked, witnesses
 from compiler_opt.tuning import audit
 
@@ -81,19 +86,38 @@ class Findings:
 
     def add_audit(self, found: audit.Audit) -> None:
         """Follows `look_for_plan`."""
-        broken = [
-            {"guard": v.guard, "function": demangle.demangle(v.name), "reason": v.detail}
-            for v in found.violations
-        ]
         stale = sorted(map(demangle.demangle, found.stale))
-        rules = len(found.applying) + len(stale)
-        self.record["plan"] |= {"rules": rules, "stale_rules": stale, "broken_guards": broken}
-        for row in broken:
-            self.fail(
-                PLAN_BROKEN,
-                f"the plan now breaks the {row['guard']} guard: {row['function']} {row['reason']}. "
-                "Shrink or tune again.",
-            )
+        self.record["plan"] |= {"rules": len(found.applying) + len(stale), "stale_rules": stale}
+        self.add_violations(found.violations)
+
+    def add_violations(self, found: Iterable[screen.Violation | comparison.Violation]) -> None:
+        """Likewise."""
+        broken = self.record["plan"]["broken_guards"] = self.record["plan"]["broken_guards"] or []
+        for each in found:
+            name = demangle.demangle(each.name)
+            broken.append({"guard": each.guard, "function": name, "reason": each.detail})
+            if each.guard == guarded_build.CANNOT_SEE:
+                self.fail(COULD_NOT_CHECK, f"{name} {each.detail}.")
+            else:
+                problem = f"the plan now breaks the {each.guard} guard: {name} {each.detail}."
+                self.fail(PLAN_BROKEN, f"{problem} Shrink or tune again.")
+
+
+def steering() -> dict[str, str]:
+    """The variables by which the user gave the build its plan, if they did."""
+    return {name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")}
+
+
+def build_both_ways(
+    build: guarded_build.GuardedBuild, plan: index.Index
+) -> tuple[list[comparison.Violation], screen.Known]:
+    """Runs a build with its plan taken out, and then as it is given."""
+    build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
+    build.require_sight()
+    built = build.build(None, "with the plan", steering())
+    violations = build.violations(built, flag_search.stored_terms(plan, build))
+    is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
+    return violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
 
 
 def _size(path: str) -> dict[str, int]:

@@ -11,29 +11,35 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors, files, identity, progress, results
+from compiler_opt.builds import build_run, user_build
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data import extract
-from compiler_opt.data.extract import build_run, program_image
 from compiler_opt.execution import executors
+from compiler_opt.guards import (
+    comparison,
+    image,
+    kept_names,
+)
+from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import options
 from compiler_opt.plans import build_flags, index, placement, plan
+from compiler_opt.plans import scope as scopes
 from compiler_opt.rl import workspace as workspaces
-from compiler_opt.shrinking import builds as user_builds
-from compiler_opt.shrinking import flag_search, register_trial, workshop
+from compiler_opt.shrinking import flag_search, trial_builds, workshop
+from compiler_opt.shrinking import reach as reaches
 from compiler_opt.size import linked, witnesses
 from compiler_opt.tuning import (
-    guards,
     plan_directory,
     program,
     result,
     search,
     settings,
     tuner,
-    user_build,
+    verification,
 )
 
 # In builds: extracting and compiling the corpus once, and measuring each step at the end.
-_BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 3.5 + register_trial.BUILDS
+_BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 4
 _SPARE_SECONDS = 5
 
 
@@ -48,10 +54,11 @@ class Request:
     test_command: str | None = None
     keep: Sequence[str] = ()
     allow: Sequence[str] = ()
+    leave: Sequence[str] = ()
     seed: int = 0
     num_workers: int = 1
     tuning: settings.Tune = settings.Tune()
-    guarding: settings.Guards = settings.Guards()
+    guarding: guard_settings.Guards = guard_settings.Guards()
 
 
 class Tools(NamedTuple):
@@ -63,7 +70,7 @@ class Tools(NamedTuple):
 
 def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
     """Leaves the tree built with the plan. Returns None if the earlier plan was the smaller."""
-    guards.check_patterns(request.keep, "--keep")
+    kept_names.check_patterns(request.keep, "--keep")
     if unknown := set(request.allow) - build_flags.CATALOGUE.keys():
         names = ", ".join(build_flags.CATALOGUE)
         raise errors.Error(f"--allow {min(unknown)} names no flag. Choose from: {names}.")
@@ -80,7 +87,10 @@ def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
             )
         workshop.parts(request.output_path)  # A damaged plan is refused before any build.
         scratch = stack.enter_context(build_run.scratch_directory())
-        builds = user_builds.Builds(user, scratch)
+        earlier = plan_directory.index_of(request.output_path)
+        kept_names.check_patterns(earlier.keep, "In plan.json, the pattern to keep")
+        keep = list(dict.fromkeys([*earlier.keep, *request.keep]))
+        builds = trial_builds.TrialBuilds(user, scratch, request.guarding, keep)
         try:
             return _Shrinker(request, tools, builds, scratch).run()
         except BaseException:
@@ -94,7 +104,7 @@ def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
 
 class _Shrinker:
     def __init__(
-        self, request: Request, tools: Tools, builds: user_builds.Builds, scratch: str
+        self, request: Request, tools: Tools, builds: trial_builds.TrialBuilds, scratch: str
     ) -> None:
         self._request, self._tools, self._builds, self._scratch = request, tools, builds, scratch
         self._started = time.monotonic()
@@ -103,32 +113,39 @@ class _Shrinker:
 
     def run(self) -> results.PlanResult | None:
         request, builds = self._request, self._builds
-        builds.start()
+        builds.measure_shipped()
         self._check_project()
         self._plain.append(linked.contents(builds.binaries))
-        memory = workshop.Trials(request.output_path, self._key())
-        flags = flag_search.FlagSearch(builds, memory, request.allow, self._started, self._deadline)
+        earlier = plan_directory.index_of(request.output_path).scope
+        leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
+        self._reach = reach = reaches.Reach(builds, leave)
+        memory = workshop.Trials(request.output_path, self._key(leave))
+        flags = flag_search.FlagSearch(
+            builds, reach, memory, request.allow, self._started, self._deadline
+        )
         steps = [_step("as shipped", flags.footprint)]
         progress.say(f"  {linked.flashed(flags.footprint):,} bytes of text and data.")
         flags.run()
-        draft = workshop.Draft(request.output_path, flags.best, request.keep)
-        if outcome := self._tune(draft, flags.best):
+        draft = workshop.Draft(request.output_path, flags.best, flags.scope, request.keep)
+        with_options = flags.footprint
+        if outcome := self._tune(draft, flags):
             path = draft.path
+            with_options = self._with_options(path, flags.footprint, builds.footprint())
         else:
             path, outcome = os.path.join(self._scratch, "flags"), result.without_search()
             version = builds.compiler.version
-            plan.Writer(path).write(version, [], draft.keep, draft.dropped, flags.best)
-            self._build_and_test(path, "with the plan")
+            plan.Writer(path).write(version, [], draft.keep, draft.dropped, flags.best, flags.scope)
+        if failure := self._failure(path, "with the plan"):
+            memory.forget()
+            raise errors.Error(
+                f"with the plan, {failure}\nThat did not happen in its trials. Make "
+                "--build_command give the same binary each time."
+            )
         if path != draft.path or not draft.has_earlier_rules:
             if self._earlier_plan_wins(path):
                 return None
-        tested, tree = builds.footprint(), builds.tree
-        steps += [_step("free flags", flags.footprint)]
-        steps += [_step("options", self._with_options(path, flags.footprint, tested))]
-        steps += [_step("rules", tested)]
-        outcome["registers"] = self._try_registers(path, tested)
-        if builds.tree != tree:
-            builds.with_plan(path, "with the plan")
+        steps += [_step("free flags", flags.footprint), _step("options", with_options)]
+        steps += [_step("rules", builds.footprint())]
         if linked.flashed(steps[-1]) > linked.flashed(steps[0]):
             raise errors.Error(
                 "the last build is larger than the first, though each step measured smaller. Make "
@@ -142,7 +159,7 @@ class _Shrinker:
     def _check_project(self) -> None:
         path = self._request.output_path
         paths = {
-            s.output: placement.Paths(s.source, s.output) for s in self._builds.shipped.compiles
+            s.output: placement.Paths(s.source, s.output) for s in self._builds.shipped.run.compiles
         }
         try:
             placement.place(paths, [part for part in workshop.parts(path) if not part.entry.lto])
@@ -151,13 +168,13 @@ class _Shrinker:
                 f"{path} is taken: {error}. Choose another --output_path."
             ) from None
 
-    def _key(self) -> str:
+    def _key(self, leave: list[str]) -> str:
         builds, request = self._builds, self._request
         return identity.fingerprint(
-            [program_image.read(path).digest for path in builds.binaries],
+            [builds.fingerprint(), leave, sorted(request.allow), list(builds.binaries)],
             sorted(
                 " ".join(w for w in s.words if "compiler-opt-" not in w)
-                for s in builds.shipped.compiles
+                for s in builds.shipped.run.compiles
             ),
             [request.build_command, request.test_command, builds.compiler.identity],
             builds.footprint(),
@@ -166,17 +183,27 @@ class _Shrinker:
     def _seconds_for_search(self) -> float:
         builds = self._builds
         needed = (
-            _BUILDS_AFTER_SEARCH * builds.build_seconds + 2 * builds.test_seconds + _SPARE_SECONDS
+            _BUILDS_AFTER_SEARCH * builds.full_seconds + 2 * builds.test_seconds + _SPARE_SECONDS
         )
         return self._deadline - time.monotonic() - needed
 
-    def _tune(self, draft: workshop.Draft, flags: Sequence[str]) -> results.PlanResult | None:
+    def _tune(
+        self, draft: workshop.Draft, flags: flag_search.FlagSearch
+    ) -> results.PlanResult | None:
         """Leaves the tree built with the draft, and tested. None if there could be no search."""
         request, builds = self._request, self._builds
         too_short = "there is no time left to search for rules. Give a longer --time_budget."
-        if self._seconds_for_search() < _BUILDS_BEFORE_SEARCH * builds.build_seconds:
+        if self._seconds_for_search() < _BUILDS_BEFORE_SEARCH * builds.full_seconds:
             progress.say(f"warning: {too_short}")
             return None
+        with_flags = builds.plan_of(flags.best, flags.scope)
+        built = builds.with_flags(flags.best, with_flags) if flags.best else builds.shipped
+        try:
+            builds.known(built)
+        except image.CannotSeeError as error:
+            progress.say(f"warning: no rules are tried, as the guards cannot see: {error}.")
+            return None
+        terms = flags.terms._replace(changes_code=True, without_rules=built)
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
             builds.tree = "with a plan that is not finished"
             summary = extract.extract_build(
@@ -185,7 +212,7 @@ class _Shrinker:
                 corpora.FlagEdits(),
                 binaries=builds.binaries,
                 num_workers=request.num_workers,
-                environment=builds.environment(builds.plan_of(flags)),
+                environment=builds.environment(with_flags),
             )
             for warning in [
                 *summary.warnings,
@@ -207,7 +234,8 @@ class _Shrinker:
                 keep=request.keep,
                 tuning=request.tuning,
                 guarding=request.guarding,
-                built=builds.user,
+                built=verification.Baseline(builds, terms),
+                left_sources=self._reach.left_sources(),
             )
             try:
                 with self._tools.executor() as executor:
@@ -219,26 +247,47 @@ class _Shrinker:
             raise KeyboardInterrupt
         return outcome
 
-    def _build_and_test(self, path: str, what: str) -> None:
-        self._builds.with_plan(path, what)
-        if failure := self._builds.user.confirmed_failure(path):
-            raise user_builds.BuildError(f"{what}, {failure}")
+    def _failure(self, path: str, what: str) -> str | None:
+        """Builds everything with a plan, and says how that fails the guards or the tests."""
+        builds, found = self._builds, index.read(path)
+        try:
+            built = builds.build(path, what, {})
+        except build_run.BuildError as error:
+            return str(error)
+        violations = builds.violations(built, flag_search.stored_terms(found, builds))
+        built.discard()
+        return f"{violations[0]}." if violations else builds.user.confirmed_failure(path)
 
     def _earlier_plan_wins(self, new: str) -> bool:
         """Leaves the tree built with the winner."""
         path, builds = self._request.output_path, self._builds
-        risky = {n for n in plan_directory.index_of(path).flags if build_flags.CATALOGUE[n].risk}
-        if not any(part.rules for part in workshop.parts(path)) or risky - {*self._request.allow}:
-            return False
-        if not set(self._request.keep) <= set(index.read(path).keep):
+        if not any(part.rules for part in workshop.parts(path)) or not self._may_stay(path):
             return False
         size = linked.flashed(builds.footprint())
-        with contextlib.suppress(user_builds.BuildError):
-            self._build_and_test(path, "with the earlier plan")
-            if linked.flashed(builds.footprint()) < size:
-                return True
-        builds.with_plan(new, "with the plan")
+        if failure := self._failure(path, "with the earlier plan"):
+            progress.say(f"  It must go, since {failure}")
+        elif linked.flashed(builds.footprint()) < size:
+            return True
+        builds.build(new, "with the plan", {})
         return False
+
+    def _may_stay(self, path: str) -> bool:
+        """Whether an earlier plan does only what is allowed now."""
+        request, found = self._request, index.read(path)
+        if any(flag_search.risk(n, request.allow, bool(request.test_command)) for n in found.flags):
+            return False
+        if found.scope and (found.scope.accepted and not request.allow):
+            return False
+        if not {*request.keep} <= {*found.keep} or found.flags and not found.scope:
+            return False
+        made = reaches.repairs_of(found.scope, self._builds.shipped.run.compiles)
+        return all(
+            {choice, choice._replace(what=scopes.ALL)} & made
+            for choice in self._reach.choices
+            if choice.kind == comparison.WITHOUT
+            or found.scope
+            and found.scope.binary(choice.target)
+        )
 
     def _with_options(
         self, path: str, with_flags: results.Footprint, with_plan: results.Footprint
@@ -251,16 +300,10 @@ class _Shrinker:
             return with_plan
         workshop.copy(path, part := os.path.join(self._scratch, "options"), options.is_option)
         try:
-            self._builds.with_plan(part, "with the options alone, to credit them")
-        except user_builds.BuildError:
+            self._builds.build(part, "with the options alone, to credit them")
+        except build_run.BuildError:
             return with_flags
         return self._builds.footprint()
-
-    def _try_registers(self, path: str, with_plan: results.Footprint) -> results.PolicyTrial:
-        seconds = register_trial.BUILDS * self._builds.build_seconds
-        if time.monotonic() + seconds > self._deadline:
-            return register_trial.failed("there was no time left to try it")
-        return register_trial.run(self._builds, path, linked.flashed(with_plan))
 
     def _complete(
         self, outcome: results.PlanResult, steps: list[results.Step], rows: list[results.FlagTrial]
@@ -270,6 +313,7 @@ class _Shrinker:
         outcome["default_size"], outcome["policy_size"] = steps[0]["text"], steps[-1]["text"]
         outcome["predicted_size"] = outcome["predicted_size"] or steps[-1]["text"]
         outcome["steps"], outcome["flags"] = steps, rows
+        outcome["choices"] = reaches.describe_choices(self._reach.choices)
         outcome["sections"] = linked.section_rows(self._plain[0], after)
         outcome["witnesses"] = witnesses.choose(
             after.symbols, *(plain.symbols for plain in self._plain)
@@ -282,6 +326,9 @@ class _Shrinker:
             "test_command": request.test_command,
             "time_budget_seconds": request.seconds,
             "allow": list(request.allow),
+            "guards": "on" if request.guarding.enabled else "off",
+            "stack_allowance_bytes": request.guarding.stack_allowance_bytes,
+            "stack_allowance_share": request.guarding.stack_allowance_share,
         }
 
 

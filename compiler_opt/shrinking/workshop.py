@@ -9,9 +9,12 @@ from typing import Any
 
 from compiler_opt import errors, files, identity
 from compiler_opt.plans import index, plan
+from compiler_opt.plans import scope as scopes
 from compiler_opt.tuning import checkpoint, plan_directory
 
 _FORMAT_VERSION = 1
+# Raise it when a guard or a repair changes, so that no earlier verdict is taken for a new one.
+_GUARDS_VERSION = 1
 
 
 class Trials:
@@ -24,8 +27,11 @@ class Trials:
     def _path(self, flags: Sequence[str]) -> str:
         return os.path.join(self._directory, "+".join(["build", *flags]) + ".json")
 
-    def get(self, flags: Sequence[str]) -> dict[str, Any] | None:
-        """None unless they were tried on this very build."""
+    def _key_for(self, start: object) -> str:
+        return identity.fingerprint(self._key, start, _GUARDS_VERSION)
+
+    def get(self, flags: Sequence[str], start: object) -> dict[str, Any] | None:
+        """None unless they were tried on this very build, from the same `start`."""
         if not os.path.lexists(path := self._path(flags)):
             return None
         try:
@@ -35,13 +41,15 @@ class Trials:
                 raise errors.PlanError(f"{path} is damaged.")
         except errors.PlanError as error:
             raise errors.PlanError(f"{error}\nDelete it to try those flags again.") from None
-        return dict(record["trial"]) if record.get("key") == self._key else None
+        return dict(record["trial"]) if record.get("key") == self._key_for(start) else None
 
-    def put(self, flags: Sequence[str], trial: dict[str, Any]) -> None:
-        """A build that failed is not kept, since the machine may have been at fault."""
-        if "failure" not in trial:
-            record = {"format_version": _FORMAT_VERSION, "key": self._key, "trial": trial}
-            files.write_json(self._path(flags), record | {"digest": identity.fingerprint(trial)})
+    def forget(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def put(self, flags: Sequence[str], start: object, trial: dict[str, Any]) -> None:
+        """Not for a build that failed, since the machine may have been at fault."""
+        record = {"format_version": _FORMAT_VERSION, "key": self._key_for(start), "trial": trial}
+        files.write_json(self._path(flags), record | {"digest": identity.fingerprint(trial)})
 
 
 def parts(path: str) -> list[plan.ModulePlan]:
@@ -63,14 +71,16 @@ def copy(source: str, target: str, wanted: Callable[[str], bool] = lambda key: T
         rules = {key: rule for key, rule in part.rules.items() if wanted(key)}
         chosen.append(plan.ModulePlan(part.entry._replace(rules=name * is_free), rules, part.saved))
     plan.Writer(target, present).write(
-        found.compiler, chosen, found.keep, found.dropped, found.flags
+        found.compiler, chosen, found.keep, found.dropped, found.flags, found.scope
     )
 
 
 class Draft:
     """The next plan, with its search state. It starts from the published one if its flags match."""
 
-    def __init__(self, plan_path: str, flags: Sequence[str], keep: Sequence[str]) -> None:
+    def __init__(
+        self, plan_path: str, flags: Sequence[str], scope: scopes.Scope, keep: Sequence[str]
+    ) -> None:
         self._published, earlier = plan_path, plan_directory.index_of(plan_path)
         self.path = os.path.join(plan_path, checkpoint.DIRECTORY, "draft")
         self._mark = os.path.join(self.path, checkpoint.DIRECTORY, "origin")
@@ -79,12 +89,15 @@ class Draft:
         own = plan_directory.index_of(self.path)
         if list(own.flags) != list(flags) or not own.compiler:
             shutil.rmtree(self.path, ignore_errors=True)
-        elif os.path.isfile(self._mark) and files.read_bytes(self._mark) == self._origin():
-            return  # An interrupted run got further than the published plan.
-        if self.has_earlier_rules and earlier.compiler:
+        # An interrupted run may have got further than the published plan.
+        is_ahead = os.path.isfile(self._mark) and files.read_bytes(self._mark) == self._origin()
+        if self.has_earlier_rules and earlier.compiler and not is_ahead:
             copy(plan_path, self.path)
-        else:
-            plan.Writer(self.path, parts(self.path)).write("-", [], self.keep, self.dropped, flags)
+        present, own = parts(self.path), plan_directory.index_of(self.path)
+        kept = present if is_ahead or self.has_earlier_rules else []
+        dropped = list(dict.fromkeys([*self.dropped, *own.dropped]))
+        writer = plan.Writer(self.path, present)
+        writer.write(own.compiler or "-", kept, self.keep, dropped, flags, scope)
         files.write_atomically(self._mark, self._origin())
 
     def _origin(self) -> bytes:

@@ -26,7 +26,11 @@ def main() -> None:
     plan, policy, strict = (
         os.environ.get(f"COMPILER_OPT_{name}", "") for name in ("PLAN", "POLICY", "STRICT")
     )
-    if plan or policy:
+    if os.environ.get("_COMPILER_OPT_WITHOUT_PLAN"):  # For `check`, which needs both builds.
+        from compiler_opt.launcher import without_plan
+
+        command = without_plan.strip(command)
+    elif plan or policy:
         try:
             from compiler_opt.launcher import steering
 
@@ -38,6 +42,11 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
+        if cache := os.environ.pop("_COMPILER_OPT_OBJECTS", ""):
+            from compiler_opt.builds import object_cache
+
+            if (status := object_cache.run(command, cache)) is not None:
+                sys.exit(status)
         os.execvp(command[0], command)
     except OSError as error:
         print(f"compiler-opt-cc: cannot run {command[0]}: {error.strerror}", file=sys.stderr)

@@ -8,21 +8,24 @@ large, 2 if it could not be checked, and 3 if the plan was not used or breaks a 
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import pathlib
 import sys
-import tempfile
 from typing import Any
 
 from compiler_opt import errors, progress, results, settings
+from compiler_opt.builds import build_run, user_build
 from compiler_opt.data import corpus, extract
 from compiler_opt.data.extract import compile_database
+from compiler_opt.guards import guarded_build, kept_names, screen
+from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import index
 from compiler_opt.shrinking import gate, workshop
 from compiler_opt.tools import cli, setup
 from compiler_opt.tuning import audit
-from compiler_opt.tuning.settings import Guards
+from compiler_opt.tuning.settings import Tune
 
 _ROWS_SHOWN = 20
 _DIRECTORIES_SEARCHED = 4
@@ -34,7 +37,7 @@ COMMAND.text("baseline", "Fail if it is larger than this binary, and list what g
 COMMAND.text("plan_path", "Say whether it was built with this plan, and what still applies.")
 COMMAND.text(
     "build_command",
-    "Run this build first, and check the plan's rules and guards on what it compiles. A plan "
+    "Run this build without the plan and with it, and check the plan's rules and guards. A plan "
     "without build flags or -flto needs only a compile_commands.json above the binary.",
 )
 COMMAND.switch("json", "Print the findings as JSON.")
@@ -45,7 +48,7 @@ COMMAND.gin()
 def main(flags: Any) -> None:
     findings = gate.Findings(flags.binary)
     try:
-        with tempfile.TemporaryDirectory(prefix="compiler-opt-") as scratch:
+        with build_run.scratch_directory() as scratch:
             _check(flags, findings, scratch)
     except (errors.Error, OSError) as error:
         findings.fail(gate.COULD_NOT_CHECK, str(error))
@@ -63,12 +66,16 @@ def _check(flags: Any, findings: gate.Findings, scratch: str) -> None:
     if flags.build_command and not flags.plan_path:
         raise errors.Error("--build_command is for checking a plan. Give --plan_path too.")
     common: dict[str, Any] = {"binaries": [flags.binary], "num_workers": flags.num_workers}
+    corpus_path, known = os.path.join(scratch, "corpus"), screen.Known()
     if flags.build_command:
-        steering = {
-            name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")
-        }
+        build = _guarded_build(flags, scratch)
+        violations, known = gate.build_both_ways(build, index.read(flags.plan_path))
         extract.extract_build(
-            flags.build_command, scratch, corpus.FlagEdits(), environment=steering, **common
+            flags.build_command,
+            corpus_path,
+            corpus.FlagEdits(),
+            environment=gate.steering(),
+            **common,
         )
     findings.weigh(flags.max_size)
     if flags.baseline:
@@ -82,16 +89,18 @@ def _check(flags: Any, findings: gate.Findings, scratch: str) -> None:
         )
     workshop.parts(flags.plan_path)
     findings.look_for_plan(flags.plan_path)
+    if flags.build_command:
+        findings.add_violations(violations)
     if not flags.build_command:
         if plan.flags or plan.links or not (database := _database_above(flags.binary)):
             return
-        extract.extract(database, scratch, corpus.FlagEdits(), **common)
+        extract.extract(database, corpus_path, corpus.FlagEdits(), **common)
     elif plan.flags and findings.record["plan"]["used"] is False:
         return  # The rules were found for other flags than the build has.
-    workspace, binaries = setup.open_corpus(scratch), [os.path.abspath(flags.binary)]
+    workspace, binaries = setup.open_corpus(corpus_path), [os.path.abspath(flags.binary)]
     with setup.executor(flags) as executor:
         how = _guards(flags.plan_path)
-        findings.add_audit(audit.audit(workspace, executor, flags.plan_path, binaries, how))
+        findings.add_audit(audit.audit(workspace, executor, flags.plan_path, binaries, how, known))
 
 
 def _database_above(binary: str) -> str | None:
@@ -103,8 +112,19 @@ def _database_above(binary: str) -> str | None:
 def _guards(plan_path: str) -> Guards:
     """As the plan was tuned with."""
     tuned, how = results.load(plan_path).get("settings", {}), settings.configured(Guards)
-    allowance = tuned.get("frame_allowance_bytes", how.frame_allowance_bytes)
-    return Guards(how.enabled and tuned.get("guards") != "off", allowance)
+    names = ("frame_allowance_bytes", "stack_allowance_bytes", "stack_allowance_share")
+    allowances = {name: tuned[name] for name in names if name in tuned}
+    return dataclasses.replace(
+        how, enabled=how.enabled and tuned.get("guards") != "off", **allowances
+    )
+
+
+def _guarded_build(flags: Any, scratch: str) -> guarded_build.GuardedBuild:
+    seconds = settings.configured(Tune).build_deadline_seconds
+    user = user_build.UserBuild(flags.build_command, None, [os.path.abspath(flags.binary)], seconds)
+    keep = index.read(flags.plan_path).keep
+    kept_names.check_patterns(keep, "In plan.json, the pattern to keep")
+    return guarded_build.GuardedBuild(user, scratch, _guards(flags.plan_path), keep)
 
 
 def _print(record: dict[str, Any]) -> None:

@@ -14,14 +14,16 @@ import os
 from typing import Any
 
 from compiler_opt import files, progress, results, settings
+from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import build_flags, index
-from compiler_opt.shrinking import flag_search, register_trial, shrinker
+from compiler_opt.shrinking import flag_search, shrinker
 from compiler_opt.size import linked
 from compiler_opt.tools import cli, plan_summary, setup
-from compiler_opt.tuning.settings import Guards, Tune
+from compiler_opt.tuning.settings import Tune
 
 REPORT = "report.html"
 _DEFAULT_MINUTES = 10
+_REPAIRS_SHOWN = 10
 _RISKY = ", ".join(name for name, flag in build_flags.CATALOGUE.items() if flag.risk)
 
 COMMAND = cli.Command("shrink", __doc__)
@@ -34,8 +36,11 @@ COMMAND.text("test_command", "A shell command that tests it. What breaks it is d
 COMMAND.duration("time_budget", f"For all of it, builds too. Default: {_DEFAULT_MINUTES}m.")
 COMMAND.text("keep", "No rule may touch functions that match this regular expression.", repeat=True)
 COMMAND.text(
-    "allow", f"Use a flag that has a risk: {_RISKY}, or one that was refused.", repeat=True
+    "allow",
+    f"Use a flag that has a risk: {_RISKY}. Without --test_command, lto and lld need it too.",
+    repeat=True,
 )
+COMMAND.text("leave", "Sources or targets that keep their own flags, as a glob.", repeat=True)
 COMMAND.workers()
 COMMAND.gin()
 
@@ -49,6 +54,7 @@ def main(flags: Any) -> None:
         flags.test_command,
         flags.keep,
         flags.allow,
+        flags.leave,
         flags.seed,
         flags.num_workers,
         settings.configured(Tune),
@@ -87,8 +93,20 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
         is_futile = row["saved"] is not None and row["saved"] <= 0
         if row["outcome"] != "used" and not is_futile:
             print(f"  {flag_search.describe(row)}")
+    for choice in result["choices"]:
+        print(f"Left as it is built: {choice}.")
+    for row in result["flags"]:
+        _print_repairs(row)
     plan_summary.print_findings(result)
-    print(register_trial.describe(result["registers"]))
+
+
+def _print_repairs(row: results.FlagTrial) -> None:
+    for made in row["repairs"]:
+        print(f"Repairs for {row['flags']}, which cost {made['cost']:,} bytes:")
+        for change in made["changes"][:_REPAIRS_SHOWN]:
+            print(f"  {change['repair']} ({change['guard']}: {change['reason']})")
+        if more := made["changes"][_REPAIRS_SHOWN:]:
+            print(f"  and {len(more)} more, which the report names.")
 
 
 if __name__ == "__main__":

@@ -12,10 +12,11 @@ from typing import Any
 
 from compiler_opt import progress, results, settings
 from compiler_opt.data.snapshot import options
+from compiler_opt.guards.settings import Guards
 from compiler_opt.policies import loading
 from compiler_opt.tools import cli, plan_summary, setup
 from compiler_opt.tuning import search, tuner
-from compiler_opt.tuning.settings import Guards, Tune
+from compiler_opt.tuning.settings import Tune
 
 _DEFAULT_COMPILES = 60
 

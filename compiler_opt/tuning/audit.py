@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.execution import executors, fan_out
+from compiler_opt.guards import screen
+from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm.options import is_option
 from compiler_opt.plans import index
 from compiler_opt.plans.rules import BEFORE
 from compiler_opt.rl import workspace as workspaces
-from compiler_opt.tuning import flips, guards, link_program, plan_directory, settings, trials
+from compiler_opt.tuning import flips, link_program, plan_directory, trials
 from compiler_opt.tuning import program as programs
 
 
@@ -22,7 +24,7 @@ class Audit(NamedTuple):
 
     applying: set[str]
     stale: set[str]
-    violations: list[guards.Violation]
+    violations: list[screen.Violation]
 
 
 def audit(
@@ -30,7 +32,8 @@ def audit(
     executor: executors.Executor,
     plan_path: str,
     binaries: Sequence[str],
-    guarding: settings.Guards,
+    guarding: guard_settings.Guards,
+    known: screen.Known,
 ) -> Audit:
     """Writes nothing. The corpus must have the plan's build flags."""
     found, names = index.read(plan_path), set(map(os.path.basename, binaries))
@@ -41,7 +44,7 @@ def audit(
         program = link_program.LinkProgram(workspace, executor, links)
     else:
         program = programs.Program(workspace, executor, binaries)
-    program.install_guards(guarding, found.keep)
+    program.install_guards(guarding, found.keep, known)
     tasks = {
         name: functools.partial(_try, program.job(name), rules)
         for name in program.targets
@@ -57,7 +60,7 @@ def audit(
     return Audit(applying, named - applying, violations)
 
 
-def _try(job: trials.ModuleJob, rules: flips.Rules) -> tuple[set[str], list[guards.Violation]]:
+def _try(job: trials.ModuleJob, rules: flips.Rules) -> tuple[set[str], list[screen.Violation]]:
     runner = trials.TrialRunner(job)
     code = runner.compile(rules)
     sides = (code, job.state.code)

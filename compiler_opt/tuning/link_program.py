@@ -12,13 +12,15 @@ from compiler_opt import errors, progress
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data import links as recorded
 from compiler_opt.execution import executors, fan_out
-from compiler_opt.llvm import process
+from compiler_opt.guards import recursion, screen
+from compiler_opt.guards import settings as guard_settings
+from compiler_opt.llvm import link_inputs, process
 from compiler_opt.llvm.options import SECOND_PASS
 from compiler_opt.plans import index, plan
 from compiler_opt.plans.rules import BEFORE
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.size import compiled, link_model
-from compiler_opt.tuning import guards, link_unit, recursion, settings, trials, units
+from compiler_opt.tuning import link_unit, trials, units
 from compiler_opt.tuning import program as programs
 
 
@@ -58,7 +60,12 @@ def _baseline(unit: link_unit.LinkUnit) -> _Baseline:
     steerable = dataclasses.replace(unit, passes=link_unit.passes_for(unit.link))
     try:
         probed = steerable.run({}, spelled_out=True)[0]
-        unit = steerable if probed.pieces == code.pieces else unit
+        inputs = (
+            f"{top}/{name}" for top, _, names in os.walk(unit.link.directory) for name in names
+        )
+        unit = (
+            steerable if probed.pieces == code.pieces and not link_inputs.has_cfi(inputs) else unit
+        )
     except process.ToolError:
         pass
     seconds = time.monotonic() - started
@@ -106,13 +113,15 @@ class LinkProgram(programs.Program):
                 )
         self.default_size = sum(target.plain.linked[0] for target in self.targets.values())
 
-    def install_guards(self, how: settings.Guards, keep: Sequence[str]) -> None:
+    def install_guards(
+        self, how: guard_settings.Guards, keep: Sequence[str], known: screen.Known
+    ) -> None:
         for name, target in self.targets.items():
             recursive, deep = (
                 recursion.recursive_functions({name: target.plain}, through_errors=through)[name]
                 for through in (True, False)
             )
-            target.guards = guards.Guards(
+            target.guards = screen.Screen(
                 target.plain,
                 recursive,
                 tuple(keep),
@@ -120,6 +129,7 @@ class LinkProgram(programs.Program):
                 how.frame_allowance_bytes,
                 recursive_on_error=recursive - deep,
                 is_linked=True,
+                known=known,
             )
 
     @property

@@ -103,6 +103,7 @@ class PlanDirectory:
         self._moved: Sequence[str] = ()
         self.keep = list(dict.fromkeys([*found.keep, *keep]))
         self.dropped, self.flags = list(found.dropped), list(found.flags)
+        self._scope = found.scope
 
     def close(self) -> None:
         if self._lock is not None:
@@ -134,7 +135,9 @@ class PlanDirectory:
         self._set_version_1_aside()
         self.modules |= changes
         modules = [*self.modules.values(), *self._others]
-        entries = self._writer.write(compiler, modules, self.keep, self.dropped, self.flags)
+        entries = self._writer.write(
+            compiler, modules, self.keep, self.dropped, self.flags, self._scope
+        )
         placed = [dataclasses.replace(m, entry=e) for m, e in zip(modules, entries, strict=True)]
         self.modules = dict(zip(self.modules, placed, strict=False))
         self._others = placed[len(self.modules) :]
@@ -157,7 +160,7 @@ class PlanDirectory:
             plan.ModulePlan(m.entry, {s: rule for s, rule in m.rules.items() if s in chosen})
             for m in (*self.modules.values(), *self._others)
         ]
-        plan.Writer(path).write(compiler, modules, self.keep, self.dropped, self.flags)
+        plan.Writer(path).write(compiler, modules, self.keep, self.dropped, self.flags, self._scope)
 
     def drop(self, symbol: str) -> None:
         """Removes a function's rules, for good."""

@@ -11,12 +11,14 @@ from collections.abc import Callable, Mapping, Sequence
 from compiler_opt import errors
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors, fan_out
+from compiler_opt.guards import program_screen, screen
+from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects.parts import Image
 from compiler_opt.plans import plan
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.size import compiled, link_model
-from compiler_opt.tuning import guards, program_guards, settings, trials, units
+from compiler_opt.tuning import trials, units
 
 
 class OutOfTimeError(errors.Error):
@@ -30,7 +32,7 @@ class ModuleProgress:
     twins: list[corpora.Module]
     plain: compiled.CompiledModule
     state: trials.ModuleState
-    guards: guards.Guards | None = None
+    guards: screen.Screen | None = None
     failed: bool = False
 
     @property
@@ -109,10 +111,12 @@ class Program:
             raise errors.Error("no module could be compiled.")
         return states
 
-    def install_guards(self, how: settings.Guards, keep: Sequence[str]) -> None:
+    def install_guards(
+        self, how: guard_settings.Guards, keep: Sequence[str], known: screen.Known
+    ) -> None:
         """Gives every target its guards, before any has left its plain state."""
         plain = {name: target.plain for name, target in self.targets.items()}
-        for name, found in program_guards.for_modules(plain, self.model, how, keep).items():
+        for name, found in program_screen.for_modules(plain, self.model, how, keep, known).items():
             self.targets[name].guards = found
 
     @property
@@ -150,8 +154,7 @@ class Program:
 
     def job(self, name: str, policy_path: str = "") -> trials.ModuleJob:
         found = self.targets[name].guards
-        # An option changes every function, so none may be among those to leave alone.
-        options = () if found and found.kept_names else self._options(name)
+        options = () if found and not found.takes_options else self._options(name)
         job = self._job(name, policy_path)
         return dataclasses.replace(job, guards=found, dropped=self.dropped, llvm_options=options)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from compiler_opt import settings
-from compiler_opt.tuning import guards
 
 
 @settings.group
@@ -16,11 +15,3 @@ class Tune:
     llvm_options: bool = True
     default_policy: str = "builtin"
     build_deadline_seconds: float = settings.within(4 * 3600.0, 1)
-
-
-@settings.group
-class Guards:
-    """What a plan may not do to a program."""
-
-    enabled: bool = True
-    frame_allowance_bytes: int = settings.within(guards.FRAME_ALLOWANCE_BYTES, 0)

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from compiler_opt import errors
+from compiler_opt.guards import screen
 from compiler_opt.llvm import options, process
 from compiler_opt.plans.rules import BEFORE
 from compiler_opt.rl import problem_runner
 from compiler_opt.size import compiled, credit, link_model
 from compiler_opt.tuning import flips, units
-from compiler_opt.tuning import guards as guarding
 
 _MAX_ATTEMPTS = 3
 _FAILED_COMPILE_GAIN, _REFUSED_GAIN = -1000, -100
@@ -80,7 +80,7 @@ class ModuleJob:
     size_model: link_model.SizeModel
     state: ModuleState
     policy_path: str
-    guards: guarding.Guards | None = None
+    guards: screen.Screen | None = None
     dropped: Set[str] = frozenset()  # Functions whose rules failed the user's tests.
     llvm_options: Sequence[str] = ()  # Those that may be set.
     unit: units.Unit | None = None  # In place of the module.
@@ -97,7 +97,7 @@ class Measurement(NamedTuple):
     code: compiled.CompiledModule
     size: int
     effects: list[credit.Effect[flips.Flip]]  # One that broke a guard counts as a loss.
-    violations: list[guarding.Violation]
+    violations: list[screen.Violation]
 
 
 class TrialRunner:
@@ -144,7 +144,7 @@ class TrialRunner:
         self.state.compiles -= 1
         return None
 
-    def violations(self, code: compiled.CompiledModule) -> list[guarding.Violation]:
+    def violations(self, code: compiled.CompiledModule) -> list[screen.Violation]:
         return self.job.guards.check(code) if self.job.guards else []
 
     def settle(
@@ -152,7 +152,7 @@ class TrialRunner:
     ) -> tuple[dict[str, int], compiled.CompiledModule] | None:
         """Compiles under the rules, dropping any that break a guard, at most so many times."""
         kept = {key: rule for key, rule in rules.items() if self.job.allows(key)}
-        refused: dict[str, guarding.Violation] = {}
+        refused: dict[str, screen.Violation] = {}
         sizes: list[int] = []
         while True:
             if not kept and self.job.guards:
@@ -178,7 +178,7 @@ class TrialRunner:
             self.refuse(key, violation, max(sizes[-1] - sizes[0], 0) // len(refused))
         return kept, code
 
-    def refuse(self, key: str, violation: guarding.Violation, cost: int) -> None:
+    def refuse(self, key: str, violation: screen.Violation, cost: int) -> None:
         self.state.refusals[key] = Refusal(violation.guard, violation.name, violation.detail, cost)
 
     def open_flips(
@@ -218,7 +218,7 @@ class TrialRunner:
             self.violations(after),
         )
         for effect in filter(lambda effect: effect.flips, effects):
-            keys, refused = {flip.key for flip in effect.flips}, dict[str, guarding.Violation]()
+            keys, refused = {flip.key for flip in effect.flips}, dict[str, screen.Violation]()
             for violation in violations:
                 blamed = violation.blame(keys) or (keys if violation.name in effect.names else ())
                 refused |= dict.fromkeys(blamed, violation)

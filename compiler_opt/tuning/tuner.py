@@ -7,12 +7,15 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from compiler_opt import errors, files, identity, progress, results
+from compiler_opt.builds import build_run, user_build
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import options
 from compiler_opt.execution import executors, fan_out
+from compiler_opt.guards import comparison, kept_names, screen
+from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import objects
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import probe
@@ -21,9 +24,9 @@ from compiler_opt.rl import workspace as workspaces
 from compiler_opt.size import linked, witnesses
 from compiler_opt.tuning import (
     binaries,
+    blame,
     checkpoint,
     flip_snapshot,
-    guards,
     link_program,
     link_search,
     plan_directory,
@@ -32,7 +35,6 @@ from compiler_opt.tuning import (
     settings,
     starts,
     trials,
-    user_build,
     verification,
 )
 from compiler_opt.tuning import program as programs
@@ -55,11 +57,12 @@ class Request:
     test_command: str | None = None
     snapshot_path: str | None = None
     tuning: settings.Tune = settings.Tune()
-    guarding: settings.Guards = settings.Guards()
+    guarding: guard_settings.Guards = guard_settings.Guards()
     storing: options.Snapshot = options.Snapshot()
     # From `shrink`, in place of the two commands: the corpus's build, which has just been made with
     # the plan's build flags.
-    built: user_build.UserBuild | None = None
+    built: verification.Baseline | None = None
+    left_sources: Set[str] = frozenset()  # From `shrink` too: those that are to get no rules.
 
 
 def tune(
@@ -67,7 +70,7 @@ def tune(
 ) -> results.PlanResult:
     """Writes a plan, which is whole and usable after every round. Returns its result."""
     probe.require_rules(workspace.compiler)
-    guards.check_patterns(request.keep, "--keep")
+    kept_names.check_patterns(request.keep, "--keep")
     if request.build_command and not request.binaries:
         raise errors.Error("--build_command needs --binary, the program whose size to measure.")
     if request.test_command and not request.build_command:
@@ -86,14 +89,14 @@ def tune(
             "For a plan that applies, extract with --build_command and --binary."
         )
     directory = plan_directory.PlanDirectory(request.output_path, workspace.corpus, request.keep)
-    with contextlib.closing(directory):
+    with contextlib.closing(directory), build_run.scratch_directory() as scratch:
         if directory.flags and not request.built:
             raise errors.PlanError(
                 f"the plan in {directory.path} has build flags, which only `shrink` builds with. "
                 "Run shrink again, or choose another --output_path."
             )
-        guards.check_patterns(directory.keep, "In plan.json, the pattern to keep")
-        return _Tuner(workspace, executor, request, directory).run()
+        kept_names.check_patterns(directory.keep, "In plan.json, the pattern to keep")
+        return _Tuner(workspace, executor, request, directory).run(scratch)
 
 
 class _Tuner:
@@ -113,8 +116,11 @@ class _Tuner:
         self._binaries = [os.path.abspath(path) for path in request.binaries]
         corpus = workspace.corpus
         self._chosen = {m.name for m in corpora.load(corpus.path, request.module_filter).modules}
+        left = {m.name for m in corpus.modules if corpus.source_of(m) in request.left_sources}
+        self._chosen, self._left = self._chosen - left, left
         # What the plan already does elsewhere is part of the figures.
-        seen = [m for m in corpus.modules if m.name in self._chosen or directory.has_rules(m.name)]
+        wanted = self._chosen | left
+        seen = [m for m in corpus.modules if m.name in wanted or directory.has_rules(m.name)]
         self._sees_all = len(seen) == len(corpus.modules)
         self._workspace = dataclasses.replace(
             workspace, corpus=dataclasses.replace(corpus, modules=tuple(seen))
@@ -134,15 +140,16 @@ class _Tuner:
             self._chosen = set(keys)
         self._saved = checkpoint.Checkpoint(directory.path, objective, keys)
 
-    def run(self) -> results.PlanResult:
-        request, build = self._request, self._request.built
+    def run(self, scratch: str) -> results.PlanResult:
+        request, plain = self._request, self._request.built
         stored, curve = self._saved.load(), self._saved.load_curve()
         if request.build_command:
             seconds = request.tuning.build_deadline_seconds
-            build = user_build.UserBuild(
+            user = user_build.UserBuild(
                 request.build_command, request.test_command, self._binaries, seconds
             )
-            verification.check_baseline(build)
+            plain = verification.baseline(user, scratch, request.guarding, self._directory.keep)
+        build = plain.build.user if plain else None
         started = time.monotonic()
         self._program = program = self._plain_program(stored, request.budget.deadline(started))
         if build and self._links and build.size() != program.default_size:
@@ -152,7 +159,8 @@ class _Tuner:
             )
         if not any(target.plain.calls for target in program.targets.values()):
             progress.say("warning: no module has a call to decide. Is it built with -Oz or -Os?")
-        program.install_guards(request.guarding, self._directory.keep)
+        known = plain.build.known(plain.terms.without_rules) if plain else screen.Known()
+        program.install_guards(request.guarding, self._directory.keep, known)
         program.dropped = frozenset(self._directory.dropped)
         if request.tuning.llvm_options:
             program.llvm_options = llvm_options.supported(self._workspace.compiler)
@@ -189,9 +197,9 @@ class _Tuner:
         for _ in self._search.rounds():
             self._write()
         outcome = self._write()
-        if build and not self._search.interrupted:
+        if plain and not self._search.interrupted:
             try:
-                outcome = self._verify(build, start, start_saved)
+                outcome = self._verify(plain, start, start_saved)
             except user_build.FlakyTestError:
                 if not request.built:
                     progress.say(f"The plan in {self._directory.path} is not tested.")
@@ -220,6 +228,8 @@ class _Tuner:
         program, directory = self._program, self._directory
         states, tasks = {}, dict[str, executors.Task]()
         for name, target in program.targets.items():
+            if name in self._left:
+                continue
             planned, found = program.planned(name, directory.modules), stored.get(name)
             if found and found.state.rules == planned.rules and name not in directory.answers:
                 state = found.state if found.is_current else target.state.with_code_of(found.state)
@@ -267,6 +277,8 @@ class _Tuner:
             "time_budget_seconds": request.budget.seconds,
             "guards": "on" if request.guarding.enabled else "off",
             "frame_allowance_bytes": request.guarding.frame_allowance_bytes,
+            "stack_allowance_bytes": request.guarding.stack_allowance_bytes,
+            "stack_allowance_share": request.guarding.stack_allowance_share,
             "keep": self._directory.keep,
         }
         outcome = result.describe(program, self._search, self._directory.dropped, described)
@@ -278,6 +290,25 @@ class _Tuner:
         self._directory.drop(symbol)
         program.dropped |= {symbol}
         self._restore({name: target.state for name, target in program.targets.items()})
+
+    def _refuse(self, violations: Sequence[comparison.Violation]) -> None:
+        program, tasks = self._program, dict[str, executors.Task]()
+        progress.say(f"With the plan, {violations[0]}. Taking out the rules at fault.")
+        for name, blamed in blame.rules_at_fault(program, violations).items():
+            state = program.targets[name].state
+            for key, violation in blamed.items():
+                why = violation.guard, violation.name, violation.detail
+                state.refusals[key] = trials.Refusal(*why, state.saved.get(key, 0))
+            rules = {key: rule for key, rule in state.rules.items() if key not in blamed}
+            program.follow(
+                name, state.with_code_of(trials.ModuleState(program.targets[name].plain))
+            )
+            if rules:
+                job = program.job(name)
+                tasks[name] = functools.partial(starts.from_rules, job, rules, state.saved)
+        for name, state in self._run(tasks).items():
+            program.follow(name, state)
+        self._write()
 
     def _restore(self, states: _States) -> None:
         """Makes the plan that of some states, less any rule that has been dropped since."""
@@ -294,17 +325,20 @@ class _Tuner:
         self._write()
 
     def _verify(
-        self, build: user_build.UserBuild, start: _States, start_saved: int
+        self, baseline: verification.Baseline, start: _States, start_saved: int
     ) -> results.PlanResult:
         """Measures the plan, and goes back to the earlier one, or to none, if that is smaller."""
         program, default_size = self._program, self._program.default_size
+        build = baseline.build.user
         exports = {name for path in self._binaries for name in objects.image(path).exported}
         plain, before = files.digest(*self._binaries), linked.contents(self._binaries)
         plain_data = build.data_size()
 
         def measure() -> int:
             compiler = self._workspace.compiler.version
-            verification.build_until_passing(build, self._directory, compiler, self._drop)
+            verification.build_until_passing(
+                baseline, self._directory, compiler, self._refuse, self._drop
+            )
             # Data is flashed too, so text that only moved there is no saving.
             return build.size() + max(build.data_size() - plain_data, 0)
 

@@ -1,42 +1,79 @@
-"""Checks a plan with the user's own build and tests, and finds the rules that break them."""
+"""Checks a plan with the user's build, the guards and the tests, and finds the rules at fault."""
 
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from compiler_opt import errors, progress
+from compiler_opt.builds import build_run, user_build
+from compiler_opt.guards import guarded_build
+from compiler_opt.guards.comparison import Violation
+from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import demangle
-from compiler_opt.tuning import plan_directory, user_build
+from compiler_opt.tuning import plan_directory
 
 
-def check_baseline(build: user_build.UserBuild) -> None:
+class Baseline(NamedTuple):
+    """A build, which has just run with all of the plan but its rules."""
+
+    build: guarded_build.GuardedBuild
+    terms: guarded_build.Terms
+
+
+def baseline(
+    user: user_build.UserBuild, scratch: str, limits: Guards, keep: Sequence[str]
+) -> Baseline:
     """Builds and tests without a plan. A failure here is not ours to mend."""
-    if failure := build.build(None) or build.test(None):
+    build = guarded_build.GuardedBuild(user, scratch, limits, keep)
+    try:
+        build.start()
+    except build_run.BuildError as error:
+        raise errors.Error(f"without any plan, {error}") from None
+    if failure := user.test(None):
         raise errors.Error(f"without any plan, {failure}")
+    build.require_sight()
+    return Baseline(build, guarded_build.Terms(without_rules=build.shipped))
 
 
 def build_until_passing(
-    build: user_build.UserBuild,
+    plain: Baseline,
     directory: plan_directory.PlanDirectory,
     compiler: str,
+    refuse: Callable[[Sequence[Violation]], None],
     drop: Callable[[str], None],
 ) -> None:
-    """Leaves the binaries built with the plan. `drop` takes a function's rules out of it."""
+    """Leaves the binaries built with the plan.
 
-    def fails(path: str, what: str) -> str | None:
-        return build.build(path, what) or build.confirmed_failure(path)
+    `refuse` takes out of it the rules that break guards, and `drop` those of one function.
+    """
+    build = plain.build
 
-    while failure := fails(directory.path, "the plan"):
+    def attempt(path: str, what: str, *, is_guarded: bool) -> tuple[str | None, list[Violation]]:
+        try:
+            built = build.build(path, f"with {what}")
+        except build_run.BuildError as error:
+            return str(error), []
+        violations = build.violations(built, plain.terms) if is_guarded else []
+        built.discard()
+        return None if violations else build.user.confirmed_failure(path), violations
+
+    while any(outcome := attempt(directory.path, "the plan", is_guarded=True)):
+        failure, violations = outcome
         if not (symbols := directory.symbols()):
-            raise errors.Error(f"with a plan that has no rules, {failure}")
+            raise errors.Error(f"with a plan that has no rules, {failure or violations[0]}")
+        if violations:
+            refuse(violations)
+            continue
         progress.say(f"With the plan, {failure}\nLooking for the rule at fault.")
         passing, failing = 0, len(symbols)
         while failing - passing > 1:
             middle = (passing + failing) // 2
             with tempfile.TemporaryDirectory(prefix="compiler-opt-") as part:
                 directory.write_part(part, compiler, symbols[:middle])
-                if fails(part, f"the rules for {middle} of {len(symbols)} functions"):
+                what = f"the rules for {middle} of {len(symbols)} functions"
+                if attempt(part, what, is_guarded=False)[0]:
                     failing = middle
                 else:
                     passing = middle

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import strategies
 
 from compiler_opt.data import corpus
+from compiler_opt.guards import recursion, screen
 from compiler_opt.llvm import objects, toolchain
 from compiler_opt.rl import module_compiler
 from compiler_opt.size import compiled
-from compiler_opt.tuning import guards, recursion, units
+from compiler_opt.tuning import units
 from tests import helpers
 
 HOST = f"{platform.machine()}-linux-gnu"
@@ -166,7 +167,7 @@ def test_a_function_may_join_only_a_cycle_through_an_error_handler(tmp_path, com
     assert unit.never_return() == ["_Z4failj"] * joins
     code["a.cc"].never_return = ["fail"] * joins
     cycles = [recursion.recursive_functions(code, through_errors=t)["a.cc"] for t in (True, False)]
-    guard = guards.Guards(code["a.cc"], cycles[0], recursive_on_error=cycles[0] - cycles[1])
+    guard = screen.Screen(code["a.cc"], cycles[0], recursive_on_error=cycles[0] - cycles[1])
     for frame, is_allowed in ((0, joins), (128, joins), (136, False)):
         assert (not guard.check(compiled.CompiledModule({}, {}, {"check": frame}))) == is_allowed
 

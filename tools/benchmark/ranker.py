@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from compiler_opt.execution import executors
+from compiler_opt.guards import screen
+from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import rules
 from compiler_opt.policies import loading
@@ -89,7 +91,7 @@ def _measure(checkout: projects.Checkout, executor: executors.Executor) -> list[
         found: program.Program = link_program.LinkProgram(workspace, executor, links)
     else:
         found = program.Program(workspace, executor, workspace.corpus.origin["binaries"])
-    found.install_guards(settings.Guards(), ())
+    found.install_guards(Guards(), (), screen.Known())
     found.llvm_options = llvm_options.supported(workspace.compiler)
     names = sorted(filter(found.counts, found.targets))
     policies = [""] if links else ["", *[loading.resolve(loading.BUILTIN)] * 3]

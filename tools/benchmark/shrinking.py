@@ -41,12 +41,16 @@ def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> 
     shipped, free, options, last = (step["text"] + step["data"] for step in result["steps"])
     if checkout.linked_size(build) != result["policy_size"]:
         sys.exit(f"{checkout.name}: the tree does not hold the plan's binary.")
+    repairs = [made for row in result["flags"] for made in row["repairs"]]
     return {
         "text and data": [shipped, free, options, last],
         "linked %": bench.percent(free, last),
         "against shipped %": bench.percent(shipped, last),
         "flags": json.loads((plan / "plan.json").read_text()).get("flags", []),
-        "more with a policy for registers": result["registers"]["saved"],
+        "repairs, and their bytes": [
+            sum(len(made["changes"]) for made in repairs),
+            sum(made["cost"] for made in repairs),
+        ],
         "not tried": [row["flags"] for row in result["flags"] if row["outcome"] == "not tried"],
         "minutes": [minutes, round(seconds / 60, 1)],
     }

@@ -6,7 +6,6 @@ import os
 from typing import Any, NamedTuple
 
 from compiler_opt import errors, files
-from compiler_opt.data import corpus
 from compiler_opt.data.extract import shell
 from compiler_opt.data.extract.inventory import Skipped
 
@@ -55,22 +54,15 @@ def _entry(record: Any, base: str) -> Entry:
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
         raise errors.CorpusError('it needs "arguments", a list of strings, or "command", a string')
     output = record["output"] if isinstance(record.get("output"), str) else ""
-    texts = map(corpus.native, (record["directory"], record["file"], output, *words))
+    texts = map(files.native, (record["directory"], record["file"], output, *words))
     stated, file, output, *words = texts
     stated = os.path.normpath(os.path.join(base, stated))
     directory, words = shell.compile_in(words, stated, file)
     if not os.path.isdir(directory):
         raise errors.CorpusError(f"its directory {directory} is gone; configure the build again")
     # After a `cd`, some tools give the file from the entry's directory, and some from the new one.
-    places = [absolute(place, file) for place in (directory, stated)]
+    places = [files.absolute(place, file) for place in (directory, stated)]
     source = next(filter(os.path.isfile, places), places[0])
-    return Entry(directory, tuple(words), source, absolute(directory, output) if output else None)
-
-
-def absolute(directory: str, path: str) -> str:
-    """A path without `..`, which after a symbolic link leads to the parent of its target."""
-    joined = os.path.join(directory, path)
-    plain = os.path.normpath(joined)
-    if ".." in path and os.path.realpath(plain) != os.path.realpath(joined):
-        return os.path.realpath(joined)
-    return plain
+    return Entry(
+        directory, tuple(words), source, files.absolute(directory, output) if output else None
+    )

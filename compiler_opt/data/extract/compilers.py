@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiler_opt import errors
+from compiler_opt import errors, files
 from compiler_opt.data.extract.compile_database import Entry
 from compiler_opt.llvm import cc1, driver, process, toolchain
 from compiler_opt.llvm.command_line import WRAPPERS, is_assignment
@@ -76,17 +76,9 @@ class Recogniser:
             return None
         clang = os.path.normpath(os.path.join(directory, job.executable))
         # The name that the user knows, and that an upgrade keeps, if it is the same program.
-        if (known := locate(rest[0], directory)) and is_same_file(known, clang):
+        if (known := toolchain.which_from(rest[0], directory)) and files.is_same_file(known, clang):
             clang = known
         return Launch(start, tuple(rest[1:]), rest[0], clang, cc1.value_of(job.options, "-triple"))
-
-
-def locate(name: str, directory: str) -> str | None:
-    return toolchain.which(os.path.join(directory, name) if "/" in name else name)
-
-
-def is_same_file(first: str, second: str) -> bool:
-    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
 
 
 def _is_skipped(word: str) -> bool:

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compiler_opt import errors
+from compiler_opt import errors, files
 from compiler_opt.data.extract import compilers, foreign
-from compiler_opt.data.extract.compile_database import Entry, absolute
-from compiler_opt.llvm import cc1, command_line, driver, process
+from compiler_opt.data.extract.compile_database import Entry
+from compiler_opt.llvm import cc1, command_line, driver, process, toolchain
 
 # Warnings cannot fail the compile, and one job goes all the way from the source to the object.
 _ONE_QUIET_JOB = (
@@ -56,12 +56,12 @@ def find(
         return _recorded_job(entry, substitute)
     launch = recogniser.launch(entry)
     clang, start, arguments, replaced = launch.clang, list(launch.start), list(launch.arguments), ""
-    if substitute and not (clang and compilers.is_same_file(clang, substitute.clang)):
+    if substitute and not (clang and files.is_same_file(clang, substitute.clang)):
         arguments = command_line.expand_response_files(arguments, entry.directory)
         start, arguments = substitute.command(launch, arguments, entry.directory, entry.source)
         clang, replaced = substitute.clang, launch.name
     if clang is None:
-        installed = compilers.locate(launch.name, entry.directory)
+        installed = toolchain.which_from(launch.name, entry.directory)
         raise errors.CorpusError(
             f"its compiler, {launch.name}, is not {'clang' if installed else 'installed'}. Build "
             "with clang, or choose one to extract with: --gin_bindings=\"clang_path='clang-22'\""
@@ -74,7 +74,7 @@ def find(
     if modes := [mode for job in jobs if (mode := cc1.value_of(job.arguments, "-flto"))]:
         jobs, lto = question.jobs(*_NO_LTO), "thin" if modes[0] == "thin" else "full"
     job, directory = _job_of_source(jobs, entry)
-    output = absolute(directory, job.output) if job.output not in (None, "-") else None
+    output = files.absolute(directory, job.output) if job.output not in (None, "-") else None
     if any(job.output in later.arguments for later in jobs[jobs.index(job) + 1 :]):
         output = None
     elif entry.output and _is_default(job, entry):
@@ -142,8 +142,8 @@ def _job_of_source(jobs: list[driver.Job], entry: Entry) -> tuple[driver.Job, st
         # The last flag gives away a wrapper that changes directory.
         flags = ("-working-directory", "", "-fcoverage-compilation-dir")
         places = (cc1.value_of(job.options, flag) if flag else "." for flag in flags)
-        for directory in (absolute(entry.directory, place) for place in places if place):
-            if compilers.is_same_file(os.path.join(directory, job.input), entry.source):
+        for directory in (files.absolute(entry.directory, place) for place in places if place):
+            if files.is_same_file(os.path.join(directory, job.input), entry.source):
                 found.append((job, directory))
                 break
     if not found and len(compiles) == 1:
@@ -158,7 +158,9 @@ def _job_of_source(jobs: list[driver.Job], entry: Entry) -> tuple[driver.Job, st
 
 
 def _recorded_job(entry: Entry, substitute: foreign.Substitute | None) -> SourceJob:
-    clang = substitute.clang if substitute else compilers.locate(entry.words[0], entry.directory)
+    clang = (
+        substitute.clang if substitute else toolchain.which_from(entry.words[0], entry.directory)
+    )
     if clang is None:
         raise errors.CorpusError(f"its compiler, {entry.words[0]}, is not installed")
     words = list(entry.words[entry.words.index("-cc1") + 1 :])
@@ -167,7 +169,8 @@ def _recorded_job(entry: Entry, substitute: foreign.Substitute | None) -> Source
     paths = [
         index
         for index, word in enumerate(words)
-        if words[index - 1] != "-main-file-name" and absolute(entry.directory, word) == entry.source
+        if words[index - 1] != "-main-file-name"
+        and files.absolute(entry.directory, word) == entry.source
     ]
     language = cc1.value_of(words, "-x")
     if not paths or not language:
@@ -175,7 +178,7 @@ def _recorded_job(entry: Entry, substitute: foreign.Substitute | None) -> Source
     path = words.pop(paths[-1])
     options = cc1.without(words, frozenset(["-x"]), re.compile("-c"))
     job = driver.Job(clang, ("-cc1", *options, "-x", language, path))
-    output = absolute(entry.directory, job.output) if job.output else None
+    output = files.absolute(entry.directory, job.output) if job.output else None
     return _checked(job, clang, entry.directory, output)
 
 
@@ -191,5 +194,5 @@ def _checked(job: driver.Job, clang: str, directory: str, output: str | None) ->
     if cc1.level(job.options) == "-O0":
         raise errors.CorpusError("it is built without optimisation, so nothing is inlined; add -Oz")
     options = tuple(cc1.without_outputs(job.options))
-    source = absolute(directory, job.input)
+    source = files.absolute(directory, job.input)
     return SourceJob(clang, directory, options, job.arguments[-3:], source, output)

@@ -9,15 +9,15 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from compiler_opt import errors, files, progress
+from compiler_opt.builds import build_run
+from compiler_opt.builds.build_run import Compile
 from compiler_opt.data.extract import (
-    build_run,
     compile_database,
     entry_job,
     from_database,
     link_records,
     loaders,
 )
-from compiler_opt.data.extract.build_run import Compile
 from compiler_opt.data.extract.inventory import Candidate, Inventory
 
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from compiler_opt import files
+from compiler_opt.builds.link_watch import SeenLink
 from compiler_opt.data import carried
-from compiler_opt.data.extract.link_watch import SeenLink
 from compiler_opt.llvm import lld
 from compiler_opt.llvm.objects import archive
 

@@ -8,10 +8,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from compiler_opt import files
-from compiler_opt.data.extract.build_run import BuildRun
+from compiler_opt.builds.build_run import BuildRun
+from compiler_opt.builds.link_watch import SeenLink
 from compiler_opt.data.extract.inventory import BITCODE_MAGICS, Candidate
 from compiler_opt.data.extract.link_files import Input
-from compiler_opt.data.extract.link_watch import SeenLink
 
 # With these the front end writes other bitcode for LTO than it wrote for the corpus.
 _CHANGES_BITCODE = frozenset(

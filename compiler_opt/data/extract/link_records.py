@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
+from compiler_opt.builds.build_run import BuildRun
+from compiler_opt.builds.link_watch import SeenLink
 from compiler_opt.data import links
 from compiler_opt.data.extract import link_files, program_image
-from compiler_opt.data.extract.build_run import BuildRun
 from compiler_opt.data.extract.inventory import Candidate
 from compiler_opt.data.extract.link_modules import ModuleFinder
-from compiler_opt.data.extract.link_watch import SeenLink
 from compiler_opt.data.extract.program_image import ProgramImage
 from compiler_opt.llvm import driver, process
 

@@ -24,7 +24,8 @@ def is_object(data: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def _parsing(name: str) -> Iterator[None]:
+def parsing(name: str) -> Iterator[None]:
+    """Turns what a reader raises for a damaged file into an ObjectError."""
     try:
         yield
     except (struct.error, IndexError, KeyError, ValueError):
@@ -50,19 +51,19 @@ def text_size(path: str, llvm_size_path: str | None = None) -> int:
 
 def text_size_of(data: bytes, name: str) -> int:
     """`text_size` for an object that is in memory."""
-    with _parsing(name):
+    with parsing(name):
         return wasm.text_size(data) if data[:4] == wasm.MAGIC else _open(data, name).text_size()
 
 
 def embedded_module(data: bytes, name: str) -> tuple[bytes, bytes] | None:
     """The bitcode and the command that -fembed-bitcode=all left in an object."""
-    with _parsing(name):
+    with parsing(name):
         return _open(data, name).embedded_module()
 
 
 def code_and_constants(data: bytes, name: str) -> list[tuple[bytes, bool]]:
     """Each of ELF's text sections, and whether it is code. No note, which may hash the file."""
-    with _parsing(name):
+    with parsing(name):
         return elf.Elf(data).code_and_constants()
 
 
@@ -83,7 +84,7 @@ def _open_elf(path: str) -> elf.Elf:
 
 def sections(path: str) -> list[Section]:
     """What an ELF file stores for loading."""
-    with _parsing(path):
+    with parsing(path):
         return _open_elf(path).sections()
 
 
@@ -94,7 +95,7 @@ def data_size(path: str) -> int:
 
 def definitions(path: str) -> list[Definition]:
     """An ELF file's own symbols."""
-    with _parsing(path):
+    with parsing(path):
         return _open_elf(path).definitions()
 
 
@@ -106,7 +107,7 @@ def has_pieces(path: str) -> bool:
 
 def pieces(path: str) -> dict[str, Piece]:
     """Splits an object into what a linker keeps or drops, by name."""
-    with _parsing(path):
+    with parsing(path):
         return _open(files.read_bytes(path), path).pieces()
 
 
@@ -119,5 +120,5 @@ def all_pieces(path: str) -> dict[str, Piece]:
 
 def image(path: str) -> Image:
     """Describes a linked binary."""
-    with _parsing(path):
+    with parsing(path):
         return _open(files.read_bytes(path), path).image()

@@ -1,21 +1,33 @@
-"""ELF, in either width and byte order."""
+"""What an ELF file holds: its sections, its symbols, and the pieces that a linker sees."""
 
 from __future__ import annotations
 
 import collections
-import functools
-import itertools
 import re
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from compiler_opt.llvm.objects import leb128, parts, relocations
+from compiler_opt.llvm.objects.elf_file import (
+    ADDRSIG,
+    ALLOC,
+    DYNSYM,
+    EXECUTE,
+    FUNCTION,
+    GROUP,
+    LINK_ORDER,
+    NOBITS,
+    OBJECT,
+    PROGBITS,
+    RETAIN,
+    SECTION,
+    SYMTAB,
+    TLS,
+    ElfFile,
+    Header,
+    Symbol,
+)
 
-_WRITE, _ALLOC, _EXECUTE, _LINK_ORDER, _RETAIN = 0x1, 0x2, 0x4, 0x80, 0x200000
-_GROUP, _PROGBITS, _NOBITS = 0x200, 1, 8
-_SYMTAB, _DYNSYM, _SYMTAB_SHNDX, _ADDRSIG = 2, 11, 18, 0x6FFF4C03
-_OBJECT, _FUNCTION, _SECTION, _TLS = 1, 2, 3, 6
 _RISCV_CALLS = (18, 19)  # The linker relaxes most from 8 bytes to 4.
 _ARM_CANNOT_UNWIND = b"\1\0\0\0"  # The linker merges runs of index entries that end so.
 _ARM_INDEX, _ARM_INDEX_ENTRY_BYTES = 0x70000001, 8
@@ -27,135 +39,91 @@ _LINKAGES = {0: parts.LOCAL, 1: parts.STRONG}
 _UNWIND_INDEX_BYTES = 8  # An entry of .eh_frame_hdr.
 
 
-class _Section(NamedTuple):
-    name_offset: int
-    type: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-
-    @property
-    def is_text(self) -> bool:
-        return bool(self.flags & _ALLOC and (self.flags & _EXECUTE or not self.flags & _WRITE))
-
-
-class _Symbol(NamedTuple):
-    name: str
-    value: int
-    size: int
-    type: int
-    binding: int
-    section: int  # 0 if undefined, -1 if absolute or common.
-
-
-class Elf:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self._wide = data[4] == 2
-        self._order = "<" if data[5] == 1 else ">"
-        word = "Q" if self._wide else "I"
-        header = struct.unpack_from(f"{self._order}HHI3{word}I6H", data, 16)
-        self._machine, table = header[1], header[5]
-        entry_size, count, names = header[10:]
-        entry = struct.Struct(f"{self._order}II4{word}II{word}")
-        first = _Section(*entry.unpack_from(data, table))
-        count = (count or first.size) if table else 0
-        if table + count * max(entry_size, 1) > len(data):
-            raise ValueError("the section table is cut short")
-        self._sections = [
-            _Section(*entry.unpack_from(data, table + index * entry_size)) for index in range(count)
-        ]
-        self._encoding = relocations.Encoding(self._machine, self._wide, self._order)
-        self._names = first.link if names == 0xFFFF else names
-
+class Elf(ElfFile):
     def text_size(self) -> int:
-        return sum(section.size for section in self._sections if section.is_text)
+        return sum(section.size for section in self.headers if section.is_text)
 
     def sections(self) -> list[parts.Section]:
         return [
-            parts.Section(self._name(section), section.size, section.is_text)
-            for section in self._sections
-            if section.is_text or section.flags & _ALLOC and section.type != _NOBITS
+            parts.Section(self.name(section), section.size, section.is_text)
+            for section in self.headers
+            if section.is_text or section.flags & ALLOC and section.type != NOBITS
         ]
 
     def code_and_constants(self) -> list[tuple[bytes, bool]]:
         return [
-            (self._content(section), bool(section.flags & _EXECUTE))
-            for section in self._sections
-            if section.is_text and section.type == _PROGBITS
+            (self.content(section), bool(section.flags & EXECUTE))
+            for section in self.headers
+            if section.is_text and section.type == PROGBITS
         ]
 
     def definitions(self) -> list[parts.Definition]:
-        strong = {s.name for s in self._symbols(_DYNSYM) if s.binding == 1 and s.type}
+        strong = {s.name for s in self.symbols(DYNSYM) if s.binding == 1 and s.type}
         return [
             parts.Definition(
                 symbol.name,
-                self._name(self._sections[symbol.section]),
-                symbol.type == _FUNCTION,
+                self.name(self.headers[symbol.section]),
+                symbol.type == FUNCTION,
                 symbol.name in strong,
             )
-            for symbol in self._symbols(_SYMTAB)
-            if symbol.section > 0 and self._sections[symbol.section].flags & _ALLOC
-            if symbol.type != _SECTION and symbol.name[:1] not in "$."
+            for symbol in self.symbols(SYMTAB)
+            if symbol.section > 0 and self.headers[symbol.section].flags & ALLOC
+            if symbol.type != SECTION and symbol.name[:1] not in "$."
         ]
 
     def embedded_module(self) -> tuple[bytes, bytes] | None:
-        found = {self._name(section): section for section in self._sections}
+        found = {self.name(section): section for section in self.headers}
         if ".llvmbc" not in found or ".llvmcmd" not in found:
             return None
-        return self._content(found[".llvmbc"]), self._content(found[".llvmcmd"])
+        return self.content(found[".llvmbc"]), self.content(found[".llvmcmd"])
 
     def image(self) -> parts.Image:
         symbols = collections.defaultdict(list)
         functions = collections.defaultdict(list)
-        for symbol in self._symbols(_SYMTAB):
-            if symbol.section > 0 and symbol.type in (_OBJECT, _FUNCTION, _TLS):
+        for symbol in self.symbols(SYMTAB):
+            if symbol.section > 0 and symbol.type in (OBJECT, FUNCTION, TLS):
                 symbols[symbol.name].append((symbol.value, symbol.size))
-                if symbol.type == _FUNCTION:
+                if symbol.type == FUNCTION:
                     functions[symbol.value].append(symbol.name)
-        dynamic = self._symbols(_DYNSYM)
+        dynamic = self.symbols(DYNSYM)
         return parts.Image(
             self.text_size(),
             dict(symbols),
             frozenset(symbol.name for symbol in dynamic if symbol.section),
             frozenset(symbol.name for symbol in dynamic if symbol.name and not symbol.section),
             {name: min(names) for names in functions.values() if len(names) > 1 for name in names},
-            has_exact_sizes=self._machine not in _RELAXING_MACHINES,
+            has_exact_sizes=self.machine not in _RELAXING_MACHINES,
             shrinks_code=True,
         )
 
     def pieces(self) -> dict[str, parts.Piece]:
-        symbols = self._symbols(_SYMTAB)
+        symbols = self.symbols(SYMTAB)
         layouts, aliases = self._split_sections(symbols)
 
-        def target(symbol: _Symbol, addend: int) -> parts.Draft | None:
+        def target(symbol: Symbol, addend: int) -> parts.Draft | None:
             layout = layouts.get(symbol.section)
-            offset = symbol.value + addend * (symbol.type == _SECTION)
+            offset = symbol.value + addend * (symbol.type == SECTION)
             return layout.at(offset) if layout else None
 
-        for section in self._sections:
+        for section in self.headers:
             if section.type in relocations.SECTION_TYPES and section.info in layouts:
                 layout = layouts[section.info]
-                is_code = self._sections[section.info].flags & _EXECUTE
-                for offset, index, addend, kind in self._relocations(section):
+                is_code = self.headers[section.info].flags & EXECUTE
+                for offset, index, addend, kind in self.relocations_in(section):
                     symbol = symbols[index]
                     found = None
                     if not symbol.binding:
-                        bias = self._encoding.bias_in_code(kind) if is_code else 0
+                        bias = self.encoding.bias_in_code(kind) if is_code else 0
                         found = target(symbol, addend + bias)
                     if name := found.name if found else symbol.name:
                         source = layout.at(offset)
                         source.references.append(name)
-                        if self._machine == relocations.RISCV and kind in _RISCV_CALLS:
+                        if self.machine == relocations.RISCV and kind in _RISCV_CALLS:
                             source.link_overhead -= 4
                         if found and source.foldable:  # Two strings of a section differ.
                             source.code += b"%d" % (symbol.value + addend)
-            elif section.type == _ADDRSIG:
-                for index in leb128.read_all(self._content(section)):
+            elif section.type == ADDRSIG:
+                for index in leb128.read_all(self.content(section)):
                     if index < len(symbols) and (found := target(symbols[index], 0)):
                         found.foldable = False
         self._add_unwind_data(symbols, layouts)
@@ -163,17 +131,17 @@ class Elf:
         return parts.finish(drafts + aliases)
 
     def _split_sections(
-        self, symbols: list[_Symbol]
+        self, symbols: list[Symbol]
     ) -> tuple[dict[int, parts.Layout], list[parts.Draft]]:
         """Cuts each allocated section at its symbols. A second name for a piece is an alias."""
         defined = collections.defaultdict(list)
         for symbol in symbols:
-            if symbol.type in (_OBJECT, _FUNCTION, _TLS) and not symbol.name.startswith(".L"):
+            if symbol.type in (OBJECT, FUNCTION, TLS) and not symbol.name.startswith(".L"):
                 defined[symbol.section].append(symbol)
         layouts, aliases, taken = {}, [], set()
-        for index, section in enumerate(self._sections):
-            name = self._name(section)
-            if not section.flags & _ALLOC or name == ".eh_frame":
+        for index, section in enumerate(self.headers):
+            name = self.name(section)
+            if not section.flags & ALLOC or name == ".eh_frame":
                 continue
             drafts: list[parts.Draft] = []
             # Of a constructor's names, C2 is the function and C1 the alias.
@@ -191,7 +159,7 @@ class Elf:
                 taken.add(unique)
                 drafts.insert(0, parts.Draft(unique, 0, 0))
             usual = _USUAL_CODE_SECTION.fullmatch(name)
-            if section.flags & _EXECUTE and not (
+            if section.flags & EXECUTE and not (
                 usual and usual[2] in ("", *(s.name for s in named))
             ):
                 for draft in drafts:
@@ -199,17 +167,17 @@ class Elf:
             ends = [draft.start for draft in drafts[1:]] + [section.size]
             for draft, end, following in zip(drafts, ends, drafts[1:] + drafts[:1], strict=True):
                 draft.size = (end - draft.start) * section.is_text
-                draft.retained = bool(section.flags & _RETAIN) or name.startswith(_RETAINED)
+                draft.retained = bool(section.flags & RETAIN) or name.startswith(_RETAINED)
                 if following is not draft:
                     # A linker keeps or drops a section whole.
                     draft.references.append(following.name)
-                elif section.flags & _EXECUTE:
-                    draft.foldable, draft.code = True, self._content(section)
+                elif section.flags & EXECUTE:
+                    draft.foldable, draft.code = True, self.content(section)
                     draft.link_overhead = (section.alignment - 1) // 2 if draft.size else 0
             layouts[index] = parts.Layout(drafts)
         return layouts, aliases
 
-    def _add_unwind_data(self, symbols: list[_Symbol], layouts: dict[int, parts.Layout]) -> None:
+    def _add_unwind_data(self, symbols: list[Symbol], layouts: dict[int, parts.Layout]) -> None:
         """Charges each function for its frame description and its exception table."""
         tables = collections.defaultdict(list)  # By section: (offset, function).
         for function, size, table, offset in self._frames(symbols, layouts):
@@ -220,15 +188,15 @@ class Elf:
                 tables[table].append((offset, function))
         for table, offset, function in self._arm_index_entries(symbols, layouts):
             tables[table].append((offset, function))
-        for index, section in enumerate(self._sections):
-            is_attached = section.flags & _LINK_ORDER and section.link in layouts
+        for index, section in enumerate(self.headers):
+            is_attached = section.flags & LINK_ORDER and section.link in layouts
             if is_attached and index in layouts and index not in tables:
                 tables[index].append((0, layouts[section.link].drafts[0]))
         for index, users in tables.items():
-            content = self._content(self._sections[index])
-            is_arm_index = self._is_arm_index(self._sections[index])
+            content = self.content(self.headers[index])
+            is_arm_index = self._is_arm_index(self.headers[index])
             rest = layouts[index].drafts[0]
-            if not self._sections[index].flags & (_GROUP | _LINK_ORDER) and len(users) == 1:
+            if not self.headers[index].flags & (GROUP | LINK_ORDER) and len(users) == 1:
                 # Nothing ties such an exception table to its function, so lld always keeps it.
                 rest.retained = True
                 users[0][1].references.append(rest.name)
@@ -243,37 +211,37 @@ class Elf:
                 else:
                     function.references.append(rest.name)
 
-    def _is_arm_index(self, section: _Section) -> bool:
-        return self._machine == relocations.ARM and section.type == _ARM_INDEX
+    def _is_arm_index(self, section: Header) -> bool:
+        return self.machine == relocations.ARM and section.type == _ARM_INDEX
 
     def _arm_index_entries(
-        self, symbols: list[_Symbol], layouts: dict[int, parts.Layout]
+        self, symbols: list[Symbol], layouts: dict[int, parts.Layout]
     ) -> Iterator[tuple[int, int, parts.Draft]]:
         """Yields (section, offset, function) for each entry of Arm's unwind index."""
-        for section in self._sections if self._machine == relocations.ARM else ():
+        for section in self.headers if self.machine == relocations.ARM else ():
             if section.type in relocations.SECTION_TYPES and self._is_arm_index(
-                self._sections[section.info]
+                self.headers[section.info]
             ):
-                for offset, index, addend, kind in self._relocations(section):
+                for offset, index, addend, kind in self.relocations_in(section):
                     if kind == relocations.ARM_PREL31 and offset % _ARM_INDEX_ENTRY_BYTES == 0:
                         code = symbols[index]
                         yield section.info, offset, layouts[code.section].at(code.value + addend)
 
     def _frames(
-        self, symbols: list[_Symbol], layouts: dict[int, parts.Layout]
+        self, symbols: list[Symbol], layouts: dict[int, parts.Layout]
     ) -> Iterator[tuple[parts.Draft, int, int, int]]:
         """Yields (function, entry size, exception table's section, its offset) from .eh_frame."""
-        for section in self._sections:
+        for section in self.headers:
             if section.type not in relocations.SECTION_TYPES:
                 continue
-            frames = self._sections[section.info]
-            if self._name(frames) != ".eh_frame":
+            frames = self.headers[section.info]
+            if self.name(frames) != ".eh_frame":
                 continue
-            content = self._content(frames)
-            pending = collections.deque(sorted(self._relocations(section), key=lambda r: r[0]))
+            content = self.content(frames)
+            pending = collections.deque(sorted(self.relocations_in(section), key=lambda r: r[0]))
             start = 0
             while start + 8 <= len(content):
-                length, parent = struct.unpack_from(self._order + "II", content, start)
+                length, parent = struct.unpack_from(self.order + "II", content, start)
                 start += length + 4
                 targets = []
                 while pending and pending[0][0] < start:
@@ -283,43 +251,3 @@ class Elf:
                     code, offset = targets[0]
                     others = (t for t in targets if t[0] not in (code, section.info))
                     yield layouts[code].at(offset), length + 4, *next(others, (0, 0))
-
-    def _relocations(self, section: _Section) -> list[relocations.Relocation]:
-        patched = self._content(self._sections[section.info])
-        return self._encoding.decode(section.type, self._content(section), patched)
-
-    def _symbols(self, kind: int) -> list[_Symbol]:
-        table = next((section for section in self._sections if section.type == kind), None)
-        if table is None:
-            return []
-        extended = next((s for s in self._sections if s.type == _SYMTAB_SHNDX), None)
-        large = struct.iter_unpack(self._order + "I", self._content(extended) if extended else b"")
-        rows = struct.iter_unpack(
-            self._order + ("IBBHQQ" if self._wide else "IIIBBH"), self._content(table)
-        )
-        strings, symbols = self._sections[table.link].offset, []
-        for row, large_index in zip(rows, itertools.chain(large, itertools.repeat((0,)))):  # noqa: B905
-            if self._wide:
-                name, info, _, index, value, size = row
-            else:
-                name, value, size, info, _, index = row
-            if index >= 0xFF00:
-                index = large_index[0] if index == 0xFFFF else -1
-            if self._machine == relocations.ARM and info & 15 == _FUNCTION:
-                value &= ~1  # The Thumb bit.
-            name = self._string(strings + name)
-            symbols.append(_Symbol(name, value, size, info & 15, info >> 4, index))
-        return symbols
-
-    @functools.cached_property
-    def _names_offset(self) -> int:
-        return self._sections[self._names].offset
-
-    def _name(self, section: _Section) -> str:
-        return self._string(self._names_offset + section.name_offset)
-
-    def _string(self, offset: int) -> str:
-        return self._data[offset : self._data.index(0, offset)].decode(errors="replace")
-
-    def _content(self, section: _Section) -> bytes:
-        return self._data[section.offset : section.offset + section.size]

@@ -10,7 +10,7 @@ from compiler_opt.llvm.objects import leb128
 
 RELA, REL, CREL = 4, 9, 0x40000014
 SECTION_TYPES = (RELA, REL, CREL)
-I386, MIPS, ARM, X86_64, RISCV = 3, 8, 40, 62, 243
+I386, MIPS, ARM, X86_64, AARCH64, RISCV = 3, 8, 40, 62, 183, 243
 ARM_PREL31 = 42
 
 # Where the addend is in the place to patch: by machine and type, (bits, how far to shift them).
@@ -28,6 +28,13 @@ _IN_PLACE = {
 }
 _MIPS_HIGH, _MIPS_LOW = (5, 9), 6
 _X86_RELATIVE = (2, 4)  # PC32 and PLT32, in both widths.
+_BRANCHES = {
+    I386: _X86_RELATIVE,
+    X86_64: (4,),
+    ARM: (1, 10, 28, 29, 30, 51, 102, 103),
+    AARCH64: (279, 280, 282, 283),
+    RISCV: (16, 17, 18, 19, 44, 45),
+}
 
 # (offset, symbol index, addend, type). Not a named tuple, which takes four times as long to make.
 Relocation = tuple[int, int, int, int]
@@ -53,6 +60,10 @@ class Encoding(NamedTuple):
         """How far an instruction's addend falls short of its target."""
         # x86 counts from the end of the instruction, which the 4 bytes to patch usually are.
         return 4 if self.machine in (I386, X86_64) and kind in _X86_RELATIVE else 0
+
+    def is_branch(self, kind: int) -> bool:
+        """Whether a relocation in code is a call's or a jump's, and so takes no address."""
+        return kind in _BRANCHES.get(self.machine, ())
 
     def _fixed(self, table: bytes, has_addends: bool) -> Iterator[Relocation]:
         addend_field = ("q" if self.wide else "i") * has_addends

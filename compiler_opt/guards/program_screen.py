@@ -1,22 +1,24 @@
-"""Tells each module's guards what they need to know of the other modules."""
+"""Tells each module's screen what it needs to know of the other modules."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
 
+from compiler_opt.guards import recursion, screen
+from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm.objects.parts import STRONG, WEAK
 from compiler_opt.size import compiled, link_model
-from compiler_opt.tuning import guards, recursion, settings
 
 
 def for_modules(
     plain: Mapping[str, compiled.CompiledModule],
     model: link_model.ProgramModel,
-    how: settings.Guards,
+    how: guard_settings.Guards,
     keep: Sequence[str],
-) -> dict[str, guards.Guards]:
-    """The guards of each module, from the plain compiles of all."""
+    known: screen.Known,
+) -> dict[str, screen.Screen]:
+    """The screen of each module, from the plain compiles of all."""
     found = {}
     recursive = recursion.recursive_functions(plain)
     deep = recursion.recursive_functions(plain, through_errors=False)
@@ -36,13 +38,14 @@ def for_modules(
         if links not in shared:
             sets = [available[at] for at in links] or [frozenset()]
             shared[links] = frozenset.intersection(*sets)
-        found[name] = guards.Guards(
+        found[name] = screen.Screen(
             code,
             recursive[name],
             tuple(keep),
             how.enabled,
             how.frame_allowance_bytes,
             recursive_on_error=recursive[name] - deep[name],
+            known=known,
             available=shared[links],
             required={s for s in code.pieces if s in needed and STRONG not in linkages[s]},
             other_frames={

@@ -1,6 +1,6 @@
-"""What LLVM's inliner does not check. Each guard compares a compile with the plain one.
+"""Screens rules in a search, where no binary comes out, by holding a compile against the plain one.
 
-docs/guards.md says what each promises, and what none does.
+It names the calls at fault at once, so that few rules are left for the binary's guards to refuse.
 """
 
 from __future__ import annotations
@@ -8,20 +8,29 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from compiler_opt import errors
-from compiler_opt.llvm import demangle
+from compiler_opt.guards import kept_names
 from compiler_opt.llvm.objects.parts import STRONG
 from compiler_opt.plans.rules import BEFORE
 from compiler_opt.size import compiled
 
 FRAME_ALLOWANCE_BYTES = 128
 SECTION, FRAME, RECURSION, SYMBOL, KEEP = "section", "frame", "recursion", "symbol", "keep"
+HARDENING = "hardening"
+CANARY_FAILURES = frozenset(("__stack_chk_fail", "__stack_chk_fail_local"))
 
 _Inlinings = collections.Counter[tuple[str, str]]  # By (caller, callee).
+
+
+class Known(NamedTuple):
+    """What only the binary shows of its functions, by their names."""
+
+    placed: Set[str] = frozenset()
+    replaceable: Set[str] = frozenset()  # By a program that loads it, or by --wrap.
+    recursive: Set[str] = frozenset()
 
 
 class Violation(NamedTuple):
@@ -39,20 +48,9 @@ class Violation(NamedTuple):
         return [key for key in found if key.removeprefix(BEFORE) in self.likeliest] or found
 
 
-def check_patterns(patterns: Iterable[str], origin: str) -> None:
-    """Raises unless each pattern for functions to leave alone is a regular expression."""
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError) as error:
-            raise errors.Error(
-                f"{origin} {pattern} is not a regular expression: {error}."
-            ) from None
-
-
 @dataclasses.dataclass(frozen=True)
-class Guards:
-    """The guards of one module, with what they need to know of the program around it."""
+class Screen:
+    """For one module or link, with what it needs to know of the program around that."""
 
     plain: compiled.CompiledModule
     recursive: Set[str]
@@ -66,18 +64,35 @@ class Guards:
     # Of shared functions that this module's plain object has no copy of.
     other_frames: Mapping[str, int] = dataclasses.field(default_factory=dict)
     is_linked: bool = False  # The linker then sees to it that no needed symbol goes.
+    known: Known = Known()
+
+    def __post_init__(self) -> None:
+        plain = self.plain
+        if self.enabled and not plain.frames and not plain.calls.keys().isdisjoint(plain.pieces):
+            raise errors.ToolchainError(
+                "the compiler reported no stack frames, so the guards cannot see them. Use a "
+                "release of clang that this one supports, or upgrade compiler-opt."
+            )
 
     def check(self, trial: compiled.CompiledModule) -> list[Violation]:
         """Every way in which a compile of the module breaks a guard."""
+        change = self._change(trial)
+        found = [*self._kept(change)]
+        if self.enabled:
+            found += [*_sections(change), *self._frames(change), *self._symbols(change)]
+            found += [*_canaries(change), *self._linked(change)]
+        return found
+
+    def suspects(self, trial: compiled.CompiledModule, functions: Iterable[str]) -> set[str]:
+        """The callees that are inlined differently in or around some functions."""
+        return set().union(*map(self._change(trial).around, functions))
+
+    def _change(self, trial: compiled.CompiledModule) -> _Change:
         old, new = self._plain_inlinings, _inlinings(trial)
         changed = collections.defaultdict(set)  # By caller, the callees.
         for caller, callee in (old - new) + (new - old):
             changed[caller].add(callee)
-        change = _Change(self.plain, trial, changed)
-        found = [*self._kept(change)]
-        if self.enabled:
-            found += [*_sections(change), *self._frames(change), *self._symbols(change)]
-        return found
+        return _Change(self.plain, trial, changed)
 
     @functools.cached_property
     def _plain_inlinings(self) -> _Inlinings:
@@ -85,22 +100,39 @@ class Guards:
 
     @functools.cached_property
     def kept_names(self) -> set[str]:
-        """The module's functions that match `keep`."""
-        callees = {call.callee for calls in self.plain.calls.values() for call in calls}
+        """The module's functions that match `keep`, or that handle secrets."""
         return {
             name
-            for name in callees | self.plain.calls.keys() | self.plain.frames.keys()
-            if any(re.search(p, name) or re.search(p, demangle.demangle(name)) for p in self.keep)
+            for name in self._names
+            if kept_names.matches(name, self.keep) or self.enabled and kept_names.is_secret(name)
         }
+
+    @functools.cached_property
+    def takes_options(self) -> bool:
+        """An option of LLVM's changes every function, and could put a branch on a secret."""
+        return not (self.enabled and any(map(kept_names.is_secret, self.plain.frames)))
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        callees = {call.callee for calls in self.plain.calls.values() for call in calls}
+        return callees | self.plain.calls.keys() | self.plain.frames.keys()
 
     def _kept(self, change: _Change) -> Iterable[Violation]:
         for name in sorted(self.kept_names):
             if suspects := change.around(name):
                 yield Violation(KEEP, name, "is to be left alone", suspects)
 
+    def _linked(self, change: _Change) -> Iterable[Violation]:
+        for name in sorted(self._names & self.known.placed):
+            if suspects := change.around(name):
+                yield Violation(SECTION, name, "is placed by the linker", suspects)
+        for name in sorted(self._names & self.known.replaceable):
+            if suspects := change.calls_to(name):
+                yield Violation(SYMBOL, name, "can be replaced when it is linked", suspects)
+
     def _frames(self, change: _Change) -> Iterable[Violation]:
         for name, size in change.trial.frames.items():
-            is_recursive = name in self.recursive
+            is_recursive = name in self.recursive or name in self.known.recursive
             allowance = 0 if is_recursive else self.frame_allowance
             before = self.plain.frames.get(name, self.other_frames.get(name))
             if before is None:
@@ -183,3 +215,19 @@ def _sections(change: _Change) -> Iterable[Violation]:
         suspects = change.around(name)
         if suspects or (old is None) != (new is None) or (new or set()) - (old or set()):
             yield Violation(SECTION, name, f"is in the section {section}", suspects)
+
+
+def _canaries(change: _Change) -> Iterable[Violation]:
+    plain, trial = change.plain, change.trial
+
+    def has_canary(code: compiled.CompiledModule, name: str) -> bool:
+        return name in code.pieces and not CANARY_FAILURES.isdisjoint(code.pieces[name].references)
+
+    if not (protected := {name for name in plain.pieces if has_canary(plain, name)}):
+        return
+    for host in sorted(trial.frames.keys() & trial.pieces.keys()):
+        if not has_canary(trial, host):
+            absorbed = compiled.inlined_into(trial, [host]) - compiled.inlined_into(plain, [host])
+            if lost := absorbed & protected:
+                detail = f"would hold the buffers of {min(lost)} with no stack protector"
+                yield Violation(HARDENING, host, detail, change.inside(host), frozenset(lost))

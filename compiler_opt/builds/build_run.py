@@ -11,9 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors, files
-from compiler_opt.data import corpus
-from compiler_opt.data.extract import link_watch
-from compiler_opt.data.extract.compile_database import absolute
+from compiler_opt.builds import link_watch
 from compiler_opt.llvm import command_line, driver, process, toolchain
 
 _SHOWN_BYTES = 4000
@@ -30,6 +28,10 @@ _ESCAPE = re.compile(r"\\(x[0-9A-F]{2}|U[0-9A-F]{8}|.)")
 _YAML_LETTERS = {"a": 7, "v": 11, "e": 27, "N": 0x85, "_": 0xA0, "L": 0x2028, "P": 0x2029}
 
 
+class BuildError(errors.CorpusError):
+    """The user's build failed."""
+
+
 class Compile(NamedTuple):
     """One source that clang compiled, with a command for it alone. The paths are absolute."""
 
@@ -42,6 +44,11 @@ class Compile(NamedTuple):
     def is_temporary(self) -> bool:
         """Whether the same command went on to link the object, and deleted it."""
         return "-c" not in self.words
+
+    @property
+    def key(self) -> str:
+        """The same for this compile in every run of the build."""
+        return self.source if self.is_temporary else self.output
 
     @property
     def lto(self) -> str | None:
@@ -58,6 +65,7 @@ class BuildRun(NamedTuple):
     links: list[link_watch.SeenLink]
     driver_jobs: list[driver.Job]  # With no directory, and some may be lost: for messages only.
     untouched: list[str]  # The binaries that it left as they were.
+    headers: list[Compile]  # Those that it precompiled.
 
 
 def scratch_directory() -> tempfile.TemporaryDirectory[str]:
@@ -67,7 +75,13 @@ def scratch_directory() -> tempfile.TemporaryDirectory[str]:
 
 
 def run(
-    command: str, binaries: Sequence[str], scratch: str, environment: Mapping[str, str] | None
+    command: str,
+    binaries: Sequence[str],
+    scratch: str,
+    environment: Mapping[str, str] | None,
+    *,
+    seconds: float | None = None,
+    packs_links: bool = True,
 ) -> BuildRun:
     """`scratch` holds the links' files. The build has no plan, unless `environment` gives one."""
     fragments, jobs, log = (os.path.join(scratch, name) for name in ("compiles", "jobs", "log"))
@@ -81,7 +95,7 @@ def run(
         variables = {
             **_PLAIN_BUILD,
             **(environment or {}),
-            **watch.environment,
+            **(watch.environment if packs_links else {}),
             "CCC_OVERRIDE_OPTIONS": f"# {theirs} {edits}",
             "CC_PRINT_OPTIONS": "1",
             "CC_PRINT_OPTIONS_FILE": jobs,
@@ -90,15 +104,19 @@ def run(
         shell = ["/bin/sh", "-c", 'exec /bin/sh -c "$0" >"$1" 2>&1', command, log]
         settings = [f"{name}={value}" for name, value in variables.items()]
         try:
-            process.run(["env", *settings, *shell], process.Limits(None, None))
+            process.run(["env", *settings, *shell], process.Limits(seconds, None))
         except process.ToolError as error:
             printed = files.read_bytes(log)[-_SHOWN_BYTES:].decode(errors="replace").rstrip()
-            raise errors.CorpusError(
+            raise BuildError(
                 f"--build_command {error.reason.partition(' ')[2]}. Make it succeed when run from "
                 f"{shlex.quote(os.getcwd())}." + (f" It printed:\n{printed}" if printed else "")
             ) from None
     untouched = [path for path, old in zip(binaries, before, strict=True) if _stamp(path) == old]
-    return BuildRun(_compiles(fragments), watch.links, _driver_jobs(jobs), untouched)
+    steps = _compiles(fragments)
+    headers = [step for step in steps if step.output.endswith((".pch", ".gch"))]
+    # The fragment of a run with -M has neither that flag nor -c.
+    steps = [step for step in steps if not step.is_temporary or step.output.endswith(".o")]
+    return BuildRun(steps, watch.links, _driver_jobs(jobs), untouched, headers)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -119,8 +137,7 @@ def _compiles(fragments: str) -> list[Compile]:
         while (output := following.get(outputs[-1])) and output not in outputs:
             outputs.append(output)
         found.append(step._replace(output=outputs[-1]))
-    # The fragment of a run with -M has neither that flag nor -c.
-    return [step for step in found if not step.is_temporary or step.output.endswith(".o")]
+    return found
 
 
 def _read_fragment(path: str) -> Compile | None:
@@ -132,8 +149,8 @@ def _read_fragment(path: str) -> Compile | None:
     except ValueError:
         return None  # Clang was killed while it wrote this.
     texts = record["directory"], record["file"], record.get("output", "-"), *record["arguments"]
-    directory, source, output, executable, *words = map(corpus.native, texts)
-    source = absolute(directory, source)
+    directory, source, output, executable, *words = map(files.native, texts)
+    source = files.absolute(directory, source)
     if output in ("-", os.devnull) or _PROBE.search(source) or _PROBE.search(directory + "/"):
         return None
     if not {"-E", "-S", "-fsyntax-only"}.isdisjoint(words):
@@ -142,7 +159,7 @@ def _read_fragment(path: str) -> Compile | None:
     if "-dumpdir" in words:  # The driver derives it from a link's output.
         del words[words.index("-dumpdir") : words.index("-dumpdir") + 2]
     start = toolchain.driver(executable)  # Clang records one word, though zig needs two.
-    return Compile(directory, source, absolute(directory, output), (*start, *words))
+    return Compile(directory, source, files.absolute(directory, output), (*start, *words))
 
 
 def _json_escape(escape: re.Match[str]) -> str:

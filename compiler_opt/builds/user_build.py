@@ -1,4 +1,4 @@
-"""Runs the user's own build and tests, with or without a plan."""
+"""The user's commands, and running the tests with or without a plan."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from compiler_opt import errors, progress
+from compiler_opt import errors
 from compiler_opt.llvm import objects, process
 
 _SHOWN_BYTES = 4000
@@ -26,7 +26,7 @@ class FlakyTestError(errors.Error):
 
 @dataclasses.dataclass(frozen=True)
 class UserBuild:
-    """Shell commands that make binaries and test them. Each returns how it failed, if it did."""
+    """Shell commands that make binaries and test them. A test returns how it failed, if it did."""
 
     command: str
     test_command: str | None
@@ -35,16 +35,9 @@ class UserBuild:
     test_seconds: float | None = None  # If tests have a deadline of their own.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
-    def build(self, plan_path: str | None, what: str = "the plan") -> str | None:
-        progress.say(f"Building {'with' if plan_path else 'without'} {what}: {self.command}")
-        return self._run("--build_command", self.command, plan_path, self.seconds)
-
     def test(self, plan_path: str | None) -> str | None:
         # A test command may build too.
-        if not self.test_command:
-            return None
-        seconds = self.test_seconds or self.seconds
-        return self._run("--test_command", self.test_command, plan_path, seconds)
+        return self._run(self.test_command, plan_path) if self.test_command else None
 
     def confirmed_failure(self, plan_path: str | None) -> str | None:
         """Tests again after a failure, and raises FlakyTestError if that passes."""
@@ -60,7 +53,7 @@ class UserBuild:
         """Their initialised data, as far as it can be read."""
         return sum(map(objects.data_size, filter(objects.is_elf, self.binaries)))
 
-    def _run(self, flag: str, command: str, plan_path: str | None, seconds: float) -> str | None:
+    def _run(self, command: str, plan_path: str | None) -> str | None:
         plan = os.path.abspath(plan_path) if plan_path else ""
         variables = ["COMPILER_OPT_POLICY=", f"COMPILER_OPT_PLAN={plan}"]
         variables += [f"{name}={value}" for name, value in self.environment.items()]
@@ -68,10 +61,10 @@ class UserBuild:
         with tempfile.NamedTemporaryFile(prefix="compiler-opt-") as log:
             script = f"exec >{shlex.quote(log.name)} 2>&1\n{command}"
             try:
-                limits = process.Limits(seconds, None)
+                limits = process.Limits(self.test_seconds or self.seconds, None)
                 process.run(["env", *variables, "/bin/sh", "-c", script], limits)
             except process.ToolError as error:
                 log.seek(max(os.path.getsize(log.name) - _SHOWN_BYTES, 0))
                 output = log.read().decode(errors="replace")
-                return f"{flag} {error.reason.partition(' ')[2]}:\n{output}".rstrip()
+                return f"--test_command {error.reason.partition(' ')[2]}:\n{output}".rstrip()
         return None

@@ -4,59 +4,68 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import os
 import time
 from collections.abc import Mapping, Sequence
 
 from compiler_opt import errors, progress, results
-from compiler_opt.data.extract import build_run, link_records
+from compiler_opt.builds import build_run, interposer, object_cache, user_build
+from compiler_opt.data.extract import link_records
+from compiler_opt.guards import guarded_build
+from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import objects, toolchain
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import build_flags, plan, probe
-from compiler_opt.shrinking import interposer
+from compiler_opt.plans import scope as scopes
 from compiler_opt.size import linked
-from compiler_opt.tuning import user_build
 
 # A plan can make a test spin. Tests get this many times as long as they took without one.
 _TEST_PATIENCE, _LEAST_TEST_SECONDS = 10, 60
 
 
-class BuildError(errors.Error):
-    """The build failed under a plan."""
+class TrialBuilds(guarded_build.GuardedBuild):
+    """`tree` says how the last build differed from the shipped one, if it did.
 
+    `full_seconds` is what a build takes that has to compile everything.
+    """
 
-class Builds:
-    """`scratch` must last as long as this. `tree` says how the last build differed, if it did."""
-
-    def __init__(self, user: user_build.UserBuild, scratch: str) -> None:
-        self.user, self.binaries, self._scratch = user, user.binaries, scratch
+    def __init__(
+        self, user: user_build.UserBuild, scratch: str, limits: Guards, keep: Sequence[str]
+    ) -> None:
+        super().__init__(user, scratch, limits, keep)
+        self.binaries, self._plans = user.binaries, itertools.count()
+        self._objects = os.path.join(scratch, "objects")
         self.tree = ""
-        self.build_seconds = self.test_seconds = 0.0
+        self.full_seconds = self.test_seconds = 0.0
 
-    def start(self) -> None:
+    def measure_shipped(self) -> None:
         """Builds and tests the project as it is shipped. Raises unless that can be shrunk."""
         witness = os.path.join(self._scratch, "plan.cmake-ran")
-        self.shipped = self._run({"_COMPILER_OPT_WITNESS": witness}, "as shipped")
+        run = self.start({"_COMPILER_OPT_WITNESS": witness}).run
+        self.full_seconds = self.seconds
         self._check_shipped(has_plan=os.path.exists(witness))
-        drivers = collections.Counter(step.words[0] for step in self.shipped.compiles)
+        drivers = collections.Counter(step.words[0] for step in run.compiles)
         self.compiler = toolchain.inspect(drivers.most_common(1)[0][0])
         probe.require_rules(self.compiler)
         self._test_shipped()
-        tools = [*drivers, *(link.linker for link in self.shipped.links)]
+        self.require_sight()
+        tools = [*drivers, *(link.linker for link in run.links)]
+        variables = {
+            **build_run.NO_CACHES,
+            **interposer.for_tools(tools),
+            "COMPILER_OPT_STRICT": "",
+        }
         self.user = dataclasses.replace(
             self.user,
             test_seconds=max(
-                _TEST_PATIENCE * (self.test_seconds + self.build_seconds), _LEAST_TEST_SECONDS
+                _TEST_PATIENCE * (self.test_seconds + self.seconds), _LEAST_TEST_SECONDS
             ),
-            environment={
-                **build_run.NO_CACHES,
-                **interposer.environment(self.compiler.path, tools, self._scratch),
-                "COMPILER_OPT_STRICT": "",
-            },
+            environment={**self._interposing, **variables},
         )
 
     def _check_shipped(self, has_plan: bool) -> None:
-        run = self.shipped
+        run = self.shipped.run
         for path in self.binaries:
             if not os.path.isfile(path):
                 raise errors.Error(f"--build_command did not make {path}. Correct --binary.")
@@ -66,7 +75,7 @@ class Builds:
                 "it with CC=clang CXX=clang++: a plan is for clang 18 or newer. If it only linked, "
                 f"{link_records.BUILD_AFRESH}"
             )
-        self._check_recompiled(run)
+        self._check_recompiled(run, 0)
         words = [*(step.words for step in run.compiles), *(link.arguments for link in run.links)]
         if has_plan or any(llvm_options.MARK in word for command in words for word in command):
             raise errors.Error(
@@ -77,8 +86,8 @@ class Builds:
             objects.sections(path)
             objects.image(path).require_symbols(path)
 
-    def _check_recompiled(self, run: build_run.BuildRun) -> None:
-        if 2 * len(run.compiles) <= len(self.shipped.compiles):
+    def _check_recompiled(self, run: build_run.BuildRun, spared: int) -> None:
+        if 2 * (len(run.compiles) + spared) <= len(self.shipped.run.compiles):
             raise errors.Error(
                 f"--build_command recompiled {len(run.compiles) or 'nothing'}, so no flag could "
                 f"take effect. It runs many times, so {link_records.BUILD_AFRESH}"
@@ -102,49 +111,38 @@ class Builds:
         if failure := failures[0] or failures[1]:
             raise user_build.FlakyTestError(failure)
 
-    def plan_of(self, flags: Sequence[str]) -> str:
+    def plan_of(self, flags: Sequence[str], scope: scopes.Scope) -> str:
         """Writes a plan that has only build flags, and returns its path."""
-        path = os.path.join(self._scratch, "+".join(["plan", *flags]))
-        plan.Writer(path).write(self.compiler.version, [], [], [], flags)
+        path = os.path.join(self._scratch, f"plan{next(self._plans)}")
+        plan.Writer(path).write(self.compiler.version, [], [], [], flags, scope)
         return path
 
-    def environment(self, plan_path: str) -> dict[str, str]:
-        """What makes the build use a plan."""
-        return {**self.user.environment, "COMPILER_OPT_PLAN": os.path.abspath(plan_path)}
-
-    def with_flags(self, flags: Sequence[str]) -> build_run.BuildRun:
-        """Raises BuildError if the build fails."""
-        run = self.with_plan(
-            self.plan_of(flags), f"with {build_flags.describe(flags) or 'no flags'}"
-        )
-        wanted = {word for name in flags for word in build_flags.CATALOGUE[name].compile.split()}
-        if not any(wanted <= set(step.words) for step in run.compiles):
+    def with_flags(self, flags: Sequence[str], path: str, note: str = "") -> guarded_build.Built:
+        """Under a plan from `plan_of`. Raises BuildError if the build fails."""
+        built = self.build(path, f"with {build_flags.describe(flags) or 'no flags'}{note}")
+        if not self._was_steered:
             raise errors.Error(
                 "the build's compiler did not get the flags that were to be tried, as happens with "
                 "a static compiler or away from glibc. Put compiler-opt-cc in front of it, for "
                 'compiles and for links: CC="compiler-opt-cc clang".'
             )
-        return run
+        return built
 
-    def with_plan(
-        self, path: str, what: str, variables: Mapping[str, str] | None = None
-    ) -> build_run.BuildRun:
-        """Likewise."""
+    def build(
+        self, plan_path: str | None, what: str, variables: Mapping[str, str] | None = None
+    ) -> guarded_build.Built:
+        """Spares the compiles that it can, unless `variables` are given."""
+        if plan_path is None:
+            return super().build(None, what, variables)
         self.tree = what
-        try:
-            run = self._run({**self.environment(path), **(variables or {})}, what)
-        except errors.CorpusError as error:
-            raise BuildError(str(error)) from None
-        self._check_recompiled(run)
-        return run
-
-    def _run(self, environment: dict[str, str], what: str) -> build_run.BuildRun:
-        progress.say(f"Building {what}")
-        started = time.monotonic()
-        with build_run.scratch_directory() as scratch:
-            run = build_run.run(self.user.command, self.binaries, scratch, environment)
-        self.build_seconds = time.monotonic() - started
-        return run
+        object_cache.take_log(self._objects)
+        cache = {object_cache.VARIABLE: self._objects}
+        built = super().build(plan_path, what, cache if variables is None else variables)
+        self._was_steered, spared = object_cache.take_log(self._objects)
+        self._check_recompiled(built.run, spared)
+        if not spared:
+            self.full_seconds = self.seconds
+        return built
 
     def footprint(self) -> results.Footprint:
         """Of the binaries as they are now."""

@@ -21,10 +21,8 @@ from typing import NamedTuple
 
 import psutil
 
-from compiler_opt import errors
-from compiler_opt.data.extract import compilers
-from compiler_opt.data.extract.compile_database import absolute
-from compiler_opt.llvm import command_line, lld
+from compiler_opt import errors, files
+from compiler_opt.llvm import command_line, lld, toolchain
 
 _POLL_SECONDS = 0.002
 _OTHERS_KEPT = 16  # Links of other names, any of which the build may go on to copy or strip.
@@ -112,8 +110,8 @@ class LinkWatch:
         else:
             # lld takes its object format from the name that it is started by.
             names = (os.path.join(os.path.dirname(executable), "ld.lld"), words[0])
-            paths = filter(None, (compilers.locate(name, child.cwd()) for name in names))
-            linker = next((p for p in paths if compilers.is_same_file(p, executable)), executable)
+            paths = filter(None, (toolchain.which_from(name, child.cwd()) for name in names))
+            linker = next((p for p in paths if files.is_same_file(p, executable)), executable)
             arguments = words[3 if words[1:2] == ["-flavor"] else 1 :]
         if child.environ().get("LLD_REPRODUCE") != self._bell:
             return None
@@ -164,4 +162,6 @@ def _pack(linker: str, arguments: list[str], directory: str, tar_path: str) -> S
         if word.startswith(("-o", "--output"))
     )
     output = [name, *(path for path in given if os.path.basename(path) == name)][-1]
-    return SeenLink(linker, expanded, directory, absolute(directory, output), options, tar_path)
+    return SeenLink(
+        linker, expanded, directory, files.absolute(directory, output), options, tar_path
+    )

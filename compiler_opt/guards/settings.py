@@ -1,0 +1,23 @@
+"""Settings for the guards. docs/settings.md describes each."""
+
+from __future__ import annotations
+
+from compiler_opt import settings
+from compiler_opt.guards import screen
+
+
+@settings.group
+class Guards:
+    """What a plan may not do to a program."""
+
+    enabled: bool = True
+    frame_allowance_bytes: int = settings.within(screen.FRAME_ALLOWANCE_BYTES, 0)
+    stack_allowance_bytes: int | None = settings.within(None, 0)
+    stack_allowance_share: float = settings.within(0.05, 0)
+
+    def stack_allowance(self, depth: int, is_hosted: bool) -> float:
+        """By how many bytes a root's stack may grow."""
+        least = self.stack_allowance_bytes
+        if least is None:
+            least = 1024 if is_hosted else 64
+        return max(least, self.stack_allowance_share * depth)

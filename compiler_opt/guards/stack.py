@@ -1,0 +1,127 @@
+"""The worst-case stack of each root grows by no more than its allowance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+from compiler_opt.guards.call_graph import CallGraph, Function
+from compiler_opt.guards.comparison import Comparison, Remedies, Violation
+
+GUARD = "stack"
+_Measure = Callable[[CallGraph, Function], int]
+
+
+def _direct(graph: CallGraph, function: Function) -> int:
+    return graph.depths[function].direct
+
+
+def _at_unknown(graph: CallGraph, function: Function) -> int:
+    return graph.depths[function].at_unknown or 0
+
+
+def check(pair: Comparison) -> Iterator[Violation]:
+    if pair.has_same_code:
+        return
+    before, after, image = pair.old.graph, pair.new.graph, pair.old.image
+    roots = [
+        (old, new)
+        for old, new in pair.successors.items()
+        if old.is_taken or not before.callers.get(old) or old.name in image.exports
+    ]
+
+    def allowance(depth: int) -> float:
+        return pair.limits.stack_allowance(depth, image.is_hosted)
+
+    found = []
+    for old, new in roots:
+        # What unknown code takes is added to the depth at the call to it, so that is held too.
+        spare = allowance(_direct(before, old))
+        for measure, where in ((_direct, ""), (_at_unknown, " at a call out of sight")):
+            was, now = measure(before, old), measure(after, new)
+            if now > was + spare and (
+                measure is _direct or before.depths[old].at_unknown is not None
+            ):
+                deep = _too_deep(after, new, measure, was + spare)
+                detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
+                found.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
+                break
+    yield from found
+    for old, new in () if found else roots:
+        was, now = before.worst_case(old), after.worst_case(new)
+        if now > was + allowance(was):
+            grown = (
+                function
+                for earlier, root in roots
+                if (root.is_taken or root is new)
+                for function in _too_deep(after, root, _at_unknown, _at_unknown(before, earlier))
+            )
+            detail = (
+                f"would need {now:,} bytes of stack with its calls through pointers, not {was:,}"
+            )
+            yield blame(pair, GUARD, new, detail, grown, now - was - allowance(was))
+            break
+
+
+def _too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float) -> list[Function]:
+    """The functions on the ways down from a root that pass a limit."""
+    found, pending = {root: 0}, [root]
+    for function in pending:
+        for callee, depth in function.calls.items():
+            at = found[function] + depth
+            if callee not in found and at + measure(graph, callee) > limit:
+                found[callee] = at
+                pending.append(callee)
+    return pending
+
+
+def blame(
+    pair: Comparison,
+    guard: str,
+    where: Function,
+    detail: str,
+    functions: Iterable[Function],
+    excess: float,
+) -> Violation:
+    """Finds among some new functions those that grew most, and what was inlined into them."""
+    growths = {
+        function: function.frame - (old.frame if (old := pair.predecessors.get(function)) else 0)
+        for function in functions
+    }
+    suspects, covered = list[Function](), 0
+    for function in sorted(growths, key=lambda function: -growths[function]):
+        if suspects and (growths[function] <= 0 or covered >= excess > growths[function]):
+            break
+        suspects.append(function)
+        covered += growths[function]
+    # A call that was a tail call adds its caller's frame, though that has not grown.
+    suspects = suspects if covered > 0 else list(growths)
+    inlined = [callee for each in suspects for callee in _heaviest(pair, each, growths[each])]
+    hosts = [
+        host.atom
+        for each in suspects
+        for host in ([each] if each in pair.predecessors else [each, *pair.new.graph.callers[each]])
+        if host.atom
+    ]
+    callees = [callee.atom for callee in inlined if callee.atom]
+    remedies: Remedies = [pair.noinline(*callees), *pair.leaving(*hosts)]
+    assert where.atom
+    return pair.violation(guard, where.atom, detail, remedies)._replace(
+        functions={atom.name for atom in hosts}
+    )
+
+
+def _heaviest(pair: Comparison, function: Function, growth: int) -> list[Function]:
+    """Those of the callees that a function has absorbed whose frames may explain its growth."""
+    if (old := pair.predecessors.get(function)) is None:
+        return []
+    weights = {}
+    for callee in pair.inlined(old):
+        if callee.atom and not pair.is_noinline(callee.atom):
+            absorbed = [callee]
+            for each in absorbed:
+                absorbed += [
+                    c for c in each.calls if c not in pair.successors and c not in absorbed
+                ]
+            weights[callee] = max(each.frame for each in absorbed)
+    most = max(weights.values(), default=0)
+    return [callee for callee, weight in weights.items() if weight >= min(most, growth / 2)]

@@ -1,0 +1,69 @@
+"""Asks clang which of a source's symbols are marked `used`, which no object file says."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from compiler_opt.builds.build_run import Compile
+from compiler_opt.llvm import process
+
+_MAY_MARK = re.compile(rb"used(?:__)?\s*[,)\]]")
+_ATTRIBUTE = re.compile(rb"(?:__attribute|\[\[)[^;{}]*\b(?:__)?used(?:__)?\s*[,)\]]\Z")
+_LIST = re.compile(rb"^@llvm\.(?:compiler\.)?used = .*", re.M)
+_NAME = re.compile(rb'@(?:"(?:\\01)?([^"]+)"|([\w.$-]+))')
+_WRITES_WITH_VALUE = ("-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics")
+_WRITES = ("-M", "-Wp,-M", "-save-temps", "-ftime-trace", "-fsave-optimization", "-flto", "-g")
+_LOOK_BACK_BYTES = 400
+
+
+class Source(NamedTuple):
+    """`used` is None if the source could not be read again. `digest` covers its headers too."""
+
+    used: frozenset[str] | None
+    digest: str
+
+
+def read(compiles: Sequence[Compile]) -> dict[str, Source]:
+    """By each compile's key."""
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip((step.key for step in compiles), pool.map(_read, compiles), strict=True))
+
+
+def _read(step: Compile) -> Source:
+    words, rest = [], iter(step.words)
+    for word in rest:
+        if word in _WRITES_WITH_VALUE:
+            next(rest, None)
+        elif word != "-c" and not word.startswith(_WRITES) or word.startswith("-gcc"):
+            words.append(word)
+
+    def run(*flags: str) -> bytes:
+        command = [
+            *words,
+            "-w",
+            "-fno-sanitize=cfi",
+            "-fno-whole-program-vtables",
+            *flags,
+            "-o",
+            "-",
+        ]
+        return bytes(process.run(command, process.Limits(None, None), cwd=step.directory).stdout)
+
+    try:
+        text = run("-E", "-P")
+        digest = hashlib.sha256(text).hexdigest()
+        contexts = (
+            text[max(m.start() - _LOOK_BACK_BYTES, 0) : m.end()] for m in _MAY_MARK.finditer(text)
+        )
+        if "-include-pch" not in words and not any(map(_ATTRIBUTE.search, contexts)):
+            return Source(frozenset(), digest)
+        module = run("-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes")
+    except process.ToolError:
+        return Source(None, os.urandom(8).hex())
+    names = (a or b for line in _LIST.findall(module) for a, b in _NAME.findall(line)[1:])
+    return Source(frozenset(name.decode(errors="replace") for name in names), digest)

@@ -1,0 +1,37 @@
+"""Takes out of a command what plan.cmake put in, so that `check` can build what was shipped."""
+
+from __future__ import annotations
+
+import re
+
+from compiler_opt.llvm import options
+from compiler_opt.plans import build_flags
+
+_FLAGS = {word for flag in build_flags.CATALOGUE.values() for word in flag.words.split()}
+_REPAIR = re.compile(
+    r"-mllvm=-force-attribute=.*|-fsemantic-interposition|-Xlinker|--undefined=.*|.*/keep/.*\.ld"
+)
+_OF_LLVM = [f"{options.MARK}.*", "-forceattrs-csv-path=.*", "-inline-cost-full"]
+_RULES = re.compile(
+    rf"--?mllvm=({'|'.join([*_OF_LLVM, *map(re.escape, options.REASONS)])})"
+    r"|--lto-newpm-passes=forceattrs,.*",
+    re.S,
+)
+
+
+def strip(words: list[str]) -> list[str]:
+    """Build flags are known by the brackets that they stand in."""
+    start, end = build_flags.QUIETLY
+    has_rules = any(options.MARK in word or "passes=forceattrs," in word for word in words)
+    kept: list[str] = []
+    for word in words:
+        if word == end and start in kept:
+            at = len(kept) - 1 - kept[::-1].index(start)
+            if all(each in _FLAGS or _REPAIR.fullmatch(each) for each in kept[at + 1 :]):
+                del kept[at:]
+                continue
+        if not (has_rules and _RULES.fullmatch(word)):
+            kept.append(word)
+        elif kept[-1:] == ["-Xlinker"]:
+            kept.pop()
+    return kept

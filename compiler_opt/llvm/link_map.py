@@ -1,0 +1,75 @@
+"""Reads the map that lld, GNU ld or gold writes: where each input section went."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_LLD_HEAD = re.compile(r" *VMA +LMA +Size +Align +Out +In +Symbol")
+_LLD_ROW = re.compile(r"^ *([0-9a-f]+) +[0-9a-f]+ +([0-9a-f]+) +\d+ ( *)(.*)$", re.M)
+_LLD_INDENT = 8
+_GNU_HEAD = re.compile(r"^(Linker script and memory map|Memory map)$", re.M)
+# A long name has a line to itself.
+_GNU_ROW = re.compile(
+    r"^(?P<output>[^\s(]+)(?=\n? +0x|$)"
+    r"|^ (?P<name>[^\s*]\S*)\s+0x(?P<address>[0-9a-f]+) +0x(?P<size>[0-9a-f]+) (?P<file>\S.*)$"
+    r"|^ +0x[0-9a-f]+ {8,}(?P<statement>.*=.*)$",
+    re.M,
+)
+_GNU_MEMBER = re.compile(r"^(\S.*?\([^()\n]+\))(?:\s|$)", re.M)
+_ASSIGNED = re.compile(r"(?:\w+ ?\( ?)?([A-Za-z_][\w.$]*) ?= ?(?:\.|ABSOLUTE|ALIGN)")
+
+
+class InputSection(NamedTuple):
+    """`file` is a path or ARCHIVE(MEMBER). `after` is the last symbol that the script set in the
+    output section before it, if any."""
+
+    file: str
+    name: str
+    address: int
+    size: int
+    output: str
+    after: str
+
+
+def input_sections(text: str) -> list[InputSection]:
+    """In the map's order. Empty for a map in another linker's format."""
+    return list(_of_lld(text) if _LLD_HEAD.match(text) else _of_gnu(text))
+
+
+def extracted_members(text: str) -> list[str]:
+    """What a map of GNU's says that the link took from archives, if only to discard it."""
+    if not text.startswith("Archive member included"):
+        return []
+    return _GNU_MEMBER.findall(text.split("\n\n")[1])
+
+
+def _assigned(statement: str) -> str:
+    return found[1] if (found := _ASSIGNED.match(statement)) else ""
+
+
+def _of_lld(text: str) -> Iterator[InputSection]:
+    output = after = ""
+    for address, size, indent, rest in _LLD_ROW.findall(text):
+        if not indent:
+            output, after = rest, ""
+        elif len(indent) == _LLD_INDENT:
+            file, separator, name = rest.rpartition(":(")
+            if separator:
+                yield InputSection(file, name[:-1], int(address, 16), int(size, 16), output, after)
+            else:
+                after = _assigned(rest) or after
+
+
+def _of_gnu(text: str) -> Iterator[InputSection]:
+    output = after = ""
+    head = _GNU_HEAD.search(text)
+    for row in _GNU_ROW.finditer(text, head.end() if head else len(text)):
+        if row["output"]:
+            output, after = row["output"], ""
+        elif row["statement"]:
+            after = _assigned(row["statement"]) or after
+        elif output != "/DISCARD/":
+            address, size = int(row["address"], 16), int(row["size"], 16)
+            yield InputSection(row["file"], row["name"], address, size, output, after)

@@ -1,0 +1,167 @@
+"""Where a plan's build flags apply: to which sources and links, in which configuration.
+
+What it does not name gets no flag, so a configure probe never does. The launcher reads this for
+every file of a build, so it imports little.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+
+from compiler_opt.plans import build_flags
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import Any
+
+ALL = "all"  # In place of a group of flags.
+_LEVEL = re.compile(r"-O\w*")
+_SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
+_SOURCE = collections.namedtuple(
+    "_SOURCE", "object source is_loose built without noinline is_interposable"
+)
+_BINARY = collections.namedtuple("_BINARY", "name without keep_sections keep_symbols")
+_SCOPE = collections.namedtuple("_SCOPE", "sources binaries cmake leave accepted")
+
+
+def level(words: Iterable[str]) -> str:
+    """The optimisation level of a command."""
+    last = ["-O0", *filter(_LEVEL.fullmatch, words)][-1]
+    return "-O1" if last == "-O" else last
+
+
+def configuration(words: Sequence[str]) -> str:
+    """What tells a compile from that of its source in another configuration, such as Debug."""
+    text = "\0".join(["", *words, ""])
+    defines = re.findall(r"\0-([DU])\0?NDEBUG(?=[=\0])", text)
+    machine = dict(re.findall(r"\0--?(target|mcpu|march)[=\0]([^\0]*)", text))
+    parts = [level(words), *(["-DNDEBUG"] if defines[-1:] == ["D"] else [])]
+    return " ".join([*parts, *(f"-{name}={machine[name]}" for name in sorted(machine))])
+
+
+def is_safe_name(name: str) -> bool:
+    """Whether a symbol or a section can be named in a flag, in CMake and in a linker script."""
+    return bool(_SAFE_NAME.fullmatch(name))
+
+
+def _names(row: dict[str, Any], key: str) -> tuple[str, ...]:
+    names = tuple([] + row.get(key, []))
+    known = {ALL, *map(build_flags.group_of, build_flags.CATALOGUE)}
+    if wrong := [n for n in names if not is_safe_name(n) or key == "without" and n not in known]:
+        raise ValueError(f"{wrong[0]!r} cannot be in {key}")
+    return names
+
+
+def _remaining(flags: Iterable[str], without: Iterable[str]) -> list[str]:
+    without = set(without)
+    return [n for n in flags if ALL not in without and build_flags.group_of(n) not in without]
+
+
+class Source(_SOURCE):
+    """A compile, known as an `index.Entry` is, and the configuration that it was `built` in.
+
+    It gets the plan's flags, `without` some groups of them. The rest are repairs.
+    """
+
+    @property
+    def effect(self) -> tuple[object, ...]:
+        """Equal for those that get the same flags."""
+        return self.without, self.noinline, self.is_interposable
+
+    @property
+    def repairs(self) -> list[str]:
+        words = [f"-mllvm=-force-attribute={name}:noinline" for name in self.noinline]
+        return [*words, "-fsemantic-interposition"] if self.is_interposable else words
+
+    def to_json(self) -> dict[str, Any]:
+        record = {"source": self.source, "object": self.object, "loose": self.is_loose}
+        record |= {"built": self.built, "without": self.without, "noinline": self.noinline}
+        record |= {"interposable": self.is_interposable}
+        return {key: value for key, value in record.items() if value}
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Source:
+        place = row["object"] + "", row["source"] + "", bool(row.get("loose")), row["built"] + ""
+        repairs = _names(row, "without"), _names(row, "noinline"), bool(row.get("interposable"))
+        return cls(*place, *repairs)
+
+
+class Binary(_BINARY):
+    """A link, known by the base name of what it makes."""
+
+    @property
+    def script(self) -> str:
+        """The file in the plan that keeps its sections, if it needs one."""
+        name = re.sub(r"[^\w.+-]", "_", self.name, flags=re.A)
+        return f"keep/{name}.ld" if self.keep_sections else ""
+
+    def script_text(self) -> str:
+        """For lld. Each description contradicts its own condition, so it keeps and never places."""
+        kept = f"*({' '.join(self.keep_sections)})"
+        return (
+            "/* compiler-opt writes this. It keeps some sections from garbage collection. */\n"
+            "OVERWRITE_SECTIONS {\n"
+            f"  .keep.ro : ONLY_IF_RW {{ KEEP(INPUT_SECTION_FLAGS(!SHF_WRITE) {kept}) }}\n"
+            f"  .keep.rw : ONLY_IF_RO {{ KEEP(INPUT_SECTION_FLAGS(SHF_WRITE) {kept}) }}\n"
+            "}\n"
+        )
+
+    def flags(self, names: Iterable[str]) -> list[str]:
+        """Those of a plan's flags that it gets."""
+        found = _remaining(names, self.without)
+        return [n for n in found if "lld" not in self.without or n not in build_flags.NEED_LLD]
+
+    def repairs(self, plan_path: str) -> list[str]:
+        """For the linker itself."""
+        words = [f"--undefined={name}" for name in self.keep_symbols]
+        return [*words, f"{plan_path}/{self.script}"] if self.script else words
+
+    def to_json(self) -> dict[str, Any]:
+        keys = ("binary", "without", "keep_sections", "keep_symbols")
+        return {key: value for key, value in zip(keys, self, strict=True) if value}
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Binary:
+        keys = ("without", "keep_sections", "keep_symbols")
+        return cls(row["binary"] + "", *(_names(row, key) for key in keys))
+
+
+class Scope(_SCOPE):
+    """`cmake` has the build's `type` and `level` in CMake's terms, as far as they are known.
+
+    `leave` has the patterns of --leave, and `accepted` the violations that --allow overruled.
+    """
+
+    def binary(self, name: str) -> Binary | None:
+        return next((each for each in self.binaries if each.name == name), None)
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Scope:
+        return cls(
+            list(map(Source.from_json, record["sources"])),
+            list(map(Binary.from_json, record["binaries"])),
+            {key: value + "" for key, value in record["cmake"].items()},
+            *([text + "" for text in [] + record.get(key, [])] for key in ("leave", "accepted")),
+        )
+
+
+def for_compile(names: Iterable[str], sources: Sequence[Source]) -> list[str]:
+    """What a command gets that compiles some sources."""
+    without = {group for source in sources for group in source.without}
+    repairs = [word for source in sources for word in source.repairs]
+    return build_flags.for_compile(_remaining(names, without), repairs)
+
+
+def for_link(
+    names: Iterable[str], binary: Binary, plan_path: str, sources: Sequence[Source] = ()
+) -> list[str]:
+    """What a link by clang gets, with the sources that the same command compiles."""
+    names = binary.flags(names)
+    without = {group for source in sources for group in source.without}
+    compiling = _remaining(names, without)
+    names = [n for n in names if n in compiling or not build_flags.CATALOGUE[n].compile]
+    repairs = [word for source in sources for word in source.repairs]
+    repairs += [word for repair in binary.repairs(plan_path) for word in ("-Xlinker", repair)]
+    return build_flags.for_link(names, repairs)

@@ -1,0 +1,103 @@
+"""Chooses the least that will mend some violations, so that the rest of a flag's saving stays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Sequence, Set
+
+from compiler_opt import results
+from compiler_opt.guards import comparison, guarded_build
+from compiler_opt.guards.comparison import LINK_WITHOUT, WITHOUT, Repair, Violation
+from compiler_opt.llvm import demangle
+from compiler_opt.plans import build_flags
+from compiler_opt.plans import scope as scopes
+from compiler_opt.shrinking import reach as reaches
+
+_OF_LINKS = (LINK_WITHOUT, comparison.KEEP_SECTION, comparison.KEEP_SYMBOL)
+# When nothing nearer helps, a binary goes without these, one after another.
+_LAST_RESORTS = ("icf", "gc-sections", "lld")
+_WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in its own sections"}
+
+
+class Repairer:
+    """For a trial of some flags. `fixed` are the groups of those that no link may go without."""
+
+    def __init__(self, reach: reaches.Reach, flags: Sequence[str], fixed: Collection[str]) -> None:
+        self._reach, self._flags, self._fixed = reach, flags, fixed
+        self._groups = set(map(build_flags.group_of, flags))
+
+    def choose(
+        self, violations: Iterable[Violation], made: Set[Repair], *, is_hurried: bool
+    ) -> tuple[dict[Repair, Violation], list[Violation]]:
+        """New repairs, each with what it is for, and the violations that have none left.
+
+        In a hurry, a whole file is left alone where single functions would be tried first.
+        """
+        chosen, hopeless = dict[Repair, Violation](), []
+        made = {*made, *self._reach.choices}
+        for violation in violations:
+            last = [{Repair(LINK_WITHOUT, violation.binary, flag)} for flag in _LAST_RESORTS]
+            if violation.guard == guarded_build.CANNOT_SEE:
+                units = self._reach.units.get(violation.binary, ())
+                last[:0] = [{Repair(WITHOUT, u, g) for u in units} for g in ("lto", "level")]
+            for remedy in (*violation.remedies, *last):
+                repairs = {each for each in map(_by_name, remedy) if self._helps(each, made)}
+                repairs = {r for r in repairs if not is_hurried or r.kind != comparison.NOINLINE}
+                if repairs:
+                    chosen = dict.fromkeys(self._with_needs(repairs, made), violation) | chosen
+                    break
+            else:
+                hopeless.append(violation)
+        return chosen, hopeless
+
+    def _helps(self, repair: Repair, made: Set[Repair]) -> bool:
+        reach, kind = self._reach, LINK_WITHOUT if repair.kind in _OF_LINKS else WITHOUT
+        if repair in made or Repair(kind, repair.target, scopes.ALL) in made:
+            return False
+        if kind == WITHOUT:
+            if repair.target not in reach.compiles:
+                return False
+            return (
+                repair.what in self._groups
+                if repair.kind == WITHOUT
+                else bool(self._groups & {"level", "lto"})
+            )
+        links = [reach.links[o].link for o in reach.named if os.path.basename(o) == repair.target]
+        if not links:
+            return False
+        if repair.kind == LINK_WITHOUT:
+            return repair.what in self._groups and repair.what not in self._fixed
+        has_lld = "lld" in self._flags and Repair(kind, repair.target, "lld") not in made
+        return repair.kind == comparison.KEEP_SYMBOL or has_lld or links[0].is_lld
+
+    def _with_needs(self, repairs: Set[Repair], made: Set[Repair]) -> list[Repair]:
+        """Without lld, a link can take no bitcode."""
+        found = set(repairs)
+        for output in self._reach.named:
+            if Repair(LINK_WITHOUT, os.path.basename(output), "lld") in repairs:
+                units = self._reach.units[output]
+                found |= {r for u in units if self._helps(r := Repair(WITHOUT, u, "lto"), made)}
+        return sorted(found)
+
+    def describe(self, chosen: dict[Repair, Violation]) -> list[results.RepairMade]:
+        """An inline function is forbidden in each file that has it, and listed once."""
+        rows = {self._words(repair): violation for repair, violation in chosen.items()}
+        return [{"repair": what, "guard": v.guard, "reason": str(v)} for what, v in rows.items()]
+
+    def _words(self, repair: Repair) -> str:
+        step, what = self._reach.compiles.get(repair.target), demangle.demangle(repair.what)
+        name = os.path.basename(step.source) if step else repair.target
+        return {
+            WITHOUT: f"left {name} {_WITHOUT.get(what)}",
+            comparison.NOINLINE: f"forbade inlining {what}",
+            comparison.INTERPOSABLE: f"kept the exports of {name} replaceable",
+            LINK_WITHOUT: f"linked {name} without {what}",
+            comparison.KEEP_SECTION: f"kept the section {what}",
+            comparison.KEEP_SYMBOL: f"kept {what}",
+        }[repair.kind]
+
+
+def _by_name(repair: Repair) -> Repair:
+    """A plan knows a link by the base name of its binary."""
+    is_of_link = repair.kind in _OF_LINKS
+    return repair._replace(target=os.path.basename(repair.target)) if is_of_link else repair
