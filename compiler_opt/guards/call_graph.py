@@ -32,8 +32,22 @@ class Function:
     at_pointer: int | None = None  # At its deepest call through a pointer.
     at_library: int | None = None  # At its deepest call out of the binary.
     is_taken: bool = False
+    # Those whose addresses it has, or can read from the variables that it names.
+    holds: set[Function] = dataclasses.field(default_factory=set)
     has_trap: bool = False
+    has_return: bool = False  # Or a tail call to unknown code.
+    tail_calls: set[Function] = dataclasses.field(default_factory=set)
     atom: Atom | None = None
+
+    def own_callees(self) -> list[Function]:
+        """One for each call, as if none had been outlined."""
+        return [
+            each
+            for callee in self.callees
+            for each in (
+                callee.own_callees() if callee.atom and callee.atom.is_outlined else [callee]
+            )
+        ]
 
     def add_call(self, callee: Function, depth: int) -> None:
         self.calls[callee] = max(self.calls.get(callee, depth), depth)
@@ -66,6 +80,17 @@ class CallGraph:
                 self.named[name].append(function)
             for callee in function.calls:
                 self.callers[callee].append(function)
+
+    @functools.cached_property
+    def returning(self) -> set[Function]:
+        """The functions that may return."""
+        found = [function for function in self.functions if function.has_return]
+        seen = set(found)
+        for function in found:
+            more = {c for c in self.callers.get(function, ()) if function in c.tail_calls} - seen
+            seen |= more
+            found += more
+        return seen
 
     @functools.cached_property
     def depths(self) -> dict[Function, Depth]:
@@ -134,6 +159,8 @@ class _Reader:
         self._machine, self._word = machine, 8 if file.wide else 4
         self._contents = {name: file.content(header) for name, header in image.outputs.items()}
         self.functions = {a: Function(a.name, atom=a) for a in image.atoms if a.is_code}
+        for taken in (each for atom in image.atoms for each in atom.takes):
+            self.functions[taken].is_taken = True
         self._ordered = sorted(self.functions, key=lambda atom: atom.address)
         self._starts = [atom.address for atom in self._ordered]
         marks = sorted((s.value, m[1]) for s in image.symbols if (m := _MAPPING.fullmatch(s.name)))
@@ -173,10 +200,11 @@ class _Reader:
             machine, bounds, self._spans(atom), atom.has_jump_table, self._prologues
         )
         function.frame, function.has_trap = frame.size, frame.has_trap
-        function.is_taken |= atom.is_taken
+        function.has_return = frame.has_return
         for address in frame.addresses:
             if (taken := self._at(address)) and taken.address == address:
                 self.functions[taken].is_taken = True
+                function.holds.add(self.functions[taken])
         for call in frame.calls:
             direct = None if call.target is None else self._at(call.target)
             # A thunk or a table of the linker's may stand between. The relocation has the name.
@@ -184,10 +212,34 @@ class _Reader:
             target = next(named, None) if not direct or call.target in self._thunks else None
             if (target := target or direct) in self.functions:
                 function.add_call(self.functions[target], call.depth)
-            elif call.target is None and not isinstance(target, str):
+                function.tail_calls |= {self.functions[target]} if call.is_tail else set()
+                continue
+            function.has_return |= call.is_tail
+            if call.target is None and not isinstance(target, str):
                 function.at_pointer = _larger(function.at_pointer, call.depth)
             else:
                 function.at_library = _larger(function.at_library, call.depth)
+
+    def add_holdings(self) -> None:
+        """A variable may hold what it starts with, and what any function that names it holds."""
+        held: dict[Atom, set[Function]] = collections.defaultdict(set)
+        for atom, function in self.functions.items():
+            function.holds |= {self.functions[taken] for taken in atom.takes}
+            for target in atom.sites.values():
+                if isinstance(target, Atom) and target.is_writable and not target.is_code:
+                    held[target] |= function.holds
+
+        @functools.cache
+        def within(variable: Atom) -> frozenset[Function]:
+            parts = [variable, *(t for t in variable.sites.values() if isinstance(t, Atom))]
+            parts = [part for part in parts if not part.is_code]
+            taken = (self.functions[each] for part in parts for each in part.takes)
+            return frozenset((*held[variable], *taken))
+
+        for atom, function in self.functions.items():
+            for target in set(atom.sites.values()):
+                if isinstance(target, Atom) and not target.is_code:
+                    function.holds |= within(target)
 
 
 def of_image(image: Image) -> CallGraph:
@@ -195,4 +247,5 @@ def of_image(image: Image) -> CallGraph:
     reader = _Reader(image)
     for atom in reader.functions:
         reader.read(atom)
+    reader.add_holdings()
     return CallGraph(reader.functions.values())

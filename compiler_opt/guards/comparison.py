@@ -17,6 +17,7 @@ from compiler_opt.plans import scope
 # What a repair does. The first three are to a unit, and the others to a link.
 WITHOUT, NOINLINE, INTERPOSABLE = "without", "noinline", "interposable"
 LINK_WITHOUT, KEEP_SECTION, KEEP_SYMBOL = "link without", "keep section", "keep symbol"
+LINK_NOINLINE = "link noinline"  # What the compiles inlined stays inlined.
 
 
 class Repair(NamedTuple):
@@ -65,13 +66,17 @@ class Side:
         found = {atom: collections.Counter(atom.sites.values()) for atom in self.image.atoms}
         for atom, function in self.functions.items():
             found[atom] |= collections.Counter(c.atom or c.name for c in function.callees)
+        for targets in found.values():  # What is outlined counts for those that share it.
+            while shared := [t for t in targets if isinstance(t, Atom) and t.is_outlined]:
+                for target in shared:
+                    targets.update([*found[target].elements()] * targets.pop(target))
         return found
 
     @functools.cached_property
     def users(self) -> dict[Atom | str, list[Atom]]:
         found = collections.defaultdict(list)
         for atom, targets in self.uses.items():
-            for target in targets.keys() - {atom}:
+            for target in () if atom.is_outlined else targets.keys() - {atom}:
                 found[target].append(atom)
         return found
 
@@ -81,6 +86,8 @@ class Side:
 
     def counterparts(self, atom: Atom) -> list[Atom]:
         """What an atom of the other side may be here. LTO does not say where one came from."""
+        if atom.is_outlined:
+            return []
         named = [a for a in self.image.named.get(atom.name, ()) if a.is_code == atom.is_code]
         own = [each for each in named if each.unit == atom.unit and atom.unit]
         hidden = [each for each in named if not each.unit or not atom.unit]
@@ -143,11 +150,18 @@ class Comparison:
 
     def inlined(self, old: Function) -> list[Function]:
         """The callees that a function, which is still there, calls less often than it did."""
-        now = collections.Counter(self.successors[old].callees)
-        before = collections.Counter(old.callees)
+        now = collections.Counter(self.successors[old].own_callees())
+        before = collections.Counter(old.own_callees())
         return [
             c for c in before if c not in self.successors or now[self.successors[c]] < before[c]
         ]
+
+    def absorbed(self, callee: Function) -> list[Function]:
+        """An old function, and those below it that are gone, as they may have been inlined too."""
+        found = [callee]
+        for each in found:
+            found += [c for c in each.calls if c not in self.successors and c not in found]
+        return found
 
     def lost_users(self, atom: Atom) -> list[Atom]:
         """The old functions that use an atom less often than they did, or whose uses are gone."""
@@ -208,7 +222,7 @@ class Comparison:
         return {
             Repair(NOINLINE, unit, a.name)
             for a in atoms
-            if scope.is_safe_name(a.symbol)
+            if scope.is_safe_name(a.symbol) and not a.is_outlined
             for unit in self.units(a)
         }
 

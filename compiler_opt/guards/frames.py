@@ -15,6 +15,7 @@ class Call(NamedTuple):
     end: int
     target: int | None
     depth: int
+    is_tail: bool
 
 
 class Frame(NamedTuple):
@@ -24,6 +25,7 @@ class Frame(NamedTuple):
     calls: list[Call]
     addresses: list[int]
     has_trap: bool
+    has_return: bool
 
 
 def read(
@@ -38,7 +40,7 @@ def read(
     `spans` are the offsets and modes of what is not data. `prologues` has the bytes that each
     routine adds to its caller's frame, as RISC-V's for saving registers do.
     """
-    size, calls, addresses, has_trap = 0, list[Call](), list[int](), False
+    size, calls, addresses, ends = 0, list[Call](), list[int](), set[Flow]()
     entered: dict[int, int] = {}  # The depth at each place that a branch leads to.
     # A block that no branch leads to is a case of a switch, or else handles an exception.
     at_switch, at_branches, at_calls = None, 0, 0
@@ -61,9 +63,10 @@ def read(
         if flow is Flow.ADDRESS:
             addresses.append(target or 0)
         elif flow in (Flow.RETURN, Flow.TRAP):
-            has_trap |= flow is Flow.TRAP
+            ends.add(flow)
         elif target in prologues:
             machine.depth += prologues[target or 0]
+            ends.add(Flow.RETURN if flow is Flow.JUMP else flow)
             size = max(size, machine.depth)
         elif (
             target is not None
@@ -83,5 +86,5 @@ def read(
             if flow is Flow.CALL:
                 at_calls = min(at_calls or depth, depth)
                 depth += machine.return_address_bytes
-            calls.append(Call(address, address + length, target, depth))
-    return Frame(size, calls, addresses, has_trap)
+            calls.append(Call(address, address + length, target, depth, flow is not Flow.CALL))
+    return Frame(size, calls, addresses, Flow.TRAP in ends, Flow.RETURN in ends)

@@ -95,7 +95,6 @@ class GuardedBuild:
         self._interposing = interposer.environment(scratch)
         self._packs_links, self.seconds = True, 0.0
         self._compiles: Sequence[build_run.Compile] = ()
-        self._sources: dict[str, used_symbols.Source] | None = None
 
     def start(self, variables: Mapping[str, str] | None = None) -> Built:
         """Builds with no plan. Raises BuildError."""
@@ -108,8 +107,8 @@ class GuardedBuild:
         }
         return self.shipped
 
-    def require_sight(self) -> None:
-        """Raises unless the guards can read the named binaries."""
+    def read_shipped(self) -> None:
+        """Follows `start`, before any other build. Raises unless the named binaries can be read."""
         for path, output in self.named.items():
             try:
                 if output is None:
@@ -122,6 +121,7 @@ class GuardedBuild:
             except CannotSeeError as error:
                 if self.limits.enabled:
                     raise errors.Error(f"{path} cannot be guarded, since {error}.") from None
+        self.sources = self._read_sources()
 
     def environment(self, plan_path: str | None) -> dict[str, str]:
         """What makes the build use a plan."""
@@ -159,17 +159,12 @@ class GuardedBuild:
             )
         return Built(run, directory, [*self._compiles, *run.compiles])
 
-    @property
-    def sources(self) -> dict[str, used_symbols.Source]:
+    def _read_sources(self) -> dict[str, used_symbols.Source]:
         """Of the compiles that feed the named binaries, and so may get a plan's flags."""
-        if self._sources is None:
-            links = self.shipped.links
-            units = {
-                u for name in self.named.values() if name for u in inputs.units_of(links, name)
-            }
-            steps = {step.key: step for step in self.shipped.run.compiles if step.key in units}
-            self._sources = used_symbols.read(list(steps.values()))
-        return self._sources
+        links = self.shipped.links
+        units = {u for name in self.named.values() if name for u in inputs.units_of(links, name)}
+        steps = {step.key: step for step in self.shipped.run.compiles if step.key in units}
+        return used_symbols.read(list(steps.values()))
 
     def fingerprint(self) -> str:
         """Changes with anything that a verdict on a trial depends on, other than its flags."""

@@ -48,11 +48,7 @@ def _canaries(pair: Comparison) -> Iterator[Violation]:
         if _has_canary(pair.new, new):
             continue
         for callee in pair.inlined(old):
-            absorbed = [callee]
-            for each in absorbed:
-                absorbed += [
-                    c for c in each.calls if c not in pair.successors and c not in absorbed
-                ]
+            absorbed = pair.absorbed(callee)
             if new.frame > old.frame and any(_has_canary(pair.old, each) for each in absorbed):
                 assert callee.atom and old.atom
                 detail = f"would lose its stack protector inside {old.name}"

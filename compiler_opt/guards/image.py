@@ -29,7 +29,7 @@ _USUAL_SUFFIX = re.compile(r"(?:(?:startup|exit|hot|unlikely|split|unknown|rel|l
 _NAMED_BY_SYMBOL = ("text", "rodata", "data", "bss", "sdata", "sbss", "srodata", "data.rel.ro")
 # Tables that the linker makes or rewrites, and that describe code without using it.
 _DESCRIPTIONS = (".eh_frame", ".ARM.exidx", ".note", ".sframe", ".interp")
-_NOT_TYPED = 0
+_NOT_TYPED, _OF_THE_MACHINE = 0, 0x70000000  # A symbol's type, and the first of some sections'.
 
 
 class CannotSeeError(errors.Error):
@@ -57,15 +57,20 @@ class Atom:
     is_zeroed: bool = False  # Not stored in the file.
     is_writable: bool = False
     has_own_section: bool = False
-    is_taken: bool = False  # Something holds its address.
     has_jump_table: bool = False
     names: set[str] = dataclasses.field(default_factory=set)  # With aliases, and what was folded.
+    takes: set[Atom] = dataclasses.field(default_factory=set)  # Functions whose addresses it has.
     # By the address of each relocation: an atom, a symbol from outside, or a kind of constant.
     sites: dict[int, Atom | str] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def name(self) -> str:
         return base_name(self.symbol) if self.symbol else f"the section {self.source.name}"
+
+    @property
+    def is_outlined(self) -> bool:
+        """Whether it is a run of instructions that functions share, whose name means nothing."""
+        return self.symbol.startswith("OUTLINED_FUNCTION_")
 
     @property
     def unit(self) -> str:
@@ -186,7 +191,7 @@ class Image:
         each, index = chosen = max(candidates, key=fit) if candidates[1:] else candidates[0]
         candidates.remove(chosen)
         header = each.file.headers[index]
-        if not header.flags & elf_file.MERGE:
+        if not header.flags & elf_file.MERGE and header.type < _OF_THE_MACHINE:
             self._add_atoms(row, each, index, header)
 
     def _add_atoms(
@@ -205,6 +210,10 @@ class Image:
         is_own = _has_own_name(row.name, each.names)
         for offset, address, end in zip(offsets, addresses, ends, strict=True):
             symbol = firsts.get(offset)
+            if symbol and symbol.binding > 1 and symbol.type != elf_file.TLS:
+                if address not in self._addresses.get(symbol.name, [address]):
+                    # A section keeps the code of a weak definition that lost to another.
+                    symbol = symbol._replace(name=f"{symbol.name}, overridden", binding=0)
             is_code = bool(header.flags & elf_file.EXECUTE)
             atom = Atom(
                 symbol.name if symbol else "", each.origin, row, address, end - address, is_code
@@ -268,7 +277,8 @@ class Image:
                     if within:
                         target.has_jump_table |= not is_code or file.machine == relocations.ARM
                         continue
-                    target.is_taken |= not (is_code and file.encoding.is_branch(kind))
+                    if not (is_code and file.encoding.is_branch(kind)):
+                        atoms[at].takes.add(target)
                 atoms[at].sites[atoms[at].address + offset - offsets[at]] = target
 
     def _target(self, each: _Object, symbol: Symbol, addend: int) -> tuple[Atom | str, bool]:

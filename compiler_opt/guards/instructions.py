@@ -151,7 +151,7 @@ class _X86(Machine):
             self._set(first, self.values.get(second))  # The end of a loop that probes a frame.
         elif mnemonic == "leave":
             self._compute("add", self.stack_pointer, self._frame, self._word)
-        elif mnemonic in ("ret", "iretq", "iretd", "ud2", "ud1"):
+        elif mnemonic in ("ret", "iretq", "iretd", "ud1"):
             return Flow.TRAP if mnemonic == "ud1" else Flow.RETURN, None
         return None
 

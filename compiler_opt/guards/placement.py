@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from compiler_opt.guards import roots
 from compiler_opt.guards.comparison import Comparison, Violation
@@ -51,6 +51,7 @@ def placed(image: Image) -> list[Atom]:
     return [
         atom
         for atom in image.atoms
+        if not atom.is_outlined
         if _is_picked(image, atom)
         or atom in heads
         or (image.script and atom.kind in _KINDS and atom.zone != usual[atom.kind])
@@ -168,7 +169,8 @@ def _calls_out(pair: Comparison, atoms: list[Atom]) -> Iterator[Violation]:
         known = allowed[now.zone]
         if before:
             known = {name for atom in before for name in _reached_outside(pair, atom)}
-        if new := set(_outward(pair.new.uses[now], now)) - known:
+        targets = [*pair.new.uses[now], *now.sites.values()]
+        if new := set(_outward(targets, now)) - known:
             detail = f"is in {_where(now.zone)}, and would come to refer to {min(new)}"
             yield pair.violation(GUARD, now, detail, pair.leaving(*before or [now]))
 
@@ -177,18 +179,18 @@ def _reached_outside(pair: Comparison, start: Atom) -> Iterator[str]:
     """By a function, or by those beside it that it calls and so may absorb."""
     inside = [start]
     for atom in inside:
-        yield from _outward(pair.old.uses[atom], atom)
+        yield from _outward([*pair.old.uses[atom], *atom.sites.values()], atom)
         targets = (target for target in pair.old.uses[atom] if isinstance(target, Atom))
         inside += [t for t in targets if t.is_code and t.zone == atom.zone and t not in inside]
 
 
-def _outward(targets: collections.Counter[Atom | str], user: Atom) -> Iterator[str]:
+def _outward(targets: Iterable[Atom | str], user: Atom) -> Iterator[str]:
     """Data is known by its section, since flags merge and rename it."""
     for target in targets:
         if isinstance(target, str):
             yield target
         elif target.zone[0] != user.zone[0] or target.is_code and target.zone != user.zone:
             if target.is_code:
-                yield from target.names
+                yield from ["outlined code"] if target.is_outlined else target.names
             else:
                 yield ".rodata" if not target.is_writable else f".{target.kind.lstrip('.')}"

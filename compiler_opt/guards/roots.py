@@ -23,7 +23,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
     referred = {target for atom in old.atoms for target in atom.sites.values()}
     sections = collections.Counter((a.origin, a.source) for a in old.atoms)
     for atom in old.atoms:
-        if pair.counterpart(atom):
+        if atom.is_outlined or pair.counterpart(atom):
             continue
         if atom.has_own_section:
             yield lost(pair, atom, GUARD, f"would go from the section {atom.source.name}")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Iterator
 
 from compiler_opt.guards.call_graph import CallGraph, Function
-from compiler_opt.guards.comparison import Comparison, Remedies, Violation
+from compiler_opt.guards.comparison import LINK_NOINLINE, Comparison, Remedies, Repair, Violation
+from compiler_opt.plans import scope
 
 GUARD = "stack"
 _Measure = Callable[[CallGraph, Function], int]
@@ -46,7 +48,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
                 found.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
                 break
     yield from found
-    for old, new in () if found else roots:
+    for old, new in () if found else sorted(roots, key=lambda r: -_direct(after, r[1])):
         was, now = before.worst_case(old), after.worst_case(new)
         if now > was + allowance(was):
             grown = (
@@ -82,20 +84,19 @@ def blame(
     functions: Iterable[Function],
     excess: float,
 ) -> Violation:
-    """Finds among some new functions those that grew most, and what was inlined into them."""
-    growths = {
-        function: function.frame - (old.frame if (old := pair.predecessors.get(function)) else 0)
-        for function in functions
-    }
+    """Finds among some new functions those that grew most, and what was inlined into them.
+
+    A function that is given several times has added to the excess so many times.
+    """
+    counts = collections.Counter(functions)
+    growths = {function: _growth(pair, function) * count for function, count in counts.items()}
     suspects, covered = list[Function](), 0
     for function in sorted(growths, key=lambda function: -growths[function]):
         if suspects and (growths[function] <= 0 or covered >= excess > growths[function]):
             break
         suspects.append(function)
         covered += growths[function]
-    # A call that was a tail call adds its caller's frame, though that has not grown.
-    suspects = suspects if covered > 0 else list(growths)
-    inlined = [callee for each in suspects for callee in _heaviest(pair, each, growths[each])]
+    inlined = [callee for each in suspects for callee in _heaviest(pair, each)]
     hosts = [
         host.atom
         for each in suspects
@@ -103,25 +104,37 @@ def blame(
         if host.atom
     ]
     callees = [callee.atom for callee in inlined if callee.atom]
-    remedies: Remedies = [pair.noinline(*callees), *pair.leaving(*hosts)]
+    in_link = {Repair(LINK_NOINLINE, pair.old.image.path, atom.name) for atom in callees}
+    in_link = {repair for repair in in_link if scope.is_safe_name(repair.what)}
+    remedies: Remedies = [in_link, pair.noinline(*callees), *pair.leaving(*hosts)]
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
         functions={atom.name for atom in hosts}
     )
 
 
-def _heaviest(pair: Comparison, function: Function, growth: int) -> list[Function]:
+def _growth(pair: Comparison, function: Function) -> int:
+    """Of its frame, or of what it holds during a call, as when that was a tail call."""
+    if (old := pair.predecessors.get(function)) is None:
+        return function.frame
+    calls = ((depth, pair.successors.get(callee)) for callee, depth in old.calls.items())
+    deeper = (function.calls[now] - depth for depth, now in calls if now in function.calls)
+    return max([function.frame - old.frame, *deeper])
+
+
+def _heaviest(pair: Comparison, function: Function) -> list[Function]:
     """Those of the callees that a function has absorbed whose frames may explain its growth."""
     if (old := pair.predecessors.get(function)) is None:
         return []
     weights = {}
     for callee in pair.inlined(old):
         if callee.atom and not pair.is_noinline(callee.atom):
-            absorbed = [callee]
-            for each in absorbed:
-                absorbed += [
-                    c for c in each.calls if c not in pair.successors and c not in absorbed
-                ]
-            weights[callee] = max(each.frame for each in absorbed)
+            weights[callee] = max(each.frame for each in pair.absorbed(callee))
+    forbidden = {repair.what for repair in pair.repairs if repair.kind == LINK_NOINLINE}
+    weights = {c: weight for c, weight in weights.items() if c.name not in forbidden} or weights
     most = max(weights.values(), default=0)
-    return [callee for callee, weight in weights.items() if weight >= min(most, growth / 2)]
+    return [
+        callee
+        for callee, weight in weights.items()
+        if weight >= min(most, _growth(pair, function) / 2)
+    ]

@@ -30,7 +30,7 @@ def apply(
     is_compile = "-c" in words or output.endswith(build_flags.HEADERS)
     if is_compile and any(word.endswith((".s", ".S")) for word in words):
         return command, True
-    sources, binary = list[scopes.Source](), scopes.Binary("", (), (), ())
+    sources, binary = list[scopes.Source](), scopes.Binary("")
     if plan.scope:  # A plan of version 2 has none, and is for every compile and link.
         sources = _sources(plan.scope, words, output if is_compile else "")
         binary = plan.scope.binary(os.path.basename(output))
@@ -39,10 +39,13 @@ def apply(
             needs_lld = not is_compile and not is_linker and _has_our_bitcode(names, words)
             lld = build_flags.for_link(["lld"]) if needs_lld else []
             return command.with_flags(lld), not is_known
+    if not is_compile and binary.noinline:
+        if command.asks_for_cfi or link_inputs.has_cfi(link_inputs.named_by(words)):
+            binary = binary._replace(noinline=())
     if is_compile:
         flags = scopes.for_compile(names, sources)
     elif is_linker:
-        flags = [*build_flags.for_lld(binary.flags(names)), *binary.repairs(path)]
+        flags = [*build_flags.for_lld(binary.flags(names)), *binary.repairs(names, path)]
     else:
         flags = scopes.for_link(names, binary, path, sources)
     return command.with_flags(flags), True

@@ -9,7 +9,8 @@ from compiler_opt.plans import build_flags
 
 _FLAGS = {word for flag in build_flags.CATALOGUE.values() for word in flag.words.split()}
 _REPAIR = re.compile(
-    r"-mllvm=-force-attribute=.*|-fsemantic-interposition|-Xlinker|--undefined=.*|.*/keep/.*\.ld"
+    r"--?mllvm=-force-attribute=.*"
+    r"|-fsemantic-interposition|-Xlinker|--undefined=.*|.*/keep/.*\.ld"
 )
 _OF_LLVM = [f"{options.MARK}.*", "-forceattrs-csv-path=.*", "-inline-cost-full"]
 _RULES = re.compile(
@@ -21,17 +22,16 @@ _RULES = re.compile(
 
 def strip(words: list[str]) -> list[str]:
     """Build flags are known by the brackets that they stand in."""
+    if any(options.MARK in word or "passes=forceattrs," in word for word in words):
+        gone = {at for at, word in enumerate(words) if _RULES.fullmatch(word)}
+        gone |= {at - 1 for at in gone if words[at - 1] == "-Xlinker"}
+        words = [word for at, word in enumerate(words) if at not in gone]
     start, end = build_flags.QUIETLY
-    has_rules = any(options.MARK in word or "passes=forceattrs," in word for word in words)
     kept: list[str] = []
     for word in words:
+        kept.append(word)
         if word == end and start in kept:
             at = len(kept) - 1 - kept[::-1].index(start)
-            if all(each in _FLAGS or _REPAIR.fullmatch(each) for each in kept[at + 1 :]):
+            if all(each in _FLAGS or _REPAIR.fullmatch(each) for each in kept[at + 1 : -1]):
                 del kept[at:]
-                continue
-        if not (has_rules and _RULES.fullmatch(word)):
-            kept.append(word)
-        elif kept[-1:] == ["-Xlinker"]:
-            kept.pop()
     return kept

@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 ALL = "all"  # In place of a group of flags.
+_PIPELINES = {"lto": "lto<O2>", "thin-lto": "thinlto<O2>"}
 _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
     "_SOURCE", "object source is_loose built without noinline is_interposable"
 )
-_BINARY = collections.namedtuple("_BINARY", "name without keep_sections keep_symbols")
+_BINARY = collections.namedtuple(
+    "_BINARY", "name without keep_sections keep_symbols noinline", defaults=((), (), (), ())
+)
 _SCOPE = collections.namedtuple("_SCOPE", "sources binaries cmake leave accepted")
 
 
@@ -95,7 +98,7 @@ class Binary(_BINARY):
     def script(self) -> str:
         """The file in the plan that keeps its sections, if it needs one."""
         name = re.sub(r"[^\w.+-]", "_", self.name, flags=re.A)
-        return f"keep/{name}.ld" if self.keep_sections else ""
+        return f"keep/{name}.ld" if self.keep_sections and "lld" not in self.without else ""
 
     def script_text(self) -> str:
         """For lld. Each description contradicts its own condition, so it keeps and never places."""
@@ -113,19 +116,22 @@ class Binary(_BINARY):
         found = _remaining(names, self.without)
         return [n for n in found if "lld" not in self.without or n not in build_flags.NEED_LLD]
 
-    def repairs(self, plan_path: str) -> list[str]:
-        """For the linker itself."""
+    def repairs(self, names: Iterable[str], plan_path: str) -> list[str]:
+        """For the linker itself. `noinline` needs LTO's passes to be spelled out."""
         words = [f"--undefined={name}" for name in self.keep_symbols]
+        kinds = [_PIPELINES[name] for name in self.flags(names) if name in _PIPELINES]
+        if self.noinline and kinds:
+            words.append(f"--lto-newpm-passes=forceattrs,{kinds[0]}")
+            words += [f"--mllvm=-force-attribute={name}:noinline" for name in self.noinline]
         return [*words, f"{plan_path}/{self.script}"] if self.script else words
 
     def to_json(self) -> dict[str, Any]:
-        keys = ("binary", "without", "keep_sections", "keep_symbols")
+        keys = ("binary", *self._fields[1:])
         return {key: value for key, value in zip(keys, self, strict=True) if value}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Binary:
-        keys = ("without", "keep_sections", "keep_symbols")
-        return cls(row["binary"] + "", *(_names(row, key) for key in keys))
+        return cls(row["binary"] + "", *(_names(row, key) for key in cls._fields[1:]))
 
 
 class Scope(_SCOPE):
@@ -163,5 +169,7 @@ def for_link(
     compiling = _remaining(names, without)
     names = [n for n in names if n in compiling or not build_flags.CATALOGUE[n].compile]
     repairs = [word for source in sources for word in source.repairs]
-    repairs += [word for repair in binary.repairs(plan_path) for word in ("-Xlinker", repair)]
+    repairs += [
+        word for repair in binary.repairs(names, plan_path) for word in ("-Xlinker", repair)
+    ]
     return build_flags.for_link(names, repairs)

@@ -213,11 +213,14 @@ class FlagSearch:
             "tested": "",
             "is_cut_short": False,
         }
+        if foreseen := repairer.foreseen(made):
+            made |= foreseen.keys()
+            trial["rounds"].append({"changes": repairer.describe(foreseen), "cost": 0})
         while True:
             path, rounds = builds.plan_of(flags, self._reach.scope(made)), trial["rounds"]
-            built = builds.with_flags(flags, path, ", repaired" if rounds else "")
+            built = builds.with_flags(flags, path, ", repaired" if "size" in trial else "")
             size = builds.footprint()
-            if rounds:
+            if "size" in trial:
                 rounds[-1]["cost"] = linked.flashed(size) - linked.flashed(trial["size"])
             trial = {"unrepaired": size, **trial, "size": size}
             if is_estimate or self._saved(size) <= 0:

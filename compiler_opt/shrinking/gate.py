@@ -113,7 +113,7 @@ def build_both_ways(
 ) -> tuple[list[comparison.Violation], screen.Known]:
     """Runs a build with its plan taken out, and then as it is given."""
     build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
-    build.require_sight()
+    build.read_shipped()
     built = build.build(None, "with the plan", steering())
     violations = build.violations(built, flag_search.stored_terms(plan, build))
     is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)

@@ -33,6 +33,9 @@ class Reach:
         self._run, self.links = shipped.run, shipped.links
         self.named = [output for output in dict.fromkeys(build.named.values()) if output]
         self.units = {output: inputs.units_of(self.links, output) for output in self.links}
+        self.outside_symbols = {
+            output: shipped.side(output).image.externals for output in self.named if build.limits.enabled
+        }
         steps = [step for step in self._run.compiles if not step.source.endswith((".s", ".S"))]
         self.compiles = {step.key: step for step in steps if step.key in build.sources}
         counts = collections.Counter(scopes.level(step.words) for step in self.compiles.values())
@@ -142,7 +145,12 @@ class Reach:
             )
             for name, step in by_name.items()
         ]
-        kinds = (LINK_WITHOUT, comparison.KEEP_SECTION, comparison.KEEP_SYMBOL)
+        kinds = (
+            LINK_WITHOUT,
+            comparison.KEEP_SECTION,
+            comparison.KEEP_SYMBOL,
+            comparison.LINK_NOINLINE,
+        )
         binaries = [
             scopes.Binary(name, *(tuple(named[kind, name]) for kind in kinds))
             for name in sorted(set(map(os.path.basename, self.named)))

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 from collections.abc import Collection, Iterable, Sequence, Set
 
 from compiler_opt import results
-from compiler_opt.guards import comparison, guarded_build
+from compiler_opt.guards import comparison, guarded_build, roots
 from compiler_opt.guards.comparison import LINK_WITHOUT, WITHOUT, Repair, Violation
 from compiler_opt.llvm import demangle
 from compiler_opt.plans import build_flags
 from compiler_opt.plans import scope as scopes
 from compiler_opt.shrinking import reach as reaches
 
-_OF_LINKS = (LINK_WITHOUT, comparison.KEEP_SECTION, comparison.KEEP_SYMBOL)
+_OF_LINKS = (
+    LINK_WITHOUT,
+    comparison.KEEP_SECTION,
+    comparison.KEEP_SYMBOL,
+    comparison.LINK_NOINLINE,
+)
+_OF_FUNCTIONS = (comparison.NOINLINE, comparison.LINK_NOINLINE)
 # When nothing nearer helps, a binary goes without these, one after another.
 _LAST_RESORTS = ("icf", "gc-sections", "lld")
+_NEEDS_OWN_PASSES = re.compile(r"-fsanitize=.*cfi|-fwhole-program-vtables|--?lto-(newpm|O)")
 _WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in its own sections"}
 
 
@@ -25,6 +34,26 @@ class Repairer:
     def __init__(self, reach: reaches.Reach, flags: Sequence[str], fixed: Collection[str]) -> None:
         self._reach, self._flags, self._fixed = reach, flags, fixed
         self._groups = set(map(build_flags.group_of, flags))
+
+    @functools.cached_property
+    def _can_spell_out_passes(self) -> bool:
+        reach = self._reach
+        commands = [step.words for step in reach.compiles.values()]
+        commands += [reach.links[output].link.command for output in reach.named]
+        is_free = not any(_NEEDS_OWN_PASSES.match(word) for words in commands for word in words)
+        return is_free and not {"lto", "thin-lto"}.isdisjoint(self._flags)
+
+    def foreseen(self, made: Set[Repair]) -> dict[Repair, Violation]:
+        """lld would collect a table that only its start and stop symbols lead to, and then fail."""
+        found = {}
+        for output, symbols in self._reach.outside_symbols.items():
+            has_gc = "gc-sections" in self._flags or "--gc-sections" in self._reach.links[output].link.command
+            for symbol in sorted(symbols) if has_gc and {"lld", "gc-sections"} & {*self._flags} else ():
+                section = symbol.removeprefix("__start_")
+                repair = _by_name(Repair(comparison.KEEP_SECTION, output, section))
+                if section != symbol and self._helps(repair, {*made, *self._reach.choices}):
+                    found[repair] = Violation(roots.GUARD, symbol, "would lose its table")
+        return found
 
     def choose(
         self, violations: Iterable[Violation], made: Set[Repair], *, is_hurried: bool
@@ -42,7 +71,7 @@ class Repairer:
                 last[:0] = [{Repair(WITHOUT, u, g) for u in units} for g in ("lto", "level")]
             for remedy in (*violation.remedies, *last):
                 repairs = {each for each in map(_by_name, remedy) if self._helps(each, made)}
-                repairs = {r for r in repairs if not is_hurried or r.kind != comparison.NOINLINE}
+                repairs = {r for r in repairs if not is_hurried or r.kind not in _OF_FUNCTIONS}
                 if repairs:
                     chosen = dict.fromkeys(self._with_needs(repairs, made), violation) | chosen
                     break
@@ -68,6 +97,8 @@ class Repairer:
         if repair.kind == LINK_WITHOUT:
             return repair.what in self._groups and repair.what not in self._fixed
         has_lld = "lld" in self._flags and Repair(kind, repair.target, "lld") not in made
+        if repair.kind == comparison.LINK_NOINLINE:
+            return self._can_spell_out_passes
         return repair.kind == comparison.KEEP_SYMBOL or has_lld or links[0].is_lld
 
     def _with_needs(self, repairs: Set[Repair], made: Set[Repair]) -> list[Repair]:
@@ -91,6 +122,7 @@ class Repairer:
             WITHOUT: f"left {name} {_WITHOUT.get(what)}",
             comparison.NOINLINE: f"forbade inlining {what}",
             comparison.INTERPOSABLE: f"kept the exports of {name} replaceable",
+            comparison.LINK_NOINLINE: f"kept LTO from inlining {what}",
             LINK_WITHOUT: f"linked {name} without {what}",
             comparison.KEEP_SECTION: f"kept the section {what}",
             comparison.KEEP_SYMBOL: f"kept {what}",

@@ -49,7 +49,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self.compiler = toolchain.inspect(drivers.most_common(1)[0][0])
         probe.require_rules(self.compiler)
         self._test_shipped()
-        self.require_sight()
+        self.read_shipped()
         tools = [*drivers, *(link.linker for link in run.links)]
         variables = {
             **build_run.NO_CACHES,

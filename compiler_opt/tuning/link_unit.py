@@ -43,6 +43,8 @@ def passes_for(link: links.RecordedLink) -> str:
 def without_plan(link: links.RecordedLink) -> links.RecordedLink:
     """Takes out the flags that a plan added, if the link was recorded under one."""
     options = tuple(filter(lambda option: not _is_a_plans(" ".join(option)), link.options))
+    if any(word.endswith(":noinline") for option in options for word in option):
+        options += ((f"--lto-newpm-passes={passes_for(link)}",),)  # A repair needs them.
     has_plan = any(llvm_options.MARK in word or ",default<O2>" in word for word in link.arguments())
     return dataclasses.replace(link, options=options) if has_plan else link
 

@@ -33,7 +33,7 @@ def baseline(
         raise errors.Error(f"without any plan, {error}") from None
     if failure := user.test(None):
         raise errors.Error(f"without any plan, {failure}")
-    build.require_sight()
+    build.read_shipped()
     return Baseline(build, guarded_build.Terms(without_rules=build.shipped))
 
 

@@ -1,0 +1,27 @@
+"""Set COMPILER_OPT_TESTS_PROGRAMS for more programs than these few."""
+
+import os
+
+import pytest
+
+from tests.guards import generated
+from tests.shrinking.projects import linux_only
+
+pytestmark = linux_only
+
+
+def observe(project):
+    printed, _, stack = project.output().partition("\nstack ")
+    return (printed, b"@(#)version" in project.binary.read_bytes()), int(stack)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COMPILER_OPT_TESTS_PROGRAMS", 4))))
+def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, seed):
+    project = generated.project(tmp_path, seed)
+    project.make()
+    (behaviour, stack), size = observe(project), project.size()
+    project.shrink(time_budget="50s")
+    project.make(project.plan)
+    assert project.size() < size
+    assert observe(project)[0] == behaviour
+    assert observe(project)[1] <= stack + generated.allowance(project, stack)
