@@ -130,6 +130,19 @@ class FlagTrial(TypedDict):
     repairs: list[RepairRound]
 
 
+class StackDepth(TypedDict):
+    """From a binary's entry, as shipped and with the plan: by `direct` calls, and at `most`.
+
+    The second takes each pointer to lead to every function whose address is taken. Neither counts
+    a shared library's code, or more than one turn of a recursion.
+    """
+
+    binary: str
+    root: str
+    direct: list[int]
+    most: list[int]
+
+
 class _Common(TypedDict):
     format_version: int
     kind: Literal["evaluation", "plan", "training"]
@@ -157,6 +170,7 @@ class _FromBuilds(TypedDict, total=False):
     sections: list[SectionSizes]
     steps: list[Step]
     flags: list[FlagTrial]
+    stack: list[StackDepth]
     choices: list[str]  # What the build asks for on purpose, and so keeps.
 
 

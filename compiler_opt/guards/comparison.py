@@ -60,6 +60,12 @@ class Side:
     def functions(self) -> dict[Atom, Function]:
         return {function.atom: function for function in self.graph.functions if function.atom}
 
+    @property
+    def start(self) -> Function | None:
+        """Where the program's own code begins. A library has no such place."""
+        atoms = self.image.named.get("main", []) if self.image.is_hosted else [self.image.entry]
+        return next((self.functions[atom] for atom in atoms if atom in self.functions), None)
+
     @functools.cached_property
     def uses(self) -> dict[Atom, collections.Counter[Atom | str]]:
         """How often each atom calls or names each other. A call may have no relocation."""

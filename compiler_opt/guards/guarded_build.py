@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -11,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from compiler_opt import errors, files, identity, progress
+from compiler_opt import errors, files, identity, progress, results
 from compiler_opt.builds import build_run, interposer, link_recorder, user_build
 from compiler_opt.guards import (
     constructors,
@@ -194,6 +195,24 @@ class GuardedBuild:
             replaceable |= side.image.wrapped
             recursive |= turns.recursive_names(side.graph)
         return screen.Known(placed, replaceable, recursive)
+
+    def depths(self, trial: Built) -> list[results.StackDepth]:
+        """For each named program whose frames can be read."""
+        rows: list[results.StackDepth] = []
+        for output in filter(None, self.named.values()):
+            with contextlib.suppress(CannotSeeError):
+                sides = [built.side(output) for built in (self.shipped, trial)]
+                starts = [(side.graph, side.start) for side in sides if side.start]
+                if len(starts) == len(sides):
+                    rows.append(
+                        {
+                            "binary": os.path.basename(output),
+                            "root": starts[0][1].name,
+                            "direct": [stack.direct(graph, start) for graph, start in starts],
+                            "most": [graph.worst_case(start) for graph, start in starts],
+                        }
+                    )
+        return rows
 
     def violations(self, trial: Built, terms: Terms) -> list[Violation]:
         """In every binary that differs from the shipped one."""

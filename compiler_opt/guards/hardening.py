@@ -93,10 +93,6 @@ def kept(pair: Comparison) -> Iterator[Violation]:
             yield pair.violation(
                 guard, atom, f"{what}, and LTO would see into it", pair.leaving(atom)
             )
-        elif is_secret and now and now.size != atom.size:
-            yield pair.violation(
-                guard, atom, f"{what}, and its code would change", pair.leaving(atom)
-            )
         elif lost := [u for u in pair.lost_users(atom) if u.unit in (atom.unit, "")]:
             if not pair.is_noinline(atom):
                 remedies = [pair.noinline(atom), *pair.leaving(atom)]

@@ -238,7 +238,9 @@ class Image:
             atom.names.add(atom.name)
         defined = {s.name for e in self._objects.values() for g in e.defined.values() for s in g}
         sections = list(map(self.file.name, self.file.headers))
-        for symbol in filter(lambda symbol: symbol.name in defined, self.symbols):
+        for symbol in self.symbols:
+            if symbol.name not in defined and symbol.type != elf_file.FUNCTION:
+                continue  # The script set it.
             output, address = sections[symbol.section], symbol.value
             if symbol.type == elf_file.TLS:
                 headers = self.outputs.values()

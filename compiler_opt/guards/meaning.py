@@ -11,7 +11,6 @@ from compiler_opt.guards.comparison import (
     WITHOUT,
     Comparison,
     Repair,
-    Side,
     Violation,
 )
 from compiler_opt.guards.image import Atom, Image
@@ -163,23 +162,23 @@ def _zeroed(pair: Comparison) -> Iterator[Violation]:
                 yield pair.violation(GUARD, atom, detail, pair.leaving(atom))
 
 
-def _caught(side: Side, name: str, unit: str) -> int:
-    """How many calls from a unit reach a symbol's wrapper."""
-    wrappers = side.image.named.get(f"__wrap_{name}", [])
-    users = (user for wrapper in wrappers for user in side.users.get(wrapper, ()))
-    return sum(user.unit == unit for user in users)
-
-
 def _wraps(pair: Comparison) -> Iterator[Violation]:
     old = pair.old.image
     for name in sorted(old.wrapped):
         for atom in filter(lambda atom: atom.unit in pair.used, old.named.get(name, ())):
             # Linkers differ on calls from the file that has the definition, and LTO hides them.
             own = [user for user in old.atoms if user.unit == atom.unit and user is not atom]
-            is_changed = bool(_caught(pair.old, name, atom.unit)) != bool(
-                _caught(pair.new, name, atom.unit)
+            bypassing = [
+                user
+                for user in pair.old.users.get(atom, ())
+                if user in own and user.name != f"__wrap_{name}"
+            ]
+            real = pair.counterpart(atom)
+            survivors = filter(None, map(pair.counterpart, bypassing))
+            is_caught = any(
+                _calls_wrapper(pair, u, name) and real not in pair.new.uses[u] for u in survivors
             )
-            if own and pair.enters_lto(atom) or is_changed and not pair.enters_lto(atom):
+            if own and pair.enters_lto(atom) or is_caught:
                 remedies = [*pair.leaving(atom), pair.link_without("lld")]
                 detail = "has a wrapper, which would not catch the same calls from its own file"
                 yield pair.violation(GUARD, atom, detail, remedies)
@@ -193,11 +192,17 @@ def _wraps(pair: Comparison) -> Iterator[Violation]:
                 yield pair.violation(GUARD, wrapper, detail, remedies, *gained)
 
 
+def _calls_wrapper(pair: Comparison, user: Atom, name: str) -> bool:
+    return any(
+        each in pair.new.uses[user] for each in pair.new.image.named.get(f"__wrap_{name}", ())
+    )
+
+
 def _new_users(pair: Comparison, wrapper: Atom) -> list[Atom]:
     """The functions that call a wrapper, and had no way to it."""
     above = [wrapper]
     for atom in above:
         above += [user for user in pair.old.users.get(atom, ()) if user not in above]
     now = pair.counterpart(wrapper)
-    users = pair.new.users.get(now, []) if now else []
-    return [u for u in users if (old := pair.old.counterparts(u)) and set(old).isdisjoint(above)]
+    pairs = ((atom, pair.counterpart(atom)) for atom in pair.old.functions if atom not in above)
+    return [atom for atom, user in pairs if user and now and now in pair.new.uses[user]]

@@ -108,11 +108,6 @@ class Screen:
         }
 
     @functools.cached_property
-    def takes_options(self) -> bool:
-        """An option of LLVM's changes every function, and could put a branch on a secret."""
-        return not (self.enabled and any(map(kept_names.is_secret, self.plain.frames)))
-
-    @functools.cached_property
     def _names(self) -> set[str]:
         callees = {call.callee for calls in self.plain.calls.values() for call in calls}
         return callees | self.plain.calls.keys() | self.plain.frames.keys()

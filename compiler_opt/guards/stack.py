@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from compiler_opt.guards.call_graph import CallGraph, Function
 from compiler_opt.guards.comparison import LINK_NOINLINE, Comparison, Remedies, Repair, Violation
@@ -13,7 +13,8 @@ GUARD = "stack"
 _Measure = Callable[[CallGraph, Function], int]
 
 
-def _direct(graph: CallGraph, function: Function) -> int:
+def direct(graph: CallGraph, function: Function) -> int:
+    """The most stack that a function needs by direct calls."""
     return graph.depths[function].direct
 
 
@@ -37,25 +38,25 @@ def check(pair: Comparison) -> Iterator[Violation]:
     found = []
     for old, new in roots:
         # What unknown code takes is added to the depth at the call to it, so that is held too.
-        spare = allowance(_direct(before, old))
-        for measure, where in ((_direct, ""), (_at_unknown, " at a call out of sight")):
+        spare = allowance(direct(before, old))
+        for measure, where in ((direct, ""), (_at_unknown, " at a call out of sight")):
             was, now = measure(before, old), measure(after, new)
             if now > was + spare and (
-                measure is _direct or before.depths[old].at_unknown is not None
+                measure is direct or before.depths[old].at_unknown is not None
             ):
-                deep = _too_deep(after, new, measure, was + spare)
+                deep = too_deep(after, new, measure, was + spare)
                 detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
                 found.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
                 break
     yield from found
-    for old, new in () if found else sorted(roots, key=lambda r: -_direct(after, r[1])):
+    for old, new in () if found else sorted(roots, key=lambda r: -direct(after, r[1])):
         was, now = before.worst_case(old), after.worst_case(new)
         if now > was + allowance(was):
             grown = (
                 function
                 for earlier, root in roots
                 if (root.is_taken or root is new)
-                for function in _too_deep(after, root, _at_unknown, _at_unknown(before, earlier))
+                for function in too_deep(after, root, _at_unknown, _at_unknown(before, earlier))
             )
             detail = (
                 f"would need {now:,} bytes of stack with its calls through pointers, not {was:,}"
@@ -64,7 +65,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
             break
 
 
-def _too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float) -> list[Function]:
+def too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float) -> list[Function]:
     """The functions on the ways down from a root that pass a limit."""
     found, pending = {root: 0}, [root]
     for function in pending:
@@ -74,6 +75,17 @@ def _too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float)
                 found[callee] = at
                 pending.append(callee)
     return pending
+
+
+def most_grown(growths: Mapping[Function, int], excess: float) -> list[Function]:
+    """Enough to make up an excess, and any that does so alone. At least one."""
+    suspects, covered = list[Function](), 0
+    for function in sorted(growths, key=lambda function: -growths[function]):
+        if suspects and (growths[function] <= 0 or covered >= excess > growths[function]):
+            break
+        suspects.append(function)
+        covered += growths[function]
+    return suspects
 
 
 def blame(
@@ -90,12 +102,7 @@ def blame(
     """
     counts = collections.Counter(functions)
     growths = {function: _growth(pair, function) * count for function, count in counts.items()}
-    suspects, covered = list[Function](), 0
-    for function in sorted(growths, key=lambda function: -growths[function]):
-        if suspects and (growths[function] <= 0 or covered >= excess > growths[function]):
-            break
-        suspects.append(function)
-        covered += growths[function]
+    suspects = most_grown(growths, excess)
     inlined = [callee for each in suspects for callee in _heaviest(pair, each)]
     hosts = [
         host.atom

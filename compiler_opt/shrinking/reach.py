@@ -34,7 +34,9 @@ class Reach:
         self.named = [output for output in dict.fromkeys(build.named.values()) if output]
         self.units = {output: inputs.units_of(self.links, output) for output in self.links}
         self.outside_symbols = {
-            output: shipped.side(output).image.externals for output in self.named if build.limits.enabled
+            output: shipped.side(output).image.externals
+            for output in self.named
+            if build.limits.enabled
         }
         steps = [step for step in self._run.compiles if not step.source.endswith((".s", ".S"))]
         self.compiles = {step.key: step for step in steps if step.key in build.sources}

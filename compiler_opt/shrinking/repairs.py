@@ -47,8 +47,13 @@ class Repairer:
         """lld would collect a table that only its start and stop symbols lead to, and then fail."""
         found = {}
         for output, symbols in self._reach.outside_symbols.items():
-            has_gc = "gc-sections" in self._flags or "--gc-sections" in self._reach.links[output].link.command
-            for symbol in sorted(symbols) if has_gc and {"lld", "gc-sections"} & {*self._flags} else ():
+            has_gc = (
+                "gc-sections" in self._flags
+                or "--gc-sections" in self._reach.links[output].link.command
+            )
+            for symbol in (
+                sorted(symbols) if has_gc and {"lld", "gc-sections"} & {*self._flags} else ()
+            ):
                 section = symbol.removeprefix("__start_")
                 repair = _by_name(Repair(comparison.KEEP_SECTION, output, section))
                 if section != symbol and self._helps(repair, {*made, *self._reach.choices}):

@@ -109,6 +109,7 @@ class _Shrinker:
         self._request, self._tools, self._builds, self._scratch = request, tools, builds, scratch
         self._started = time.monotonic()
         self._deadline = self._started + request.seconds
+        self._depths: dict[str, list[results.StackDepth]] = {}  # By plan.
         self._plain: list[linked.Contents] = []  # Of builds that lack some of the plan.
 
     def run(self) -> results.PlanResult | None:
@@ -151,6 +152,7 @@ class _Shrinker:
                 "the last build is larger than the first, though each step measured smaller. Make "
                 "--build_command give the same binary each time."
             )
+        outcome["stack"] = self._depths[path]
         self._complete(outcome, steps, flags.rows)
         workshop.copy(path, request.output_path)
         files.write_json(os.path.join(request.output_path, results.PLAN_RESULT), outcome)
@@ -255,6 +257,7 @@ class _Shrinker:
         except build_run.BuildError as error:
             return str(error)
         violations = builds.violations(built, flag_search.stored_terms(found, builds))
+        self._depths[path] = builds.depths(built)
         built.discard()
         return f"{violations[0]}." if violations else builds.user.confirmed_failure(path)
 

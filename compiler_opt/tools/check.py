@@ -19,7 +19,7 @@ from compiler_opt import errors, progress, results, settings
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.data import corpus, extract
 from compiler_opt.data.extract import compile_database
-from compiler_opt.guards import guarded_build, kept_names, screen
+from compiler_opt.guards import guarded_build, kept_names, without_link
 from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import index
 from compiler_opt.shrinking import gate, workshop
@@ -66,7 +66,7 @@ def _check(flags: Any, findings: gate.Findings, scratch: str) -> None:
     if flags.build_command and not flags.plan_path:
         raise errors.Error("--build_command is for checking a plan. Give --plan_path too.")
     common: dict[str, Any] = {"binaries": [flags.binary], "num_workers": flags.num_workers}
-    corpus_path, known = os.path.join(scratch, "corpus"), screen.Known()
+    corpus_path = os.path.join(scratch, "corpus")
     if flags.build_command:
         build = _guarded_build(flags, scratch)
         violations, known = gate.build_both_ways(build, index.read(flags.plan_path))
@@ -94,6 +94,7 @@ def _check(flags: Any, findings: gate.Findings, scratch: str) -> None:
     if not flags.build_command:
         if plan.flags or plan.links or not (database := _database_above(flags.binary)):
             return
+        known = without_link.known([flags.binary])
         extract.extract(database, corpus_path, corpus.FlagEdits(), **common)
     elif plan.flags and findings.record["plan"]["used"] is False:
         return  # The rules were found for other flags than the build has.

@@ -88,6 +88,10 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     shipped, free, _, last = map(linked.flashed, steps)
     print(f"\nText and data, in all: {progress.size_change(shipped, last)}")
     print(f"Ours, on top of the free flags: {progress.size_change(free, last)}")
+    for depth in result["stack"]:
+        direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth["direct"], depth["most"]))
+        more = f", and at most {most} through pointers" if most != direct else ""
+        print(f"Stack from {depth['root']} in {depth['binary']}: {direct} bytes{more}.")
     print(f"The plan's build flags: {build_flags.describe(index.read(path).flags) or 'none'}")
     for row in result["flags"]:
         is_futile = row["saved"] is not None and row["saved"] <= 0

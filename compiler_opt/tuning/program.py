@@ -154,7 +154,7 @@ class Program:
 
     def job(self, name: str, policy_path: str = "") -> trials.ModuleJob:
         found = self.targets[name].guards
-        options = () if found and not found.takes_options else self._options(name)
+        options = self._options(name)
         job = self._job(name, policy_path)
         return dataclasses.replace(job, guards=found, dropped=self.dropped, llvm_options=options)
 

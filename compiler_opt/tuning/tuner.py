@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence, Set
 
@@ -14,9 +15,9 @@ from compiler_opt.builds import build_run, user_build
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import options
 from compiler_opt.execution import executors, fan_out
-from compiler_opt.guards import comparison, kept_names, screen
+from compiler_opt.guards import comparison, kept_names, without_link
 from compiler_opt.guards import settings as guard_settings
-from compiler_opt.llvm import objects
+from compiler_opt.llvm import cc1, objects
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import probe
 from compiler_opt.plans.rules import BEFORE
@@ -39,6 +40,7 @@ from compiler_opt.tuning import (
 )
 from compiler_opt.tuning import program as programs
 
+_HOSTED = re.compile("linux|apple|bsd|windows|wasi|fuchsia")
 _States = Mapping[str, trials.ModuleState]
 
 
@@ -159,7 +161,11 @@ class _Tuner:
             )
         if not any(target.plain.calls for target in program.targets.values()):
             progress.say("warning: no module has a call to decide. Is it built with -Oz or -Os?")
-        known = plain.build.known(plain.terms.without_rules) if plain else screen.Known()
+        known = (
+            plain.build.known(plain.terms.without_rules)
+            if plain
+            else without_link.known(self._binaries)
+        )
         program.install_guards(request.guarding, self._directory.keep, known)
         program.dropped = frozenset(self._directory.dropped)
         if request.tuning.llvm_options:
@@ -196,6 +202,8 @@ class _Tuner:
             progress.say(f"Resuming after {program.compiles} compiles.")
         for _ in self._search.rounds():
             self._write()
+        while not plain and (violations := self._stack_violations()):
+            self._refuse(violations)
         outcome = self._write()
         if plain and not self._search.interrupted:
             try:
@@ -290,6 +298,17 @@ class _Tuner:
         self._directory.drop(symbol)
         program.dropped |= {symbol}
         self._restore({name: target.state for name, target in program.targets.items()})
+
+    def _stack_violations(self) -> list[comparison.Violation]:
+        """For want of a build, from the compiles."""
+        targets, limits = self._program.targets, self._request.guarding
+        if not limits.enabled or not any(target.state.rules for target in targets.values()):
+            return []
+        plain = {name: t.plain for name, t in targets.items() if self._program.counts(name)}
+        tuned = {name: targets[name].state.code for name in plain}
+        command = corpora.read_command(self._workspace.corpus.modules[0].file_paths[1])
+        is_hosted = bool(_HOSTED.search(cc1.value_of(command, "-triple") or "linux"))
+        return list(without_link.stack_violations(plain, tuned, limits, is_hosted))
 
     def _refuse(self, violations: Sequence[comparison.Violation]) -> None:
         program, tasks = self._program, dict[str, executors.Task]()

@@ -125,10 +125,12 @@ CASES = {
         "would come to refer to wait",
         "left flash.c at its own level",
         {
-            "main.c": "void lock(void), other(int); void reset(void) { for (;;) lock(), other(3); }",
+            "main.c": "void lock(void), other(int); void reset(void) { for (;;) lock(), other(3); "
+            "}",
             "flash.c": f"static inline void wait(void) {{ {BUSY} }}"
             f'{NOINLINE} __attribute__((section(".ram"))) static void erase(void) {{ wait(); }}'
-            "void lock(void) { wait(); PORT(9) = 1; wait(); erase(); wait(); PORT(9) = 2; wait(); }",
+            "void lock(void) { wait(); PORT(9) = 1; wait(); erase(); wait(); PORT(9) = 2; wait(); "
+            "}",
             "other.c": f"{NOINLINE} static void erase(int n) {{ PORT(20) = n; }}"
             "void other(int n) { erase(n); erase(n + 1); }",
             "link.ld": script(f"{TEXT} .ram : {{ *(.ram) }} > RAM AT> FLASH"),
@@ -142,7 +144,8 @@ CASES = {
         "would be folded with",
         "linked app without icf",
         {
-            "main.c": f"{NOINLINE} void slow(void) {{ {BUSY} }} {NOINLINE} void fast(void) {{ {BUSY} }}"
+            "main.c": f"{NOINLINE} void slow(void) {{ {BUSY} }} {NOINLINE} void fast(void) "
+            f"{{ {BUSY} }}"
             "void reset(void) { for (;;) slow(), fast(); }",
             "link.ld": script(
                 ".text : { *(.text.reset) from = .; *(.text.fast) to = .; *(.text*) } > FLASH"
@@ -195,7 +198,8 @@ CASES = {
         "left header.c out of LTO",
         {
             "header.c": '__attribute__((used, section(".header"))) const char header[] = "LEN=0";',
-            "main.c": f"{STDIO} extern const char header[]; int main(void) {{ putchar(header[4]); }}",
+            "main.c": f"{STDIO} extern const char header[]; int main(void) {{ putchar(header[4]); "
+            "}",
         },
         build={"after": " && sed -i s/LEN=0/LEN=7/ $@"},
     ),
@@ -240,7 +244,8 @@ CASES = {
         "is marked `used`",
         "kept dump",
         {
-            "main.c": f"{STDIO} __attribute__((used)) void dump(void) {{ putchar(1); }} int main() {{}}"
+            "main.c": f"{STDIO} __attribute__((used)) void dump(void) {{ putchar(1); }} "
+            "int main() {}"
         },
         lambda project: project.address("dump") is None,
     ),
@@ -274,7 +279,8 @@ CASES = {
         "left a.c out of LTO",
         {
             **{
-                f"{name}.c": f'{STDIO} __attribute__((constructor)) static void start() {{ puts("{name}"); }}'
+                f"{name}.c": f"{STDIO} __attribute__((constructor)) static void start() "
+                f'{{ puts("{name}"); }}'
                 for name in "abc"
             },
             "main.c": "int main(void) {}",
@@ -377,7 +383,8 @@ CASES = {
         "linked app without gc-sections",
         {
             "main.c": "void hello(void); void never(void) { hello(); } int main(void) {}",
-            "hello.c": f'{STDIO} __attribute__((constructor)) void hello(void) {{ puts("hello"); }}',
+            "hello.c": f'{STDIO} __attribute__((constructor)) void hello(void) {{ puts("hello"); '
+            "}",
         },
         build={
             "inputs": "main.o | libhello.so",
@@ -392,7 +399,8 @@ CASES = {
         "left main.c out of LTO",
         {
             "start.c": "void run(void); void reset(void) { run(); }",
-            "main.c": "volatile unsigned presses[8]; void run(void) { for (;;) presses[PORT(0)]++; }",
+            "main.c": "volatile unsigned presses[8]; void run(void) { for (;;) "
+            "presses[PORT(0)]++; }",
             "link.ld": script(f"{TEXT} .data : {{ *(.data*) }} > RAM .bss : {{ *(.bss*) }} > RAM"),
         },
         lambda project: "d presses" in helpers.run(["llvm-nm-22", project.binary]).stdout.lower(),
@@ -404,7 +412,8 @@ CASES = {
         "would lose its stack protector",
         "forbade inlining greet",
         {
-            "greet.c": f"{STDIO} void greet(void) {{ char name[64]; puts(fgets(name, 64, stdin)); }}",
+            "greet.c": f"{STDIO} void greet(void) {{ char name[64]; puts(fgets(name, 64, stdin)); "
+            "}",
             "main.c": "void greet(void); int main(void) { greet(); }",
         },
         lambda project: "<__stack_chk_fail" in project.disassembly("-j", ".text"),
@@ -416,9 +425,11 @@ CASES = {
         "handles a secret",
         "left wipe.c out of LTO",
         {
-            "wipe.c": f"{STDIO} void secureZero(void *key, size_t size) {{ memset(key, 0, size); }}",
+            "wipe.c": f"{STDIO} void secureZero(void *key, size_t size) {{ memset(key, 0, size); "
+            "}",
             "main.c": f"{STDIO} void secureZero(void *, size_t); int main(void) {{"
-            "char *key = malloc(640); puts(fgets(key, 640, stdin)); secureZero(key, 640); free(key); }",
+            "char *key = malloc(640); puts(fgets(key, 640, stdin)); secureZero(key, 640); "
+            "free(key); }",
         },
         lambda project: "<memset" in project.disassembly("-j", ".text"),
     ),
@@ -454,7 +465,8 @@ CASES = {
         "kept LTO from inlining first",
         {
             "gauge.c": GAUGE,
-            "first.c": "void first(void) { volatile char b[20000]; for (int n = 0; n < 20000; n++) b[n] = 1; }",
+            "first.c": "void first(void) { volatile char b[20000]; for (int n = 0; n < 20000; "
+            "n++) b[n] = 1; }",
             "main.c": f"{STDIO} {USES_GAUGE} void first(void);"
             "int order(const void *a, const void *b) { touch(0); return 0; }"
             f"{NOINLINE} void sort(void) {{ int v[2]; first(); qsort(v, 2, 4, order); }}"
@@ -495,7 +507,8 @@ CASES = {
             96,
             "struct node { void (*volatile visit)(struct node *, int); };"
             "void visit(struct node *p, int n) { note(); if (n) p->visit(p, n - 1); sink++; }"
-            f"{NOINLINE} void walk(int n) {{ struct node root = {{visit}}; root.visit(&root, n); }}",
+            f"{NOINLINE} void walk(int n) {{ struct node root = {{visit}}; root.visit(&root, n); "
+            "}",
         ),
     ),
 }

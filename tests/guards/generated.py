@@ -34,7 +34,8 @@ _HOST = """int printf(const char *, ...); extern char *top;
 NOINLINE void say(const char *text) { printf("%s", text); }
 __attribute__((constructor(101))) static void start(void) { top = __builtin_frame_address(0); }
 """
-_BOARD = """extern char *top, stack_top[], ram_start[], ram_end[], ram_image[], bss_start[], bss_end[];
+_BOARD = """extern char *top, stack_top[], ram_start[], ram_end[], ram_image[];
+extern char bss_start[], bss_end[];
 extern void (*const init_start[])(void), (*const init_end[])(void); int main(void);
 static void ask(int operation, const void *argument) {
   register int r0 __asm__("r0") = operation; register const void *r1 __asm__("r1") = argument;
@@ -157,7 +158,8 @@ class _Program:
 
     def recursion(self):
         self.put(
-            f"void note(void) {{ char b[{self.random.choice([100, 400])}]; touch(b); touch(b + 1); }}"
+            f"void note(void) {{ char b[{self.random.choice([100, 400])}]; touch(b); "
+            "touch(b + 1); }"
         )
         callee = self.random.choice(["walk", "again"])
         self.put(
@@ -227,7 +229,8 @@ def _add_board(program, sources):
     vectors = program.random.choice(["*(.vectors)", "KEEP(*(.vectors))"])
     sources["link.ld"] = projects.script(
         f".vectors : {{ {vectors} }} > FLASH\n"
-        f".data : {{ ram_start = .; {' '.join(program.in_ram)} *(.data*) ram_end = .; }} > RAM AT> FLASH\n"
+        f".data : {{ ram_start = .; {' '.join(program.in_ram)} *(.data*) ram_end = .; }}"
+        " > RAM AT> FLASH\n"
         ".text : { *(.text*) *(.rodata*) . = ALIGN(4); *(header) . = ALIGN(4);\n"
         "  __start_rows = .; *(rows) __stop_rows = .;\n"
         "  init_start = .; KEEP(*(.init_array*)) init_end = .; } > FLASH\n"

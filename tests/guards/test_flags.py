@@ -43,7 +43,8 @@ def test_the_allowance_for_the_stack_is_a_setting(tmp_path):
 @pytest.mark.parametrize(("size", "is_refused"), [(32, False), (104, True)])
 def test_firmware_may_take_64_bytes_more(tmp_path, size, is_refused):
     sources = {
-        "main.c": "void first(void), second(void); void reset(void) { for (;;) first(), second(); }",
+        "main.c": "void first(void), second(void); void reset(void) { for (;;) first(), second(); "
+        "}",
         "both.c": f"{cases.NOINLINE} void use(char *b) {{ PORT(0) = (unsigned)b; }}"
         f"void first(void) {{ char b[{size}]; use(b); }}"
         f"{cases.NOINLINE} void second(void) {{ char b[200]; use(b); }}",
@@ -65,7 +66,8 @@ def test_a_function_to_keep_stays_out_of_lto(tmp_path):
 
 def test_constructors_that_share_nothing_may_change_places(tmp_path):
     sources = {
-        f"{name}.cc": f"#include <string.h>\nchar {name}[999]; static void *filled = memset({name}, 1, 999);"
+        f"{name}.cc": f"#include <string.h>\nchar {name}[999]; "
+        f"static void *filled = memset({name}, 1, 999);"
         for name in "ab"
     }
     sources["main.cc"] = "extern char a[], b[]; int main(int count) { return a[count] - b[count]; }"
@@ -109,7 +111,8 @@ def test_an_export_must_stay(tmp_path):
 
 def test_the_entry_must_stay(tmp_path):
     sources = {
-        "main.c": "void other(void) { for (;;) PORT(1) = 1; } void reset(void) { for (;;) other(); }",
+        "main.c": "void other(void) { for (;;) PORT(1) = 1; } void reset(void) { for (;;) "
+        "other(); }",
         "link.ld": projects.script(cases.TEXT),
     }
     project, trial = trial_of(tmp_path, cases.Case("Oz", "", "", "", sources))
@@ -130,7 +133,8 @@ def test_code_whose_frames_cannot_be_read_may_only_be_linked_differently(tmp_pat
 @pytest.mark.parametrize("link", ["-s", "-Wl,-Map=own.map", "-Wl,--print-map", "-fuse-ld=gold"])
 def test_another_binary_is_guarded_however_it_is_linked(tmp_path, link):
     case = cases.CASES["a constructor that LTO would run early"]
-    more = f"other: clock.o serial.o main.o ; $(CC) $^ {link} -o $@\n.DEFAULT_GOAL = all\nall: app other"
+    more = f"other: clock.o serial.o main.o ; $(CC) $^ {link} -o $@\n"
+    more += ".DEFAULT_GOAL = all\nall: app other"
     sources = {**case.sources, "app.c": "int main(void) {}"}
     build = {"inputs": "app.o clock.o serial.o", "more": more}
     project, trial = trial_of(tmp_path, case._replace(sources=sources, build=build))

@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from compiler_opt.shrinking import flag_search
+from tests import helpers
 from tests.guards import generated
 from tests.shrinking.projects import linux_only
 
@@ -16,11 +18,15 @@ def observe(project):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("COMPILER_OPT_TESTS_PROGRAMS", 4))))
-def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, seed):
+def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, monkeypatch, seed):
     project = generated.project(tmp_path, seed)
     project.make()
     (behaviour, stack), size = observe(project), project.size()
-    project.shrink(time_budget="50s")
+    if seed % 10 < 8:  # Trials that seldom win are half of the time.
+        monkeypatch.setattr(flag_search, "_SHARE_FOR_EXTRAS", 0)
+    monkeypatch.chdir(tmp_path)
+    flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan"}
+    helpers.invoke("shrink", **flags, test_command="true", num_workers=1)
     project.make(project.plan)
     assert project.size() < size
     assert observe(project)[0] == behaviour

@@ -23,7 +23,8 @@ F int small(int n) { char b[40]; use(b); return other(n) + n; }
 F int large(int n) { char b[70000]; use(b); return small(n) + n; }
 F int late(int n) { if (!n) return 0; char b[600]; use(b); return leaf(n) * n; }
 F int tail(int n) { use(0); return late(n + 1); }
-F int cases(int n) { switch (n) { case 0: return other(9); case 1: return other(3) + 1; case 2: return 7;
+F int cases(int n) { switch (n) {
+  case 0: return other(9); case 1: return other(3) + 1; case 2: return 7;
   case 3: return small(5) + 2; case 4: return other(1) * n; case 5: use(0); } return 4; }
 F int pointer(int n) { hook(); return n; }
 F double floats(double a, double b) { use(0); return a * b; }
@@ -45,8 +46,9 @@ F double floats(double a, double b) { use(0); return a * b; }
 )
 def test_frames_and_calls_are_read_from_the_code_as_the_compiler_made_them(tmp_path, flags):
     (tmp_path / "a.c").write_text(SOURCE)
-    command = f"cd '{tmp_path}' && {helpers.need('clang-22')} --target={flags} -fstack-size-section -c a.c"
-    command += f" && {helpers.need('ld.lld-22')} --unresolved-symbols=ignore-all --noinhibit-exec a.o -o app"
+    clang, lld = helpers.need("clang-22"), helpers.need("ld.lld-22")
+    command = f"cd '{tmp_path}' && {clang} --target={flags} -fstack-size-section -c a.c"
+    command += f" && {lld} --unresolved-symbols=ignore-all --noinhibit-exec a.o -o app"
     user = user_build.UserBuild(command, None, [str(tmp_path / "app")], math.inf)
     built = guarded_build.GuardedBuild(user, str(tmp_path), Guards(), ()).start()
     graph = built.side(str(tmp_path / "app")).graph

@@ -13,7 +13,8 @@ from tests.shrinking.test_check import check
 pytestmark = linux_only
 MAIN = cases.STDIO + (
     "unsigned checksum(const unsigned char *, int); int helper(int);"
-    'int main(int count, char **words) { printf("%u", checksum(*words, count - 1) + helper(count)); }'
+    'int main(int count, char **words) { printf("%u", checksum(*words, count - 1) '
+    "+ helper(count)); }"
 )
 HELPER = "static int twice(int n) { return 2 * n; } int helper(int n) { return twice(n) + 1; }"
 SHORT = "14s"  # Enough for the flags.
@@ -63,7 +64,8 @@ def test_a_plan_does_nothing_in_another_configuration_and_says_so_once(tmp_path,
     project = projects.Project(tmp_path, sources)
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.19)\nproject(app C)\n"
-        "add_library(parts STATIC helper.c spare.c)\ntarget_precompile_headers(parts PRIVATE all.h)\n"
+        "add_library(parts STATIC helper.c spare.c)\n"
+        "target_precompile_headers(parts PRIVATE all.h)\n"
         "add_executable(app main.c)\nadd_executable(tool tool.c)\n"
         "target_link_libraries(app parts)\ntarget_link_libraries(tool parts)"
     )
@@ -134,7 +136,8 @@ def test_rules_that_each_add_little_do_not_add_up_to_much_stack(tmp_path):
     )
     sources = {
         "gauge.c": cases.GAUGE + "void fill(char *b, int n) { *b = n; }",
-        "main.c": f"{cases.USES_GAUGE} void fill(char *, int); void layer30(void) {{ touch(0); }} {layers}"
+        "main.c": f"{cases.USES_GAUGE} void fill(char *, int); void layer30(void) {{ touch(0); }} "
+        f"{layers}"
         "int main(void) { layer0(); report(1); }",
     }
     project = projects.Project(
@@ -157,7 +160,8 @@ def test_a_rule_leaves_placed_code_canaries_and_secrets_alone(tmp_path):
             f"{cases.NOINLINE} void call_{name}(void) {{ {name}(); PORT(9) = 1; }}"
             for name in ("placed", "wipe_key", "free_one")
         )
-        + f"{cases.NOINLINE} __attribute__((no_stack_protector)) void bare(void) {{ guarded(); PORT(9) = 2; }}"
+        + f"{cases.NOINLINE} __attribute__((no_stack_protector)) void bare(void) {{ guarded(); "
+        "PORT(9) = 2; }"
         "void reset(void) { for (;;) call_placed(), call_wipe_key(), call_free_one(), bare(); }",
         "use.c": "unsigned __stack_chk_guard; void __stack_chk_fail(void) { for (;;); }"
         "void use(char *b) { PORT(0) = (unsigned)b; }",
@@ -175,7 +179,8 @@ def test_a_rule_leaves_placed_code_canaries_and_secrets_alone(tmp_path):
 
 def test_a_plan_drops_its_passes_from_a_link_that_has_gained_cfi(tmp_path):
     source = "int right(int n) { return n; } long wrong(long n, long m) { return 0; }"
-    source += "int (*volatile hook)(int) = right; int main(void) { hook = (void *)wrong; return hook(0); }"
+    source += "int (*volatile hook)(int) = right;"
+    source += "int main(void) { hook = (void *)wrong; return hook(0); }"
     flags = "-Oz -flto=thin -fvisibility=hidden -fuse-ld=lld"
     more = "%.o: CFLAGS += $(HARDEN)"
     project = projects.Project(tmp_path, {"main.c": source}, flags, more=more)

@@ -1,18 +1,24 @@
 import math
 import types
 
-from compiler_opt.shrinking import configuration, flag_guards, flag_search, workshop
+from compiler_opt.shrinking import configuration, flag_search, workshop
 
 
 class Builds:
-    """A build at -Os, whose size depends on its level and its LTO as Lua's does."""
+    """A build at -Os, whose size depends on its level and its LTO."""
 
-    shipped, binaries, build_seconds, test_seconds, flags = None, [], 0, 0, ()
-    user = types.SimpleNamespace(confirmed_failure=lambda plan: None)
-    plan_of = str
+    full_seconds, test_seconds, flags = 0, 0, ()
+    user = types.SimpleNamespace(confirmed_failure=lambda plan: None, test_command="true")
 
-    def with_flags(self, flags):
+    def plan_of(self, flags, scope):
+        return "plan"
+
+    def with_flags(self, flags, path, note):
         self.flags = flags
+        return types.SimpleNamespace(discard=lambda: None)
+
+    def violations(self, built, terms):
+        return []
 
     def footprint(self):
         sizes = {(): 100, ("Oz", "lto"): 97}
@@ -21,11 +27,10 @@ class Builds:
 
 
 def test_flags_that_lose_alone_and_win_together_are_found(tmp_path, monkeypatch):
-    shipped = types.SimpleNamespace(present=("Os", "lld"), barred={}, has_script=False)
-    monkeypatch.setattr(configuration, "of", lambda run: shipped)
-    layout = types.SimpleNamespace(violations=lambda other, changes_code: [])
-    monkeypatch.setattr(flag_guards, "Layout", lambda *arguments: layout)
+    shipped = types.SimpleNamespace(present=("Os", "lld"), barred={})
+    monkeypatch.setattr(configuration, "of", lambda reach: shipped)
+    reach = types.SimpleNamespace(outside_symbols={}, scope=lambda repairs: None)
     memory = workshop.Trials(str(tmp_path), "key")
-    search = flag_search.FlagSearch(Builds(), memory, (), 0, math.inf)
+    search = flag_search.FlagSearch(Builds(), reach, memory, (), 0, math.inf)
     search.run()
     assert (search.best, search.footprint["text"]) == (("Oz", "lto"), 97)

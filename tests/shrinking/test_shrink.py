@@ -41,7 +41,7 @@ def test_the_launcher_and_plan_cmake_give_the_binary_that_was_tested(shrunk, cop
     sources = " ".join(name for name in helpers.SOURCES if name.endswith(".cc"))
     (copied.root / "CMakeLists.txt").write_text(
         f"cmake_minimum_required(VERSION 3.19)\nproject(app CXX)\nadd_executable(app {sources})\n"
-        "set_source_files_properties(src/main.cc PROPERTIES COMPILE_OPTIONS -O3)"
+        "set_source_files_properties(src/main.cc PROPERTIES COMPILE_OPTIONS -O2)"
     )
     defines = ["CXX_COMPILER=clang++-22", "CXX_FLAGS=-O2 -fno-exceptions -Werror"]
     defines += ["EXE_LINKER_FLAGS=-nostdlib++", f"PROJECT_INCLUDE={copied.plan}/plan.cmake"]
@@ -69,7 +69,11 @@ def test_the_launcher_and_plan_cmake_give_the_binary_that_was_tested(shrunk, cop
         ({"binary": "src/main.cc"}, "left"),
         ({"binary": "nothing"}, "did not make"),
         ({"allow": "everything"}, "names no flag"),
-        ({"build_command": "unset LD_PRELOAD; make -B"}, "Put compiler-opt-cc in front"),
+        ({"build_command": "unset LD_PRELOAD; make -B"}, "no linker was seen to make it"),
+        (
+            {"build_command": "unset LD_PRELOAD; make -B 'CXXFLAGS=-O2 -fuse-ld=lld'"},
+            "Put compiler-opt-cc in front",
+        ),
     ],
 )
 def test_what_cannot_be_shrunk_is_named_and_the_earlier_plan_stays(copied, flags, cause):
@@ -114,7 +118,6 @@ def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flag
     shutil.rmtree(copied.plan)
     copied.shrink(time_budget="0.1s")
     assert {row["outcome"] for row in copied.trials().values()} == {"not tried"}
-    assert "no time" in copied.result()["registers"]["reason"]
     helpers.edit(copied.plan / "plan.json", '"keep"', '"flags": ["Oz"], "keep"')
     error = helpers.error_of("tune", data_path=project.corpus, output_path=copied.plan)
     assert "only `shrink` builds with" in error
@@ -138,24 +141,6 @@ def test_a_flag_that_breaks_the_build_or_the_tests_is_dropped_and_named(tmp_path
     assert b"_Z6unusedi" in project.binary.read_bytes()
 
 
-@pytest.mark.parametrize("breaks", [False, True])
-def test_a_policy_for_registers_is_advised_only_if_it_saves_and_passes(tmp_path, breaks):
-    project = projects.MakeProject(tmp_path, "-Oz -fno-lto -fuse-ld=lld -fno-inline -w")
-    (tmp_path / "src/main.cc").write_text(helpers.crowded_source(12))
-    helpers.edit(tmp_path / "Makefile", "app: src/a/util.o src/b/util.o src/unused.o", "app:")
-    tests = project.same_status() + ' && [ -z "$COMPILER_OPT_POLICY" ]' * breaks
-    done = project.shrink(test_command=tests, gin=["Tune.llvm_options=False"])
-    trial, size = project.result()["registers"], project.result()["policy_size"]
-    assert objects.text_size(str(project.binary)) == size
-    if breaks:
-        assert trial["saved"] is None
-        assert "is not advised: --test_command exited with status 1." in done.stdout
-    else:
-        assert f"POLICY=builtin-priority saves {trial['saved']} bytes more" in done.stdout
-        assert "builtin-priority" in (project.plan / "report.html").read_text()
-        assert size - project.make(project.plan, "builtin-priority") == trial["saved"] > 0
-
-
 def test_no_flag_moves_code_out_of_ram_or_drops_a_vector_table(tmp_path):
     link = "ld.lld-22 -T link.ld -e main"
     project = projects.MakeProject(
@@ -170,12 +155,7 @@ def test_no_flag_moves_code_out_of_ram_or_drops_a_vector_table(tmp_path):
     helpers.edit(
         tmp_path / "src/b/util.cc", "int third", '__attribute__((section(".ram"))) int third'
     )
-    project.shrink()
-    assert "vectors" in project.trials()["sections gc-sections"]["reason"]
-    assert "third(int)" in project.trials()["Oz"]["reason"]
-    assert {project.trials()[n]["outcome"] for n in ("sections gc-sections", "Oz", "lto")} == {
-        "refused"
-    }
+    assert "kept the section .vectors (" in project.shrink("--allow=lto").stdout
     places = {found.name: found.section for found in objects.definitions(str(project.binary))}
     assert (places["_Z5thirdi"], places["_ZL7vectors"]) == (".data", ".text")
 
@@ -192,10 +172,9 @@ def test_a_shared_library_keeps_its_exports_and_a_build_its_own_choices(tmp_path
         return {d.name for d in objects.definitions(str(project.binary)) if d.is_strong_export}
 
     before, size = exports(), os.path.getsize(project.binary)
-    project.shrink()
+    printed = project.shrink("--allow=lto").stdout
     assert "_Z12never_calledi" in before == exports()
     assert os.path.getsize(project.binary) < size
-    assert "-O0 in some files" in project.trials()["Oz"]["reason"]
-    assert "-fno-lto in some files" in project.trials()["lto"]["reason"]
+    assert "Left as it is built: unused.o: it is built with -O0." in printed
     assert project.trials()["hidden-visibility"]["outcome"] == "not allowed"
     assert "lld" not in index.read(str(project.plan)).flags

@@ -283,3 +283,19 @@ def test_a_tuned_program_prints_the_same_and_breaks_no_guard(tmp_path_factory, g
             assert set(now_pieces[name].references) <= set(pieces[name].references)
         for name in frames.keys() & now_frames.keys():
             assert now_frames[name] <= frames[name] + (0 if name in recursive else 128)
+
+
+def test_small_frames_may_not_add_up_to_a_deep_stack_though_nothing_is_linked(tmp_path, compiler):
+    source = "void fill(char *), layer6();" + "".join(
+        f"inline void note{n}() {{ char b[48]; fill(b); {BUSY} }}"
+        f"__attribute__((noinline)) void layer{n}() {{ note{n}(); layer{n + 1}(); fill(0); }}"
+        for n in reversed(range(6))
+    )
+    program = Program(tmp_path, compiler, ARM, {"a.cc": source})
+    stock = program.build()[1]
+    result = program.tune("plan")
+    frames = program.build(plan=tmp_path / "plan")[1]
+    assert {row["guard"] for row in result["refusals"]} == {"stack"}
+    assert result["rules"] > 0
+    layers = [name for name in stock if "layer" in name]
+    assert sum(frames[name] - stock[name] for name in layers) <= 64 + stock["_Z5note5v"]

@@ -8,6 +8,7 @@ import shlex
 import tempfile
 from typing import Any
 
+from compiler_opt.llvm.objects import elf_file
 from tools.benchmark import bench, packages, projects
 
 _SOURCES = pathlib.Path(__file__).with_name("firmware_sources")
@@ -22,6 +23,8 @@ _PREBUILT = {
 _QEMU = """timeout 120 qemu-system-arm -machine mps2-an386 -nodefaults -display none
     -icount shift=0,sleep=off -chardev stdio,id=out
     -semihosting-config enable=on,target=native,chardev=out -kernel""".split()
+# The one memory of the board that QEMU can keep in a file.
+_FILE_RAM, _FILE_RAM_BYTES, _PAINT = 0x21000000, 16 << 20, b"\xa5"
 _COUNT = "instructions "
 
 
@@ -79,6 +82,22 @@ class Firmware(projects.Checkout):
 
     def instructions(self, build: pathlib.Path) -> int:
         return sum(self.workloads(build).values())
+
+    def painted_stack(self, build: pathlib.Path) -> int:
+        """The bytes of stack that a run overwrites, in a copy whose stack is in a painted file."""
+        (program,) = self.programs(build)
+        image, top = program.read_bytes(), _FILE_RAM + _FILE_RAM_BYTES // 2
+        vectors = elf_file.ElfFile(image)
+        at = next(h.offset for h in vectors.headers if vectors.name(h) == ".text")
+        with tempfile.TemporaryDirectory() as scratch:
+            copy, memory = pathlib.Path(scratch, "firmware"), pathlib.Path(scratch, "memory")
+            copy.write_bytes(image[:at] + top.to_bytes(4, "little") + image[at + 4 :])
+            memory.write_bytes(_PAINT * _FILE_RAM_BYTES)
+            backend = (
+                f"memory-backend-file,id=ram,size={_FILE_RAM_BYTES},mem-path={memory},share=on"
+            )
+            projects.run([*_QEMU, copy, "-object", backend, "-machine", "memory-backend=ram"])
+            return len(memory.read_bytes()[: top - _FILE_RAM].lstrip(_PAINT))
 
     def largest_frame(self, build: pathlib.Path) -> int:
         """In bytes, of the linked functions other than the prebuilt libraries'."""

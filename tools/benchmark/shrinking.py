@@ -51,6 +51,7 @@ def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> 
             sum(len(made["changes"]) for made in repairs),
             sum(made["cost"] for made in repairs),
         ],
+        "stack": result["stack"],
         "not tried": [row["flags"] for row in result["flags"] if row["outcome"] == "not tried"],
         "minutes": [minutes, round(seconds / 60, 1)],
     }
@@ -65,13 +66,18 @@ def _start(checkout: projects.Checkout) -> None:
 def shrink(on: bench.Bench) -> dict[str, Any]:
     """`shrink` for --minutes, 15 unless given, on each project configured as MinSizeRel, or with
     -Os, and the system's linker. Its test is that the programs behave as they did. Sizes are as
-    shipped, and then with the free flags, the options and the rules. The saving is ours alone."""
+    shipped, and then with the free flags, the options and the rules. The saving is ours alone.
+    The firmware's stack is also measured, by painting it."""
 
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
         _start(checkout)
         (checkout.root / "expected").write_text(checkout.behaviour(checkout.baseline))
         test = [sys.executable, "-m", __name__, str(on.work), checkout.name]
-        return _shrunk(on, checkout, shlex.join(test))
+        if not isinstance(checkout, firmware.Firmware):
+            return _shrunk(on, checkout, shlex.join(test))
+        painted = checkout.painted_stack(checkout.baseline)
+        row = _shrunk(on, checkout, shlex.join(test))
+        return row | {"painted stack": [painted, checkout.painted_stack(checkout.baseline)]}
 
     return best_builds.one_by_one(_advised(on), measure)
 

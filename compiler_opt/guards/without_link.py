@@ -1,0 +1,75 @@
+"""What can be guarded when there is no build to run, from objects and from a binary's symbols."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping
+
+from compiler_opt.guards import screen, settings, stack
+from compiler_opt.guards.call_graph import CallGraph, Function
+from compiler_opt.guards.comparison import Violation
+from compiler_opt.guards.image import base_name
+from compiler_opt.llvm import objects
+from compiler_opt.llvm.objects.parts import LOCAL
+from compiler_opt.size import compiled
+
+_Modules = Mapping[str, compiled.CompiledModule]
+_Key = tuple[str, str]  # (module, name), with no module for a global function.
+
+
+def known(binaries: Iterable[str]) -> screen.Known:
+    """A function is placed if it is not in the output section that has most of them."""
+    placed, replaceable = set[str](), set[str]()
+    for path in filter(objects.is_elf, binaries):
+        functions = [each for each in objects.definitions(path) if each.is_function]
+        counts = collections.Counter(each.section for each in functions)
+        usual = ".text" if ".text" in counts else max(counts, key=counts.__getitem__, default="")
+        placed |= {each.name for each in functions if each.section != usual}
+        if all(section.name != ".interp" for section in objects.sections(path)):
+            replaceable |= {each.name for each in functions if each.is_strong_export}
+    return screen.Known(placed, replaceable)
+
+
+def _functions(modules: _Modules, plain: _Modules) -> dict[_Key, Function]:
+    """From the inliner's records, which have every direct call that it saw in a plain compile."""
+
+    def key(module: str, name: str) -> _Key:
+        piece = modules[module].pieces.get(name)
+        return module if piece and piece.linkage == LOCAL else "", name
+
+    found: dict[_Key, Function] = {}
+    for module, code in modules.items():
+        for name in code.frames.keys() & code.pieces.keys():
+            function = found.setdefault(key(module, name), Function(base_name(name)))
+            function.frame = max(function.frame, code.frames[name])
+    for module, code in modules.items():
+        for name, piece in code.pieces.items():
+            if (caller := found.get(key(module, name))) is None:
+                for target in piece.references:
+                    found.get(key(module, target), Function("")).is_taken = True
+                continue
+            for part in compiled.inlined_into(code, [name]):
+                decided = code.calls.get(part, ())
+                gone = {c.callee for c in decided} - {c.callee for c in decided if not c.inlined}
+                for target in {*plain[module].callees.get(part, ())} - gone:
+                    if callee := found.get(key(module, target)):
+                        caller.add_call(callee, caller.frame)
+    return found
+
+
+def stack_violations(
+    plain: _Modules, trial: _Modules, limits: settings.Guards, is_hosted: bool
+) -> Iterator[Violation]:
+    """The roots whose depth by direct calls grows by more than the allowance."""
+    old, new = _functions(plain, plain), _functions(trial, plain)
+    before, after = CallGraph(old.values()), CallGraph(new.values())
+    frames = {new[key]: old[key].frame for key in old.keys() & new.keys()}
+    for key in sorted(old.keys() & new.keys()):
+        if old[key].is_taken or not before.callers.get(old[key]):
+            was, now = before.depths[old[key]].direct, after.depths[new[key]].direct
+            if now > (limit := was + limits.stack_allowance(was, is_hosted)):
+                deep = stack.too_deep(after, new[key], stack.direct, limit)
+                growths = {function: function.frame - frames.get(function, 0) for function in deep}
+                names = {function.name for function in stack.most_grown(growths, now - limit)}
+                detail = f"would need {now:,} bytes of stack, not {was:,}"
+                yield Violation(stack.GUARD, key[1], detail, functions=names)
