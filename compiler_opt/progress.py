@@ -46,6 +46,13 @@ class Progress:
             self._bar.close()
 
 
+def cost_change(before: float, after: float) -> str:
+    """As `size_change`, for a cost in the user's own unit, which may be fractional."""
+    share = abs((before - after) / before) if before else 0
+    direction = "lower" if after <= before else "higher"
+    return f"{before:,.10g} -> {after:,.10g} ({abs(before - after):,.6g} {direction}, {share:.2%})"
+
+
 def size_change(before: int, after: int) -> str:
     """Words for a change in size, as every command prints it."""
     share = abs(before - after) / before if before else 0

@@ -58,7 +58,7 @@ def _check(self: Any) -> None:
         value, label = getattr(self, field.name), f"{type(self).__name__}.{field.name}"
         if not _matches(value, hints[field.name]):
             raise errors.Error(f"{label} is {value!r}, and must be of type {field.type}.")
-        if value is not None and "choices" in field.metadata:
+        if isinstance(value, str) and "choices" in field.metadata:
             if value not in (choices := sorted(field.metadata["choices"]())):
                 raise errors.Error(f"{label} is {value!r}, and must be one of {choices}.")
         lowest, highest = field.metadata.get("range", (None, None))

@@ -8,7 +8,8 @@ import hypothesis
 import pytest
 
 from compiler_opt.problems import support
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 from tests.shrinking import projects
 
 gc.set_threshold(50_000)  # As the commands do.

@@ -13,9 +13,9 @@ import gin
 import pytest
 
 from compiler_opt import errors, settings
+from compiler_opt.testing import fakes
 from compiler_opt.tools import config, main, setup
 from compiler_opt.training import catalogue
-from tests import fakes
 
 ROOT = pathlib.Path(__file__).parents[1]
 RELEASED = json.loads((ROOT / "tests/released/1/surface.json").read_text())

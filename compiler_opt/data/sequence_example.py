@@ -12,23 +12,13 @@ from compiler_opt.data.tf_import import tf
 from compiler_opt.llvm import protocol
 from compiler_opt.problems import catalogue
 
-_TYPES = {"int64_list": "int64_t", "float_list": "float"}
-
 
 def feature_lists(serialized: bytes) -> list[protocol.TensorSpec]:
     """The numeric feature lists of one trace, by name. Empty if it is not a trace."""
     try:
-        lists = tf.train.SequenceExample.FromString(serialized).feature_lists.feature_list
+        return traces.lists_of(tf.train.SequenceExample.FromString(serialized))
     except message.DecodeError:
         return []
-    specs = []
-    for name in sorted(lists):
-        for step in lists[name].feature[:1]:
-            if (kind := step.WhichOneof("kind")) in _TYPES:
-                specs.append(
-                    protocol.TensorSpec(name, _TYPES[kind], (len(getattr(step, kind).value),))
-                )
-    return specs
 
 
 def is_empty(serialized: bytes) -> bool:
@@ -47,13 +37,13 @@ def features(serialized: bytes) -> list[protocol.TensorSpec]:
 
 
 def parse(serialized: Any, specs: Sequence[protocol.TensorSpec]) -> tuple[Any, dict[str, Any]]:
-    """Returns a trace's module name, and each of `specs` with one row per step."""
+    """Returns a trace's module name, and each of `specs` with one row per step, or none."""
     context, lists = tf.io.parse_single_sequence_example(
         serialized,
         {"module_name": tf.io.FixedLenFeature([], tf.string, default_value="")},
         {
             spec.name: tf.io.FixedLenSequenceFeature(
-                [spec.size], tf.float32 if spec.dtype[0] == "f" else tf.int64
+                [spec.size], tf.float32 if spec.dtype[0] == "f" else tf.int64, allow_missing=True
             )
             for spec in specs
         },

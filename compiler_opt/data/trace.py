@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ _OURS = (REWARD, IS_C, IS_LINK, HISTORY, OBJECT_REWARD, SHARED_REWARD)
 
 # Each feature list as an array with one row per step.
 Trace = dict[str, np.ndarray]
+Context = Mapping[str, bytes | float]
+_KINDS = {"int64_list": "int64_t", "float_list": "float"}
 _Steps = tuple[bytes, int | np.ndarray]  # An encoded feature list, and the length of each step.
 
 
@@ -52,23 +55,31 @@ def logits(scores: Sequence[float], problem: problems.Problem) -> Trace:
     return {problem.logits_name: problem.logits(np.outer(scores, weights / (weights @ weights)))}
 
 
-def context(module_name: str, default_size: float, policy_size: float) -> dict[str, bytes | int]:
-    """What a trace says of its whole compile."""
-    return {
-        "module_name": os.fsencode(module_name),
-        "default_size": int(default_size),
-        "policy_size": int(policy_size),
-    }
+def lists_of(example: Any) -> list[protocol.TensorSpec]:
+    """The numeric feature lists of a `tf.train.SequenceExample`, by name."""
+    lists, specs = example.feature_lists.feature_list, []
+    for name in sorted(lists):
+        for step in lists[name].feature[:1]:
+            if (kind := step.WhichOneof("kind")) in _KINDS:
+                shape = (len(getattr(step, kind).value),)
+                specs.append(protocol.TensorSpec(name, _KINDS[kind], shape))
+    return specs
 
 
-def encode(trace: Trace, context: Mapping[str, bytes | int]) -> bytes:
+def context(module_name: str, default: float, under_policy: float) -> dict[str, bytes | float]:
+    """What a trace says of its whole compile. Costs that are not whole have names of their own."""
+    about: dict[str, bytes | float] = {"module_name": os.fsencode(module_name)}
+    if all(cost == int(cost) and abs(cost) < 2**63 for cost in (default, under_policy)):
+        return about | {"default_size": int(default), "policy_size": int(under_policy)}
+    return about | {"default_cost": float(default), "policy_cost": float(under_policy)}
+
+
+def encode(trace: Trace, context: Context) -> bytes:
     """Serializes a SequenceExample. Floats become float lists and all else int64 lists."""
     return _example({name: _steps(values)[0] for name, values in trace.items()}, context)
 
 
-def encode_parts(
-    trace: Trace, parts: Iterable[tuple[Sequence[int], Mapping[str, bytes | int]]]
-) -> list[bytes]:
+def encode_parts(trace: Trace, parts: Iterable[tuple[Sequence[int], Context]]) -> list[bytes]:
     """As `encode`, for each part's steps and context. It is quicker where parts are short."""
     lists = {}
     for name, values in trace.items():
@@ -81,7 +92,7 @@ def encode_parts(
     ]
 
 
-def _example(lists: Mapping[str, bytes], context: Mapping[str, bytes | int]) -> bytes:
+def _example(lists: Mapping[str, bytes], context: Context) -> bytes:
     about = b"".join(_entry(name, _scalar(value)) for name, value in context.items())
     entries = b"".join(itertools.starmap(_entry, lists.items()))
     return wire.bytes_field(1, about) + wire.bytes_field(2, entries)
@@ -96,9 +107,11 @@ def _entry(name: str, value: bytes) -> bytes:
     return wire.bytes_field(1, wire.bytes_field(1, name.encode()) + wire.bytes_field(2, value))
 
 
-def _scalar(value: bytes | int) -> bytes:
+def _scalar(value: bytes | float) -> bytes:
     if isinstance(value, bytes):
         return wire.bytes_field(1, wire.bytes_field(1, value))
+    if isinstance(value, float):
+        return wire.bytes_field(2, wire.bytes_field(1, np.array(value, "<f4").tobytes()))
     return wire.bytes_field(3, wire.bytes_field(1, wire.varint(int(value) % (1 << 64))))
 
 

@@ -25,7 +25,7 @@ import distributed
 
 from compiler_opt import errors, files, identity
 from compiler_opt.data import carried, corpus, links
-from compiler_opt.execution import executors
+from compiler_opt.execution import executors, runner_tools
 from compiler_opt.llvm import lld, toolchain
 from compiler_opt.policies import loading
 
@@ -53,6 +53,9 @@ class _Packer(pickle.Pickler):
     def persistent_id(self, value: object) -> tuple[str, ...] | None:
         if isinstance(value, executors.CompilerPath):
             return "compiler", str(value), toolchain.inspect(value).version
+        if isinstance(value, runner_tools.ToolPath):
+            version = toolchain.inspect(value.compiler).version
+            return "tool", value.tool, str(value.compiler), version
         if isinstance(value, executors.SizeToolPath):
             return "size", str(value)
         if isinstance(value, links.LinkerPath):
@@ -96,6 +99,8 @@ class _Unpacker(pickle.Unpickler):
         kind, *fields = value
         if kind == "compiler":
             return _own_compiler(*fields)
+        if kind == "tool":
+            return runner_tools.find(fields[0], _own_compiler(*fields[1:]))
         if kind == "linker":
             return _own_linker(*fields)
         return toolchain.which(fields[0]) if kind == "size" else os.path.join(self._store, *fields)

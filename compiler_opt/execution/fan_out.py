@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from compiler_opt import errors, progress, results
+from compiler_opt import errors, progress, results, user_code
 from compiler_opt.execution import executors
 
 _Key = TypeVar("_Key")
@@ -87,6 +87,7 @@ def _attempt(task: executors.Task) -> Any:
         return task()
     except (
         subprocess.CalledProcessError,
+        subprocess.TimeoutExpired,
         errors.CorpusError,
         errors.ObjectError,
         errors.ProtocolError,
@@ -95,6 +96,10 @@ def _attempt(task: executors.Task) -> Any:
         stderr = stderr.decode(errors="replace") if isinstance(stderr, bytes) else stderr
         text = str(error)
         return executors.Failure(text if stderr.strip() in text else f"{text}\n{stderr}")
+    except Exception as error:
+        if explained := user_code.explain(error):
+            raise explained from None
+        raise
 
 
 def _as_finished(

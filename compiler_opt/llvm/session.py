@@ -43,6 +43,7 @@ class Advisor:
     """Answers the questions on one channel of one compile."""
 
     is_learned = False  # A model can go astray, so a problem may set it bounds.
+    takes_its_time = False  # Then the compile's deadline counts from each answer.
 
     def start(self, header: protocol.Header, stderr: bytearray) -> None:
         """Called before the first question. `stderr` grows as the compiler prints."""
@@ -151,7 +152,10 @@ class Session:
                 episode, advisor = self.episodes[question[0]], advisors[question[0]]
                 if not episode.decisions:
                     advisor.start(episode.header, self.stderr)
-                self.advise(advisor.advise(question))
+                advice = advisor.advise(question)
+                if advisor.takes_its_time:
+                    self.restart_clock()
+                self.advise(advice)
         except errors.ProtocolError as error:
             raise self._broken(error) from None
 

@@ -48,6 +48,11 @@ class Inputs(NamedTuple):
         return {spec.name: spec.size for spec in self.features}[self.problem.mask_feature]
 
     @property
+    def actions(self) -> int:
+        """How many a decision has, and so how many logits."""
+        return self.candidates or self.problem.logits(np.zeros((1, self.problem.outputs))).shape[1]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Of one decision's inputs."""
         if self.candidates:

@@ -57,7 +57,9 @@ def check_features(
             state = f"has it as {found.type}{list(found.shape)}" if found else "lacks it"
             raise errors.PolicyError(
                 f"the policy needs the feature {spec.name} as {spec.type}{list(spec.shape)}, and "
-                f"{giver} {state}. Use the compiler that the policy was trained with, or retrain."
+                f"{giver} {state}. Use the compiler, and any Collect.runner, that the policy was "
+                "trained with, or retrain. A runner's own features must come from its "
+                "`extra_features` or its `decider`."
             )
 
 

@@ -19,6 +19,7 @@ from compiler_opt.policies.interface import (
     VOCABULARY,
     WEIGHTS,
 )
+from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support as supports
 
 BUILTIN, BUILTIN_PRIORITY = "builtin", "builtin-priority"
@@ -30,6 +31,12 @@ class Directory(str):
     """The path of a policy's files, which a cluster's worker must be sent."""
 
     __slots__ = ()
+
+
+class InMemory(str):
+    """Stands for the path of a policy that has no files, within this process."""
+
+    policy: interface.Policy
 
 
 def resolve(path: str) -> Directory:
@@ -73,6 +80,8 @@ def digest(path: str) -> str:
 
 def load(path: str) -> interface.Policy:
     """Opens a policy, or "builtin". It is kept in memory until its files change."""
+    if isinstance(path, InMemory):
+        return path.policy
     directory = resolve(path)
     statuses = map(os.stat, file_paths(directory))
     return _load(directory, tuple((status.st_ino, status.st_mtime_ns) for status in statuses))
@@ -87,17 +96,35 @@ def _load(directory: str, stamps: object) -> interface.Policy:
     return mlgo.MlgoPolicy(directory)
 
 
-def check(policy: interface.Policy, support: supports.Support) -> None:
-    """Raises unless a compiler gives all that the policy needs."""
-    if policy.problem.name != support.problem.name:
+def forget() -> None:
+    """Drops the policies that are kept in memory."""
+    _load.cache_clear()
+
+
+def check_problem(policy: interface.Policy, problem: problems.Problem) -> None:
+    """Raises unless a policy takes a problem's decisions."""
+    if policy.problem.name != problem.name:
         raise errors.PolicyError(
             f"the policy takes {policy.problem.name} decisions, and this needs one for "
-            f"{support.problem.name}."
+            f"{problem.name}."
         )
+    if policy.problem.choices != problem.choices:
+        raise errors.PolicyError(
+            f"the policy chooses among {policy.problem.choices} actions, and {problem.name} now "
+            f"has {problem.choices}. Train a new one."
+        )
+
+
+def check(
+    policy: interface.Policy, support: supports.Support, *, has_more_features: bool = False
+) -> None:
+    """Raises unless a compiler gives all that the policy needs, or a runner may add the rest."""
+    check_problem(policy, support.problem)
     support.require_channel()
     if any(spec.name == policy.problem.default_feature for spec in policy.features):
         support.require_default()
-    interface.check_features(policy.features, support.features, support.compiler.name)
+    if not has_more_features:
+        interface.check_features(policy.features, support.features, support.compiler.name)
 
 
 def _converted(directory: str) -> str:

@@ -84,7 +84,7 @@ class _Advisor(PolicyAdvisor):
         self._logits: list[np.ndarray] = []
 
     def start(self, header: protocol.Header, stderr: bytearray) -> None:
-        interface.check_features(self._policy.features, header.features, "the compiler")
+        interface.check_features(self._policy.features, header.features, self._policy.problem.asker)
         mask = self._policy.problem.mask_feature
         self._read_mask = mask and header.reader(mask)
         self._inputs = [

@@ -12,6 +12,7 @@ import numpy as np
 
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
+from compiler_opt.policies import graph as graphs
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import interface
 from compiler_opt.problems import inlining
@@ -64,6 +65,7 @@ class Network:
     # In an LTO link nearly every function is local, and its users are all in sight.
     uses_link: bool = False
     max_survivor_cost: float | None = None
+    graph: graphs.Graph = ()  # The user's own design, in place of a ReLU after each layer.
 
     @property
     def inputs(self) -> network_inputs.Inputs:
@@ -85,9 +87,16 @@ class Network:
         """What the margins add to the score, where the default is 0 and where it is 1."""
         return -self.margin, self.margin + self.refusal_margin
 
+    def outputs(self, rows: Any, tf: Any = None) -> Any:
+        """For rows laid out as `inputs` says. For tensors, give `tf`."""
+        values = (rows - self.mean) / self.scale
+        if self.graph:
+            return graphs.run(self.graph, values, self.layers, tf)
+        return forward(values, self.layers, (tf or np).maximum)
+
     def logits(self, rows: np.ndarray) -> np.ndarray:
         """For rows laid out as `inputs` says."""
-        values = forward((rows - self.mean) / self.scale, self.layers)
+        values = self.outputs(rows)
         if any(self.leanings):
             default = rows[:, self.inputs.columns(self.problem.default_feature)[0]] > 0
             values[:, -1] += np.where(default, self.leanings[1], self.leanings[0])
@@ -97,22 +106,26 @@ class Network:
         self, seed: int | None = None, *, is_c: bool = False, is_link: bool = False
     ) -> interface.PolicyAdvisor:
         """Answers one compile: greedily, or by sampling if there is a seed."""
-        if self.problem.mask_feature:
-            return _CandidateAdvisor(self, seed)
+        if self.problem.mask_feature or self.problem.choices:
+            return _LogitsAdvisor(self, seed)
         given = {traces.IS_C: is_c} if self.uses_language else {}
         return NetworkAdvisor(
             self, seed, given | ({traces.IS_LINK: is_link} if self.uses_link else {})
         )
 
 
-class _CandidateAdvisor(interface.PolicyAdvisor):
+class _LogitsAdvisor(interface.PolicyAdvisor):
+    """For a problem with no single score: it picks among all the actions' logits."""
+
     def __init__(self, network: Network, seed: int | None) -> None:
         self._network, self._inputs = network, network.inputs
         self._random = None if seed is None else random.Random(seed).random
         self._logits: list[np.ndarray] = []
 
     def start(self, header: protocol.Header, stderr: bytearray) -> None:
-        interface.check_features(self._network.features, header.features, "the compiler")
+        interface.check_features(
+            self._network.features, header.features, self._network.problem.asker
+        )
         self._record = np.dtype([(spec.name, spec.dtype, (spec.size,)) for spec in header.features])
 
     def advise(self, question: session.Question) -> protocol.Advice:
@@ -120,7 +133,8 @@ class _CandidateAdvisor(interface.PolicyAdvisor):
         rows = self._inputs.rows(features)
         self._logits.append(self._network.logits(rows)[0])
         draw = self._random() if self._random else None
-        return self._network.problem.advice(interface.pick(self._logits[-1], rows[0, :, -1], draw))
+        mask = rows[0, :, -1] if self._inputs.candidates else np.ones_like(self._logits[-1])
+        return self._network.problem.advice(interface.pick(self._logits[-1], mask, draw))
 
     def sampling_lists(self) -> traces.Trace:
         return {self._network.problem.logits_name: np.array(self._logits)}
@@ -136,7 +150,7 @@ class NetworkAdvisor(interface.PolicyAdvisor):
 
     def start(self, header: protocol.Header, stderr: bytearray) -> None:
         network = self.network
-        interface.check_features(network.features, header.features, "the compiler")
+        interface.check_features(network.features, header.features, network.problem.asker)
         self._read = header.reader(*(spec.name for spec in network.features))
         self._factors = network.inputs.factors
         self._columns: Any = None
@@ -149,7 +163,7 @@ class NetworkAdvisor(interface.PolicyAdvisor):
                 self._columns = slice(self._columns[0], self._columns[-1] + 1)
         self._leanings, self._choose = network.leanings, network.problem.choose
         self._default = any(self._leanings) and header.spans[network.problem.default_feature]
-        self._kernels = _folded(network)
+        self._kernels = [] if network.graph else _folded(network)
         self._row = np.ones(len(network.mean) + 1, "f4")
         width = sum(spec.size for spec in network.features)
         self._current, self._history = self._row[:width], self._row[width : 2 * width]
@@ -178,7 +192,10 @@ class NetworkAdvisor(interface.PolicyAdvisor):
         if self.network.uses_history:
             self._sum += self._current
             np.divide(self._sum, len(self.scores) + 1, out=self._history)
-        score = float(forward(self._row, self._kernels, np.maximum, np.ndarray.dot))
+        if self._kernels:
+            score = float(forward(self._row, self._kernels, np.maximum, np.ndarray.dot))
+        else:
+            score = float(self.network.outputs(self._row[:-1]) @ self.network.problem.score_weights)
         if self._default:
             score += self._leanings[any(observation[self._default])]
         return score

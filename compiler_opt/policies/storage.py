@@ -14,9 +14,10 @@ from compiler_opt import errors, files
 from compiler_opt.llvm import protocol
 from compiler_opt.policies import network as networks
 from compiler_opt.policies.interface import DESCRIPTION, VOCABULARY, WEIGHTS
-from compiler_opt.problems import catalogue, inlining
+from compiler_opt.problems import catalogue, choice, inlining
+from compiler_opt.problems import problem as problems
 
-FORMAT_VERSION = 3  # Version 2 is still written for a network that it can describe.
+FORMAT_VERSION = 4  # The earliest version from 2 on that can describe a network is written.
 # For each earlier version, what the next one added.
 _IMPLIED: dict[int, dict[str, object]] = {
     1: {"uses_language": False, "refusal_margin": 0},
@@ -26,6 +27,7 @@ _IMPLIED: dict[int, dict[str, object]] = {
         "uses_vocabulary": False,
         "max_survivor_cost": None,
     },
+    3: {"actions": 0, "graph": ()},
 }
 _DAMAGE = (
     *(OSError, EOFError, LookupError, TypeError, ValueError),
@@ -50,8 +52,14 @@ def save(network: networks.Network, path: str) -> None:
         "uses_vocabulary": bool(problem.vocabulary),
         "max_survivor_cost": network.max_survivor_cost,
     }
+    own = {"actions": 0 if problem.has_channel else problem.choices, "graph": network.graph}
+    versioned: dict[str, Any] = {"format_version": 4, **added, **own}
+    if own == _IMPLIED[3]:
+        versioned = (
+            {"format_version": 2} if added == _IMPLIED[2] else {"format_version": 3, **added}
+        )
     description = {
-        **({"format_version": 2} if added == _IMPLIED[2] else {"format_version": 3, **added}),
+        **versioned,
         "features": [spec.to_json() for spec in network.features],
         "num_layers": len(network.layers),
         "uses_history": network.uses_history,
@@ -63,6 +71,14 @@ def save(network: networks.Network, path: str) -> None:
     files.write_json(os.path.join(path, DESCRIPTION), description)
 
 
+def _problem(description: dict[str, Any], path: str) -> problems.Problem:
+    name, actions = str(description.get("problem")), description.get("actions")
+    try:
+        return choice.Choice(name, actions) if actions else catalogue.named(name)
+    except errors.Error as error:
+        raise errors.PolicyError(f"the policy in {path} cannot be used: {error}") from None
+
+
 def load(path: str) -> networks.Network:
     """Reads a network of any released version, and checks that it runs."""
     description_path = os.path.join(path, DESCRIPTION)
@@ -70,8 +86,8 @@ def load(path: str) -> networks.Network:
     files.check_version(description, FORMAT_VERSION, description_path, errors.PolicyError)
     for version in range(description["format_version"], FORMAT_VERSION):
         description |= _IMPLIED[version]
+    problem = _problem(description, path)
     try:
-        problem = catalogue.named(description["problem"])
         if description["uses_vocabulary"]:
             problem = inlining.with_vocabulary(os.path.join(path, VOCABULARY))
         limit = description.get("max_survivor_cost")
@@ -92,8 +108,9 @@ def load(path: str) -> networks.Network:
                 problem,
                 bool(description["uses_link"]),
                 None if limit is None else float(limit),
+                tuple(map(tuple, description["graph"])),
             )
-        width, count = network.inputs.shape[-1:], len(problem.score_weights)
+        width, count = network.inputs.shape[-1:], problem.outputs
         shapes = [(network.mean.shape, width), (network.scale.shape, width)]
         shapes += [(bias.shape, kernel.shape[1:]) for kernel, bias in network.layers]
         shapes.append((network.layers[-1][1].shape, (count,)))

@@ -17,11 +17,14 @@ from compiler_opt import files
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import interface
 from compiler_opt.problems import catalogue, inlining
+from compiler_opt.problems import problem as problems
 
 SIGNATURE = "action"
 
 
-def convert(saved_model_path: str, output_path: str) -> None:
+def convert(
+    saved_model_path: str, output_path: str, problem: problems.Problem | None = None
+) -> None:
     """Writes model.tflite and output_spec.json into `output_path`."""
     with quietly(), contextlib.redirect_stdout(io.StringIO()):
         import tensorflow_probability as tfp
@@ -31,7 +34,7 @@ def convert(saved_model_path: str, output_path: str) -> None:
         model = converter.convert()
         runner = interpreter.Interpreter(model_content=model).get_signature_runner()
         outputs = runner.get_output_details()
-    problem = catalogue.deciding(outputs) or inlining.INLINING
+    problem = problem or catalogue.deciding(outputs) or inlining.INLINING
     # LLVM takes the first for the decision, and logs the others.
     decision = outputs.get(problem.decision) or next(iter(outputs.values()))
     kind = "float" if isinstance(problem.advice(0), float) else "int64_t"

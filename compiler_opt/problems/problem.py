@@ -19,7 +19,7 @@ class Problem:
     action stands for. Unless a subclass says otherwise, the actions are 0 and 1.
     """
 
-    name: str  # That of its file, which holds it as PROBLEM.
+    name: str  # For one of ours, that of its file, which holds it as PROBLEM.
     decision: str  # The advice's name in a trace and in an exported model.
     probe_module: str  # LLVM IR that makes a capable compiler ask, with a default that is not 0.
     logits_name = "CategoricalProjectionNetwork_logits"  # Where a trace keeps a sample's logits.
@@ -33,7 +33,25 @@ class Problem:
     magnified: Mapping[str, float] = {}
     # A network has one output for each weight, and their weighted sum is its score.
     score_weights: tuple[float, ...] = (-1.0, 1.0)
+    # If set, there is no score: the actions are so many, and a network has an output for each.
+    choices = 0
     vocabulary = b""  # IR2Vec's, as JSON, if the features have embeddings.
+    has_channel = True  # Otherwise a runner of the user's asks the questions.
+
+    @property
+    def asker(self) -> str:
+        """Who gives the features, in words."""
+        return "the compiler" if self.has_channel else "the runner"
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for two problems whose traces and policies can be mixed."""
+        return self.name, self.choices, self.vocabulary
+
+    @property
+    def outputs(self) -> int:
+        """How many a network has."""
+        return self.choices or len(self.score_weights)
 
     def flags(self, base: str, *, is_learned: bool = False) -> list[str]:
         """Flags that make clang, as a driver or as -cc1, ask on the channel `base`."""
@@ -53,7 +71,7 @@ class Problem:
 
     def actions(self, decisions: Any) -> Any:
         """The nearest action to each advice in an array."""
-        return decisions != 0
+        return decisions if self.choices else decisions != 0
 
     def logits(self, outputs: Any) -> Any:
         """Each action's, from rows of a network's outputs in an array or a tensor."""

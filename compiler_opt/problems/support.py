@@ -26,6 +26,11 @@ class Support(
     """
 
     def require_channel(self) -> None:
+        if not self.problem.has_channel:
+            raise errors.Error(
+                f"no compiler asks about {self.problem.name}: a runner takes that decision. Set "
+                "Collect.runner to its class, with collect, evaluate or train."
+            )
         if self.problem.vocabulary and not any("embedding" in f.name for f in self.features):
             raise errors.ToolchainError(
                 f"{self.compiler.name} gives no IR2Vec embeddings with this vocabulary. They need "
@@ -56,11 +61,24 @@ class Support(
 def of(compiler: toolchain.Compiler, problem: problems.Problem = inlining.INLINING) -> Support:
     """Tries a compiler on a problem, once until its file changes."""
     found: dict[str, Any] = {"has_channel": False, "has_default": False, "features": []}
-    if compiler.release:
-        topic = problem.name + f"-{zlib.crc32(problem.vocabulary):08x}" * bool(problem.vocabulary)
-        found |= toolchain.remembered(compiler.path, topic, lambda: _probe(compiler.path, problem))
+    if compiler.release and problem.has_channel:
+        found |= toolchain.remembered(
+            compiler.path, _topic(problem), lambda: _probe(compiler.path, problem)
+        )
     features = tuple(map(protocol.TensorSpec.from_json, found["features"]))
     return Support(compiler, problem, found["has_channel"], found["has_default"], features)
+
+
+def _topic(problem: problems.Problem) -> str:
+    """What a probe's result is kept under. The user's problem may ask otherwise tomorrow."""
+    varying = problem.vocabulary
+    if not type(problem).__module__.startswith(f"{__package__}."):
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
+            options = str(problem.options(f"{directory}/channel", False)).replace(directory, "")
+        varying += f"{options} {problem.default_feature} {problem.probe_module}".encode()
+    return f"{problem.name}-{zlib.crc32(varying):08x}" if varying else problem.name
 
 
 def _probe(path: str, problem: problems.Problem) -> dict[str, Any]:

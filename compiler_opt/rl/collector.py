@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import dataclasses
 import functools
 import hashlib
 import io
 import math
+import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import manifest, options, runs, writer
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import loading
-from compiler_opt.rl import function_traces, size_cache, size_check
+from compiler_opt.rl import function_traces, link_runner, size_check
 from compiler_opt.rl import workspace as workspaces
 
 
@@ -66,10 +66,7 @@ def collect(
     reader_path, writer_path = chosen.reader_path(output_path), chosen.writer_path(output_path)
     if chosen.mode == "read":
         return _reuse(reader_path)
-    if how.runner is None:
-        policy_path = workspace.checked_policy(policy_path)
-    elif policy_path:
-        policy_path = loading.resolve(policy_path)
+    policy_path = workspace.checked_policy(policy_path)
     modules = _sample(workspace.corpus.largest_first(), sampling_rate, seed)
     corpus_hash = hashlib.sha256()
     for module in modules:
@@ -77,7 +74,7 @@ def collect(
     metadata = {
         "made_by": "collect",
         **workspace.describe(),
-        "policy": policy_path or ("heuristic" if workspace.problem.default_feature else "stand-in"),
+        "policy": policy_path or ("stand-in" if has_stand_in(workspace) else "heuristic"),
         "policy_sha256": policy_path and loading.digest(policy_path),
         "seed": seed,
         "sample": how.sample,
@@ -97,6 +94,8 @@ def collect(
         try:
             return _reuse(reader_path)
         except errors.SnapshotError as error:
+            if chosen.snapshot_name:  # A name does not say that this run would give the same.
+                raise
             progress.say(f"warning: {error} Collecting again.")
 
     summary = Summary("passed through", [], [])
@@ -105,7 +104,11 @@ def collect(
         summary.records = [record for record, _ in compiled(modules)]
         return _checked(summary, workspace)
     with writer.Writer(
-        writer_path, chosen.snapshot_name or contents, chosen, resume_key=contents
+        writer_path,
+        chosen.snapshot_name or contents,
+        chosen,
+        resume_key=contents,
+        keeps_other_data=True,
     ) as run:
         summary.records = [Record(*note) for note in run.earlier_notes]
         summary.resumed = len(summary.records)
@@ -121,15 +124,33 @@ def collect(
         _checked(summary, workspace)
         metadata |= {
             "failures": summary.failures,
-            "features": None if how.runner else features(workspace),
+            "features": features(workspace),
+            manifest.MODULE_DIGESTS: {module.name: content_digest(module) for module in modules},
         }
         summary.outcome = "written" if run.commit(metadata) else "lost"
     return summary
 
 
-def features(workspace: workspaces.Workspace) -> list[dict[str, Any]]:
-    """The features in this compiler's traces, as a manifest stores them."""
+def features(workspace: workspaces.Workspace) -> list[dict[str, Any]] | None:
+    """The features in this compiler's traces, as a manifest stores them. A runner has its own."""
+    if workspace.own_runner is not None:
+        return None
     return [spec.to_json() for spec in workspace.support.true_features]
+
+
+def has_stand_in(workspace: workspaces.Workspace) -> bool:
+    """Whether decisions with no policy are a guess at the compiler's."""
+    return workspace.problem.has_channel and not workspace.problem.default_feature
+
+
+def content_digest(module: corpora.Module) -> str:
+    """The same for modules with the same code, whatever their names and their commands."""
+    bitcode = module.file_paths[0]
+    if isinstance(module, link_runner.LinkModule):
+        return module.digest()[:16]
+    return (files.digest(bitcode) if os.path.isfile(bitcode) else identity.fingerprint(bitcode))[
+        :16
+    ]
 
 
 def _sample(modules: list[corpora.Module], rate: float, seed: int) -> list[corpora.Module]:
@@ -152,10 +173,14 @@ def records_of(found: manifest.Manifest) -> list[Record]:
 
 def _checked(summary: Summary, workspace: workspaces.Workspace) -> Summary:
     if not any(record.traces for record in summary.records):
+        advice = (
+            "A module needs a trace, and a default cost that is not 0."
+            if workspace.own_measure
+            else "Is the corpus built with -Oz or -Os?"
+        )
         raise errors.Error(
             f"nothing was collected: {len(summary.records)} modules had no "
-            f"{workspace.problem.name} decisions and {len(summary.failures)} failed. "
-            "Is the corpus built with -Oz or -Os?"
+            f"{workspace.problem.name} decisions and {len(summary.failures)} failed. {advice}"
         )
     return summary
 
@@ -171,10 +196,9 @@ def _compile(
     """Compiles the modules that the summary does not have yet."""
     how, done = workspace.collecting, {record.name for record in summary.records}
     runner: Any = workspace.runner(seed if how.sample else None)
-    by_function, kind = workspace.problem.is_per_function, workspace.cost_kind
+    by_function, kind = workspace.is_by_function, workspace.cost_kind
     with (
-        # A user's runner may measure size in a way that changes unseen.
-        contextlib.closing(size_cache.SizeCache(enabled=how.runner is None)) as sizes,
+        workspace.default_costs() as sizes,
         size_check.batch(workspace.compiler.path) as unchecked,
         fan_out.FanOut(executor, "collect", len(modules), done=len(done)) as stage,
     ):

@@ -1,14 +1,13 @@
-"""What each episode of one compile cost: the module's size, or each function's size or spills."""
+"""What each episode of one compile cost: each function's size or spills, and the share saved."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler_opt.llvm import link_output, protocol, remarks, session
+from compiler_opt.llvm import link_output, protocol, session
 from compiler_opt.problems import problem as problems
-from compiler_opt.rl import problem_runner
 
 SPILL_COST = "spill_cost"
 
@@ -52,28 +51,8 @@ class ByEpisode(session.Advisor):
         return self._advisor.advise(question)
 
 
-def measure(
-    runner: problem_runner.ProblemRunner,
-    file_paths: Sequence[str],
-    advisor: session.Advisor | None,
-    reward: str,
-) -> tuple[Costs, session.Episode]:
-    """Compiles a module, plainly if there is no advisor."""
-    recorded = remarks.SPILL_PASSES if reward == SPILL_COST else ""
-    with runner.compile(file_paths, advisor, recorded) as done:
-        size = runner.text_size(done.object_path, file_paths, is_default=advisor is None)
-        sizes = {"": size}
-        if runner.problem.is_per_function:
-            # An alias has no bytes of its own.
-            sizes = {n: p.size or p.symbol_size for n, p in done.pieces().items() if p.symbol_size}
-        costs: dict[str, float] = dict(sizes)
-        if recorded:
-            spills = remarks.spill_costs(done.records())
-            costs = {name: spills.get(name, 0.0) for name in sizes}
-    return Costs(size, sizes, costs), done.episode
-
-
-def saving(before: float, after: float, reward: str) -> float:
+def saving(before: float, after: float, reward: str = "") -> float:
     """The share of a cost that went. Many functions spill nothing, so there both count 1 more."""
-    floor = reward == SPILL_COST
-    return 1 - (after + floor) / (before + floor)
+    floor = 1 if reward == SPILL_COST else 0
+    share = 1 - (after + floor) / (before + floor)
+    return share if before + floor > 0 else -share  # Lower is better below 0 too.

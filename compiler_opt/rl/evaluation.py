@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Sequence
 
 from compiler_opt import errors, results
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors, fan_out
-from compiler_opt.rl import costs, problem_runner, size_cache
+from compiler_opt.rl import compilation_runner, costs, problem_runner
 from compiler_opt.rl import workspace as workspaces
 
 
 def _measure(
-    runner: problem_runner.ProblemRunner,
+    runner: compilation_runner.CompilationRunner,
     file_paths: Sequence[str],
     policy_path: str,
-    default_size: int | None,
+    default: float | None,
     reward: str,
-) -> tuple[int, int, list[float]]:
-    """The two sizes, and the two spill costs if those are the reward."""
+) -> tuple[float, float, list[float]]:
+    """The two costs. If spills are the reward, those are the sizes, and the spill costs follow."""
     if reward == costs.SPILL_COST:
+        assert isinstance(runner, problem_runner.ProblemRunner)
         advisors = None, runner.advisor(file_paths, policy_path)
-        plain, steered = (costs.measure(runner, file_paths, a, reward)[0] for a in advisors)
+        plain, steered = (runner.costs_by_function(file_paths, a, reward)[0] for a in advisors)
         return plain.size, steered.size, [sum(side.costs.values()) for side in (plain, steered)]
-    return default_size or runner.size(file_paths), runner.size(file_paths, policy_path), []
+    run = functools.partial(compilation_runner.run, runner, file_paths, reward_only=True)
+    return default or run("")[1], run(policy_path)[1], []
 
 
 def evaluate(
@@ -40,12 +41,12 @@ def evaluate(
 
     A module that fails is left out of the totals. Unless `lenient`, too many are an error.
     """
-    directory, runner = workspace.checked_policy(policy_path), workspace.problem_runner()
+    directory, runner = workspace.checked_policy(policy_path), workspace.runner()
     modules = workspace.corpus.largest_first() if modules is None else modules
     rows: list[results.ModuleSizes] = []
     reward, spills = workspace.collecting.reward, []
     with (
-        contextlib.closing(size_cache.SizeCache()) as sizes,
+        workspace.default_costs() as sizes,
         fan_out.FanOut(executor, "evaluate", len(modules)) as stage,
     ):
         # The collector stores 0 for a module with no decisions, where its true size is wanted.

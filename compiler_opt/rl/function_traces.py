@@ -34,9 +34,9 @@ def collect(
 
     A function's average starts at its plain cost, and never at the stand-in's, which is a guess.
     """
-    plain = plain or costs.measure(runner, file_paths, None, how.reward)[0]
+    plain = plain or runner.costs_by_function(file_paths, None, how.reward)[0]
     advisor = runner.advisor(file_paths, policy_path)
-    steered, episode = costs.measure(runner, file_paths, advisor, how.reward)
+    steered, episode = runner.costs_by_function(file_paths, advisor, how.reward)
     names = {c: costs.episode_name(runner.problem, c) for c in set(episode.contexts)}
     steps: dict[str, list[int]] = {}
     for index, context in enumerate(episode.contexts):

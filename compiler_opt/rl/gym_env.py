@@ -1,4 +1,4 @@
-"""Gymnasium environments: Inlining-v0, Eviction-v0, Priority-v0, and one for any other problem.
+"""Gymnasium environments: Inlining-v0, Eviction-v0, Priority-v0, and Custom-v0 for your own.
 
     env = gymnasium.make("compiler_opt.rl.gym_env:Inlining-v0", data_path="corpus")
 
@@ -8,22 +8,25 @@ An episode is one compile of a module, and its last step has the reward.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
-import shutil
-import tempfile
+import subprocess
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from compiler_opt import errors, progress
+from compiler_opt import errors, progress, settings
 from compiler_opt.data import corpus as corpora
-from compiler_opt.llvm import process, session
+from compiler_opt.execution import executors
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.problems import catalogue, support
-from compiler_opt.rl import settings, size_cache, workspace
+from compiler_opt.rl import compilation_runner, costs, feature_probe, paused_compile, workspace
+from compiler_opt.rl.settings import Collect, Compile
 
+_MODULE_FAILURES = (subprocess.SubprocessError, errors.ObjectError)
 _Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 
 
@@ -33,30 +36,46 @@ class CompilerEnv(gymnasium.Env):
     def __init__(
         self,
         data_path: str | os.PathLike[str],
-        problem: str,
+        problem: Any = None,
         *,
         clang_path: str | None = None,
         module_filter: str | None = None,
         ir2vec_vocabulary: str | None = None,
+        runner: Callable[..., Any] | None = None,
+        cost: Callable[..., Any] | None = None,
     ) -> None:
+        """`problem`, `runner` and `cost` are as `Collect`'s settings, and by default gin's."""
         corpus = corpora.load(os.fspath(data_path), module_filter)
         compiler = support.find_compiler(clang_path, corpus.origin.get("compiler"))
-        how = settings.Collect(
-            problem=problem, ir2vec_vocabulary=ir2vec_vocabulary and os.fspath(ir2vec_vocabulary)
+        given = {"problem": problem, "runner": runner, "cost": cost}
+        given["ir2vec_vocabulary"] = ir2vec_vocabulary and os.fspath(ir2vec_vocabulary)
+        how = dataclasses.replace(
+            settings.configured(Collect), **{k: v for k, v in given.items() if v is not None}
         )
-        self._workspace = workspace.Workspace(corpus, compiler, collecting=how).with_problem()
-        self._workspace.support.require_channel()
-        self._problem, self._runner = self._workspace.problem, self._workspace.problem_runner()
-        features = tuple(self._workspace.support.true_features)
+        if how.reward == costs.SPILL_COST:
+            raise errors.Error(
+                "an environment rewards a whole module, so it cannot use "
+                "Collect.reward='spill_cost'. Unset that, or give a `cost`."
+            )
+        self._workspace = workspace.Workspace(
+            corpus,
+            compiler,
+            compiling=settings.configured(Compile),
+            collecting=how,
+            edits=settings.configured(corpora.FlagEdits),
+        ).with_problem()
+        if self._workspace.own_runner is None:
+            self._workspace.support.require_channel()
+        self._problem, self._runner = self._workspace.problem, self._workspace.runner()
+        features = tuple(feature_probe.features(self._workspace, executors.InlineExecutor()))
         self.feature_names = [spec.name for spec in features]
         self._inputs = network_inputs.Inputs(features, problem=self._problem)
         bound = 2 * float(network_inputs.squash(np.array(np.inf))) + 1
         self.observation_space = gymnasium.spaces.Box(-bound, bound, self._inputs.shape, np.float32)
-        actions = self._problem.logits(np.zeros((1, len(self._problem.score_weights)))).shape[1]
-        self.action_space = gymnasium.spaces.Discrete(self._inputs.candidates or actions)
-        self._mask = np.ones(self._inputs.candidates or actions, np.int8)
+        self.action_space = gymnasium.spaces.Discrete(self._inputs.actions)
+        self._mask = np.ones(self._inputs.actions, np.int8)
         self._useless: set[corpora.Module] = set()
-        self._session: session.Session | None = None
+        self._compile: paused_compile.PausedCompile | None = None
         self._resources = contextlib.ExitStack()
         weakref.finalize(self, _close_in, os.getpid(), self._resources)
 
@@ -71,9 +90,9 @@ class CompilerEnv(gymnasium.Env):
             module = modules[index]
             if name in (None, module.name) and module not in self._useless:
                 try:
-                    if question := self._start(module):
-                        return self._observe(question)
-                except process.ToolError as error:
+                    if isinstance(asked := self._start(module), paused_compile.Asked):
+                        return self._observe(asked)
+                except _MODULE_FAILURES as error:
                     progress.say(f"failed {module.name}: {error}")
                 self._useless.add(module)
         self.close()
@@ -84,25 +103,25 @@ class CompilerEnv(gymnasium.Env):
 
     def step(self, action: Any) -> _Step:
         """An action that the mask forbids gives way to the default one, and `info` says so."""
-        if self._session is None:
+        if self._compile is None:
             raise gymnasium.error.ResetNeeded("no compile is under way. Call reset.")
         if not 0 <= (index := int(action)) < len(self._mask):
             raise ValueError(f"the action is {action}, and must be 0 to {len(self._mask) - 1}.")
         is_legal = bool(self._mask[index])
         advice = self._problem.advice(index) if is_legal else self._default_advice()
-        self._session.restart_clock()
         try:
-            self._session.advise(advice)
-            question = self._session.next_question()
-        except process.ToolError as error:
+            event = self._compile.answer(advice)
+            if isinstance(event, paused_compile.Asked):
+                observation, info = self._observe(event)
+                return observation, 0.0, False, False, info | {"illegal_action": not is_legal}
+            default = self._default_cost()
+        except _MODULE_FAILURES as error:
             return self._end(0.0, is_whole=False, error=str(error))
-        if question:
-            observation, info = self._observe(question)
-            return observation, 0.0, False, False, info | {"illegal_action": not is_legal}
-        paths, default = self._module.file_paths, self._default_size()
-        size = self._runner.text_size(self._output, paths, is_default=False)
-        sizes = {"default_size": default, "policy_size": size, "illegal_action": not is_legal}
-        return self._end(1 - size / default if default else 0.0, is_whole=True, **sizes)
+        except BaseException:
+            self.close()  # The runner has ended, so another step would wait for ever.
+            raise
+        sizes = {"default_size": default, "policy_size": event, "illegal_action": not is_legal}
+        return self._end(costs.saving(default, event) if default else 0.0, is_whole=True, **sizes)
 
     def action_masks(self) -> np.ndarray:
         """True for each action that is legal now. Maskable agents look for this name."""
@@ -110,25 +129,21 @@ class CompilerEnv(gymnasium.Env):
 
     def close(self) -> None:
         """Ends any compile. The environment can be reset again."""
-        self._session = None
+        self._compile = None
         self._resources.close()
 
-    def _start(self, module: corpora.Module) -> session.Question | None:
+    def _start(self, module: corpora.Module) -> paused_compile.Asked | float:
         self.close()
-        # A TemporaryDirectory would go first at exit, from under the compile.
-        directory = tempfile.mkdtemp(prefix="compiler-opt-")
-        self._resources.callback(shutil.rmtree, directory)
-        self._module, self._output, base = module, f"{directory}/o", f"{directory}/channel"
-        command = [*self._runner.compiler.command(module.file_paths), "-o", self._output]
-        command += self._problem.flags(base, is_learned=True)
-        self._session = self._resources.enter_context(session.Session(command, [base]))
-        question = self._session.next_question()
-        self._header = self._session.episodes[0].header
-        self._record = np.dtype([(s.name, s.dtype, (s.size,)) for s in self._header.features])
-        return question
+        self._module = module
+        started = paused_compile.PausedCompile(self._runner, self._problem, module.file_paths)
+        self._resources.callback(started.close)
+        if isinstance(event := started.wait(), paused_compile.Asked):
+            fields = [(spec.name, spec.dtype, (spec.size,)) for spec in event.header.features]
+            self._compile, self._record = started, np.dtype(fields)
+        return event
 
-    def _observe(self, question: session.Question) -> tuple[np.ndarray, dict[str, Any]]:
-        self._question = question
+    def _observe(self, asked: paused_compile.Asked) -> tuple[np.ndarray, dict[str, Any]]:
+        self._asked, question = asked, asked.question
         features: Any = np.frombuffer(question.observation, self._record)
         rows = self._inputs.rows(features)[0].astype(np.float32)
         if self._problem.mask_feature:
@@ -138,18 +153,18 @@ class CompilerEnv(gymnasium.Env):
 
     def _default_advice(self) -> Any:
         advisor = self._problem.default_advisor()
-        advisor.start(self._header, bytearray())
-        return advisor.advise(self._question)
+        advisor.start(self._asked.header, bytearray())
+        return advisor.advise(self._asked.question)
 
-    def _default_size(self) -> int:
-        key = self._workspace.key(self._module)
-        with contextlib.closing(size_cache.SizeCache()) as sizes:
-            if not (size := sizes.get(key)):
-                sizes.put(key, size := self._runner.size(self._module.file_paths))
-        return size
+    def _default_cost(self) -> float:
+        key, paths = self._workspace.key(self._module), self._module.file_paths
+        with self._workspace.default_costs() as known:
+            if not (cost := known.get(key)):
+                known.put(key, cost := compilation_runner.run(self._runner, paths, "", True)[1])
+        return cost
 
     def _end(self, reward: float, *, is_whole: bool, **facts: Any) -> _Step:
-        observation, info = self._observe(self._question)
+        observation, info = self._observe(self._asked)
         self.close()
         return observation, reward, is_whole, not is_whole, info | facts
 
@@ -159,6 +174,7 @@ def _close_in(owner: int, resources: contextlib.ExitStack) -> None:
         resources.close()
 
 
+gymnasium.register("Custom-v0", f"{__name__}:CompilerEnv")
 for _found in catalogue.problems():
     gymnasium.register(
         f"{_found.name.capitalize()}-v0", f"{__name__}:CompilerEnv", kwargs={"problem": _found.name}

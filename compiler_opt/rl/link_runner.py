@@ -11,7 +11,7 @@ from typing import Any
 from compiler_opt.data import corpus, links
 from compiler_opt.llvm import link_output, lld, remarks, session
 from compiler_opt.llvm.objects.parts import Piece
-from compiler_opt.rl import compilation_runner, module_compiler, problem_runner
+from compiler_opt.rl import module_compiler, problem_runner
 
 
 class LinkModule(corpus.Module):
@@ -45,21 +45,6 @@ class LinkRunner(problem_runner.ProblemRunner):
         super().__init__(**arguments)
         self._links = {LinkModule.of(link).file_paths: link for link in recorded}
         self._c_links = c_links
-
-    def collect_data(
-        self,
-        file_paths: Sequence[str],
-        tf_policy_path: str,
-        default_reward: float | None,
-        moving_average_reward: float | None,
-        *,
-        module_name: str | None = None,
-    ) -> compilation_runner.RewardedTrace:
-        # A full link that asks questions runs more passes, so it cannot give the default size.
-        if default_reward is None:
-            default_reward = moving_average_reward = self.size(file_paths)
-        sizes = default_reward, moving_average_reward
-        return super().collect_data(file_paths, tf_policy_path, *sizes, module_name=module_name)
 
     @contextlib.contextmanager
     def compile(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import tempfile
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 
 from compiler_opt.llvm import session
 from compiler_opt.policies import network, storage
-from compiler_opt.rl import costs, problem_runner
+from compiler_opt.rl import compilation_runner, costs, problem_runner
 
 
 def flat(policy: network.Network) -> np.ndarray:
@@ -42,7 +43,30 @@ class Pair(NamedTuple):
     subtracted: float
 
 
-def measure_pairs(
+def measure_module(
+    runner: compilation_runner.CompilationRunner,
+    file_paths: Sequence[str],
+    policy_path: str,
+    deviations: np.ndarray,
+    seed: int,
+) -> dict[str, Pair]:
+    """Two compiles of a module that is one episode, or one if it has no decisions."""
+    policy = storage.load(policy_path)
+    found: list[float] = []
+    weights = flat(policy)
+    for sign in (1, -1):
+        moved = with_weights(policy, weights + sign * deviations * noise(seed, "", len(weights)))
+        # As files, since a runner of the user's may read them itself.
+        with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
+            storage.save(moved, directory)
+            trace, cost = compilation_runner.run(runner, file_paths, directory, bool(found))
+        if not found and not compilation_runner.length(trace):
+            return {}
+        found.append(cost)
+    return {"": Pair(*found)}
+
+
+def measure_functions(
     runner: problem_runner.ProblemRunner,
     file_paths: Sequence[str],
     policy_path: str,
@@ -50,7 +74,7 @@ def measure_pairs(
     seed: int,
     reward: str,
 ) -> dict[str, Pair]:
-    """Two compiles. Where each function is an episode, each gets its own noise."""
+    """Two compiles of a module whose episodes are functions. Each gets its own noise."""
     policy, is_c = storage.load(policy_path), runner.is_c(file_paths)
     weights = flat(policy)
 
@@ -60,7 +84,7 @@ def measure_pairs(
             return with_weights(policy, moved).advisor(is_c=is_c, is_link=runner.is_link)
 
         switch = costs.ByEpisode(runner.problem, advisor)
-        found = costs.measure(runner, file_paths, switch, reward)[0].costs
+        found = runner.costs_by_function(file_paths, switch, reward)[0].costs
         return {episode: found[episode] for episode in switch.seen if episode in found}
 
     added = side(1)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from compiler_opt import files, settings
 from compiler_opt.data import corpus
 from compiler_opt.data import trace as traces
-from compiler_opt.llvm import objects, process, remarks, session, toolchain
+from compiler_opt.execution import runner_tools
+from compiler_opt.llvm import process, protocol, remarks, session, toolchain
 from compiler_opt.policies import interface, loading
 from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support
-from compiler_opt.rl import compilation_runner, module_compiler, size_check
+from compiler_opt.rl import compilation_runner, costs, features, module_compiler, size_check
 
 
 class ProblemRunner(compilation_runner.CompilationRunner):
-    """Rewards a compile by its object's size. `problem` is given, or named by a subclass.
+    """Rewards a compile by its object's cost. `problem` is given, or named by a subclass.
 
     With no `llvm_size_path`, sizes are read in process, and the compiler's own llvm-size confirms
     the default ones. With a `seed`, a policy's decisions are sampled, from a stream that depends
@@ -26,8 +27,8 @@ class ProblemRunner(compilation_runner.CompilationRunner):
     are used.
     """
 
-    problem: problems.Problem
     is_link = False
+    added_features: Sequence[protocol.TensorSpec] = ()  # As in the latest trace.
 
     def __init__(
         self,
@@ -44,51 +45,96 @@ class ProblemRunner(compilation_runner.CompilationRunner):
     ) -> None:
         clang_path = clang_path or support.find_compiler().path
         super().__init__(clang_path, llvm_size_path, launcher_path, moving_average_decay_rate)
-        self._seed, self.problem = seed, problem or self.problem
+        self.problem = problem or self.problem
+        if isinstance(clang_path, runner_tools.ToolPath):
+            clang_path = clang_path.compiler
         edits = edits or settings.configured(corpus.FlagEdits)
-        self.compiler = module_compiler.ModuleCompiler(
+        compiler = module_compiler.ModuleCompiler(
             clang_path, launcher_path, limits, edits, command_override
         )
+        compilation_runner.give_orders(self, compiler=compiler, seed=seed)
+
+    @property
+    def compiler(self) -> module_compiler.ModuleCompiler:
+        return self._orders.compiler
+
+    def extra_features(
+        self, file_paths: Sequence[str], features: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """A subclass's own features for one decision, given the compiler's. A policy sees both."""
+        return {}
+
+    @property
+    def adds_features(self) -> bool:
+        return type(self).extra_features is not ProblemRunner.extra_features
 
     def _compile_fn(
         self, file_paths: Sequence[str], tf_policy_path: str, reward_only: bool
-    ) -> tuple[traces.Trace | None, int]:
+    ) -> tuple[traces.Trace | None, float]:
         is_plain = reward_only and not tf_policy_path
         advisor = None if is_plain else self.advisor(file_paths, tf_policy_path)
         with self.compile(file_paths, advisor) as (object_path, episode, _):
-            size = self.text_size(object_path, file_paths, is_default=not tf_policy_path)
-        return None if reward_only or not episode.decisions else self.trace(episode, advisor), size
+            cost = self._cost_of(object_path, file_paths, is_default=not tf_policy_path)
+        return None if reward_only or not episode.decisions else self.trace(episode, advisor), cost
 
-    def text_size(self, path: str, file_paths: Sequence[str], *, is_default: bool) -> int:
-        """Of the object that a module gave."""
-        if self._llvm_size_path or not is_default:
-            return objects.text_size(path, self._llvm_size_path)
-        return size_check.checked_text_size(path, self.compiler.clang_path, file_paths[0])
+    def _traces_the_default(self) -> bool:
+        # A stand-in is a guess, and a full link that asks questions runs more passes.
+        return bool(self.problem.default_feature) and not self.is_link
+
+    def costs_by_function(
+        self, file_paths: Sequence[str], advisor: session.Advisor | None, reward: str
+    ) -> tuple[costs.Costs, session.Episode]:
+        """Compiles a module whose episodes are functions, plainly if there is no advisor."""
+        recorded = remarks.SPILL_PASSES if reward == costs.SPILL_COST else ""
+        with self.compile(file_paths, advisor, recorded) as done:
+            size = int(self._cost_of(done.object_path, file_paths, is_default=advisor is None))
+            # An alias has no bytes of its own.
+            sizes = {n: p.size or p.symbol_size for n, p in done.pieces().items() if p.symbol_size}
+            counted: dict[str, float] = dict(sizes)
+            if recorded:
+                spills = remarks.spill_costs(done.records())
+                counted = {name: spills.get(name, 0.0) for name in sizes}
+        return costs.Costs(size, sizes, counted), done.episode
+
+    def _cost_of(self, path: str, file_paths: Sequence[str], *, is_default: bool) -> float:
+        cost, orders = self.object_cost(path), self._orders
+        is_ours = type(self).object_cost is ProblemRunner.object_cost and orders.cost is None
+        if is_default and is_ours and not orders.size_tool:
+            size_check.check(path, int(cost), self.compiler.clang_path, file_paths[0])
+        return cost
 
     def trace(self, episode: session.Episode, advisor: session.Advisor | None) -> traces.Trace:
         """A whole compile's, less its rewards."""
         trace = traces.from_episode(episode, self.problem)
         if not self._support.has_default:
             trace.pop(self.problem.default_feature, None)
-        if self._seed is not None and isinstance(advisor, interface.PolicyAdvisor):
+        if isinstance(advisor, features.Extended):
+            trace |= advisor.own.lists()
+            self.added_features, advisor = advisor.own.specs, advisor.advisor
+        if self._orders.seed is not None and isinstance(advisor, interface.PolicyAdvisor):
             trace |= advisor.sampling_lists()
         return trace
 
-    def size(self, file_paths: Sequence[str], tf_policy_path: str = "") -> int:
-        """A module's size under a policy, or under the heuristic."""
-        return self._compile_fn(file_paths, tf_policy_path, reward_only=True)[1]
+    def size(self, file_paths: Sequence[str], tf_policy_path: str = "") -> float:
+        """A module's cost under a policy, or under the heuristic."""
+        return compilation_runner.run(self, file_paths, tf_policy_path, reward_only=True)[1]
 
     def advisor(self, file_paths: Sequence[str], policy_path: str) -> session.Advisor:
         """What answers for a module: the policy, sampling if there is a seed, or the heuristic."""
-        if not policy_path:
+        if policy_path:
+            chosen = loading.load(policy_path)
+            loading.check(chosen, self._support, has_more_features=self.adds_features)
+            seed = self._orders.seed_for(lambda: self._digest(file_paths))
+            advisor: session.Advisor = chosen.advisor(
+                seed, is_c=self.is_c(file_paths), is_link=self.is_link
+            )
+        else:
             self._support.require_default()
-            return self.problem.default_advisor()
-        chosen, seed = loading.load(policy_path), self._seed
-        loading.check(chosen, self._support)
-        if seed is not None:
-            digest = self._digest(file_paths)
-            seed = int(hashlib.sha256(f"{seed} {digest}".encode()).hexdigest(), 16)
-        return chosen.advisor(seed, is_c=self.is_c(file_paths), is_link=self.is_link)
+            advisor = self.problem.default_advisor()
+        if not self.adds_features:
+            return advisor
+        describe = functools.partial(self.extra_features, file_paths)
+        return features.Extended(advisor, self.problem, describe)
 
     def compile(
         self,
@@ -114,4 +160,4 @@ class ProblemRunner(compilation_runner.CompilationRunner):
 
     @functools.cached_property
     def _support(self) -> support.Support:
-        return support.of(toolchain.inspect(str(self._clang_path)), self.problem)
+        return support.of(toolchain.inspect(str(self.compiler.clang_path)), self.problem)

@@ -8,6 +8,7 @@ from typing import Literal
 from compiler_opt import settings
 from compiler_opt.llvm import process
 from compiler_opt.problems import catalogue
+from compiler_opt.problems.problem import Problem
 
 
 @settings.group
@@ -31,6 +32,7 @@ class Collect:
     moving_average_decay_rate: float = settings.within(0.8, 0, 1)
     sample: bool = False
     runner: Callable | None = None
-    problem: str | None = settings.among(None, lambda: [p.name for p in catalogue.problems()])
+    cost: Callable | None = None
+    problem: str | Callable | Problem | None = settings.among(None, catalogue.names)
     reward: Literal["size", "spill_cost"] = "size"
     ir2vec_vocabulary: str | None = None

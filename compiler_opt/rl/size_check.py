@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from compiler_opt import errors, files
-from compiler_opt.llvm import objects, process, toolchain
+from compiler_opt.llvm import process, toolchain
 
 _T = TypeVar("_T")
 _BATCH_OBJECTS, _BATCH_BYTES = 64, 256 << 20
@@ -37,17 +37,15 @@ def find_tool(clang_path: str) -> str | None:
     return toolchain.companion(clang_path, "llvm-size")
 
 
-def checked_text_size(object_path: str, clang_path: str, name: str) -> int:
-    """The size of an object that `clang_path` compiled from the module `name`.
+def check(object_path: str, size: int, clang_path: str, name: str) -> None:
+    """Confirms the size of an object that `clang_path` compiled from the module `name`.
 
     Raises ToolchainError, which ends a run, if that compiler's llvm-size says otherwise.
     """
-    size = objects.text_size(object_path)
     if (postponed := _postponed.get(None)) is not None:
         postponed.append(Unchecked(files.read_bytes(object_path), size))
     elif tool := find_tool(clang_path):
         _confirm(tool, [(name, object_path, size)])
-    return size
 
 
 def postponing(task: Callable[[], _T]) -> tuple[_T, list[Unchecked]]:

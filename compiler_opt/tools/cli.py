@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from absl import flags
 
-from compiler_opt import errors
+from compiler_opt import errors, progress, user_code
 from compiler_opt.tools import config
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -116,7 +116,11 @@ class Command:
             os._exit(128 + signal.SIGPIPE)
         except (errors.Error, subprocess.CalledProcessError) as error:
             self._fail(config.without_gin_suffix(error))
-        except OSError as error:
+        except Exception as error:
+            if explained := user_code.explain(error):
+                self._fail(str(explained))
+            if not isinstance(error, OSError):
+                raise
             where = f": {error.filename}" if error.filename else ""
             self._fail(f"{error.strerror or error}{where}")
         except KeyboardInterrupt:
@@ -146,6 +150,10 @@ class Command:
                 f"expected {self._positionals or 'no'} arguments besides flags, "
                 f"got: {given}\n{advice}"
             )
+        for name in self.flags:
+            flag = self.flags[name]
+            if flag.present > 1 and not isinstance(flag, flags.MultiFlag):
+                progress.say(f"warning: --{name} takes one value, so only {flag.value} is used.")
         for name in self._required:
             if not self.flags[name].value:
                 raise errors.Error(f"--{name} is required.\n{advice}")

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_opt import errors, progress, settings
+from compiler_opt import errors, settings
 from compiler_opt.data.snapshot import options
 from compiler_opt.rl import collector
 from compiler_opt.tools import cli, setup
@@ -60,7 +60,7 @@ def main(flags: Any) -> None:
         print(f"Resumed an earlier run, which had finished {summary.resumed} modules.")
     if summary.failures:
         print(f"{len(summary.failures)} modules failed; `snapshot info` lists them.")
-    if not flags.policy_path and not workspace.problem.default_feature:
+    if not flags.policy_path and workspace.is_by_function and collector.has_stand_in(workspace):
         sizes = [row for record in summary.records for row in (record.functions or {}).values()]
         print(
             f"Clang does not report its own {workspace.problem.name} decisions, so a stand-in took "
@@ -68,10 +68,9 @@ def main(flags: Any) -> None:
             "their plain size."
         )
     if flags.policy_path:
-        before = int(sum(record.default_size for record in summary.records))
-        after = int(sum(record.policy_size for record in summary.records))
-        kind = "Linked" if workspace.is_linked else "Object"
-        print(f"{kind} text under the policy: {progress.size_change(before, after)}")
+        before = sum(record.default_size for record in summary.records)
+        after = sum(record.policy_size for record in summary.records)
+        print(f"{workspace.measure_name} under the policy: {workspace.change(before, after)}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compiler_opt import errors, files, progress
+from compiler_opt import errors, files
 from compiler_opt.rl import evaluation
 from compiler_opt.tools import cli, setup
 
@@ -32,8 +32,8 @@ def main(flags: Any) -> None:
     files.write_json(flags.output_path, result)
     rows = sorted(result["modules"], key=lambda row: row["default_size"] - row["policy_size"])
     grown = [row for row in rows if row["policy_size"] > row["default_size"]]
-    change = progress.size_change(result["default_size"], result["policy_size"])
-    print(f"{result['counts'].capitalize()} text of {len(rows)} modules: {change}")
+    change = workspace.change(result["default_size"], result["policy_size"])
+    print(f"{workspace.measure_name} of {len(rows)} modules: {change}")
     if "default_spill_cost" in result:
         print(
             f"Spill cost: {result['default_spill_cost']:,.0f} to {result['policy_spill_cost']:,.0f}"
@@ -41,7 +41,7 @@ def main(flags: Any) -> None:
     if grown:
         print(f"{len(grown)} modules grew. The worst:")
     for row in grown[:_REGRESSIONS_SHOWN]:
-        print(f"  {row['name']}: {progress.size_change(row['default_size'], row['policy_size'])}")
+        print(f"  {row['name']}: {workspace.change(row['default_size'], row['policy_size'])}")
 
 
 if __name__ == "__main__":

@@ -19,12 +19,13 @@ from compiler_opt.tools import cli, train
 COMMAND = cli.Command("export", __doc__)
 COMMAND.text("policy_path", 'A policy, or "builtin".', required=True)
 COMMAND.text("output_path", "The directory to write.", required=True)
-COMMAND.text("snapshot_path", "Distil the policy on these traces.", takes_url=True)
+COMMAND.text("snapshot_path", "Distil the policy on these traces.", repeat=True, takes_url=True)
 COMMAND.count("seed", 0, "Seeds the distillation. Default: 0.", lowest=0)
 COMMAND.gin()
 
 
 def main(flags: Any) -> None:
+    train.register_own_code()
     source = loading.find(flags.policy_path)
     policy = loading.load(source)
     export_directory.check_output(flags.output_path, source)
@@ -54,7 +55,7 @@ def _embeddable(policy: network.Network, source: str, flags: Any) -> network.Net
     if flags.snapshot_path:
         from compiler_opt.training import distillation
 
-        return distillation.from_snapshot(
+        return distillation.from_snapshots(
             policy, flags.snapshot_path, train.run_settings(), flags.seed
         )
     if not os.path.isdir(distilled := os.path.join(source, interface.EMBEDDED)):

@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import importlib.util
 from typing import Any
 
-from compiler_opt import errors, progress, settings
+from compiler_opt import errors, progress, settings, user_code
 from compiler_opt.data import corpus as corpora
-from compiler_opt.execution import executors
+from compiler_opt.execution import carrying, executors
 from compiler_opt.llvm import toolchain
 from compiler_opt.problems import support
-from compiler_opt.rl import workspace
+from compiler_opt.rl import own_runner, workspace
 from compiler_opt.rl.settings import Collect, Compile
 from compiler_opt.tools import config
 
 
+def own_code() -> user_code.UserCode:
+    """The user's own runner, cost and problem."""
+    return user_code.of(Collect, "runner", "cost", "problem")
+
+
 def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.Workspace:
+    """For a search or a check of size, which no runner or cost of the user's takes part in."""
+    how = settings.configured(Collect)
+    if how.runner or how.cost:
+        raise errors.Error(
+            f"this command goes by size alone, so it cannot use "
+            f"Collect.{'runner' if how.runner else 'cost'}. Leave that setting out here; collect, "
+            "train and evaluate take it."
+        )
+    return _open(data_path, module_filter, how)
+
+
+def _open(data_path: str, module_filter: str | None, how: Collect) -> workspace.Workspace:
     corpus = corpora.load(data_path, module_filter)
     chosen, original = config.macro("clang_path"), corpus.origin.get("compiler")
     compiler = support.find_compiler(chosen, original)
@@ -35,7 +53,7 @@ def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.W
         size,
         launcher,
         compiling=settings.configured(Compile),
-        collecting=settings.configured(Collect),
+        collecting=how,
         edits=edits,
     )
 
@@ -44,11 +62,25 @@ def open_for_policy(
     data_path: str, module_filter: str | None, policy_path: str | None
 ) -> workspace.Workspace:
     """A corpus's LTO links stand for its modules, unless a filter asks for some of those."""
-    opened = open_corpus(data_path, module_filter).with_problem(policy_path)
+    code, how = own_code(), settings.configured(Collect)
+    how = dataclasses.replace(how, cost=user_code.portable(Collect, "cost", how.cost))
+    opened = _open(data_path, module_filter, how)
+    opened = dataclasses.replace(opened, code_fingerprint=code.fingerprint).with_problem(
+        policy_path
+    )
+    if not opened.compiling.inline:
+        chosen = {"runner": opened.own_runner, "cost": opened.own_cost, "problem": opened.problem}
+        for setting, value in chosen.items():
+            own_runner.check_portable(f"Collect.{setting}", value)
     return opened if module_filter else opened.with_links_as_modules()
 
 
 def executor(flags: Any) -> executors.Executor:
+    code, workers = own_code(), _workers(flags)
+    return carrying.CarryingExecutor(workers, code) if code.choices else workers
+
+
+def _workers(flags: Any) -> executors.Executor:
     if not flags.scheduler_address:
         if settings.configured(Compile).inline:
             return executors.InlineExecutor()

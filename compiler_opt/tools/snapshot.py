@@ -52,6 +52,7 @@ def _print_info(found: manifest.Manifest) -> None:
         element = datasets.stored_spec(found)
     metadata, seconds = dict(found.metadata), max(found.write_seconds, 1e-6)
     features, failures = metadata.pop("features", None) or [], metadata.pop("failures", [])
+    metadata.pop(manifest.MODULE_DIGESTS, None)
     rows = {
         "elements": f"{found.elements}, each a {element}",
         "shards": f"{len(found.shards)}, {found.size:,} bytes, "

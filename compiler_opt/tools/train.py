@@ -1,4 +1,4 @@
-"""Learns a policy into ROOT_DIR/policy, from a snapshot or by compiling corpora.
+"""Learns a policy into ROOT_DIR/policy, from snapshots or by compiling corpora.
 
 $ compiler-opt train --gin_files=configs/bc.gin --snapshot_path snapshot --root_dir clone
 $ compiler-opt train --data_path corpus --root_dir run --time_budget 10m
@@ -14,9 +14,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compiler_opt import errors
+from compiler_opt import errors, user_code
 from compiler_opt.data.snapshot import options
 from compiler_opt.policies import loading
+from compiler_opt.rl import own_runner
+from compiler_opt.rl.settings import Collect
 from compiler_opt.settings import configured, groups
 from compiler_opt.tools import cli, config, setup
 from compiler_opt.training import catalogue, settings
@@ -25,7 +27,7 @@ COMMAND = cli.Command("train", __doc__)
 COMMAND.text(
     "root_dir", "Where the policy, checkpoints and logs go.", required=True, takes_url=True
 )
-COMMAND.text("snapshot_path", "Learn offline from this snapshot.", takes_url=True)
+COMMAND.text("snapshot_path", "Learn offline from this snapshot.", repeat=True, takes_url=True)
 COMMAND.text("data_path", "Learn online on this corpus.", repeat=True)
 COMMAND.text("validation_path", "Choose the best round by this corpus's binaries.", repeat=True)
 COMMAND.text("policy_path", "A policy to start from.")
@@ -34,6 +36,14 @@ COMMAND.count("num_replicas", None, "Devices to train on; logical CPUs if there 
 COMMAND.text("tpu", 'The TPU to train on, or "local" on a TPU VM.')
 COMMAND.workers()
 COMMAND.gin()
+
+
+def register_own_code() -> None:
+    """Makes the user's problem known by its name, and the files of their code by their faults."""
+    setup.own_code()
+    user_code.of(settings.Train, "agent", "network")
+    if problem := configured(Collect).problem:
+        own_runner.problem_from(problem)
 
 
 def run_settings() -> settings.RunSettings:
@@ -55,6 +65,7 @@ def main(flags: Any) -> None:
         raise errors.Error("give either --snapshot_path, to learn offline, or --data_path.")
     if flags.validation_path and not flags.data_path:
         raise errors.Error("--validation_path judges a run on corpora. Give --data_path too.")
+    register_own_code()
     workspaces, validation = (
         [setup.open_for_policy(path, None, flags.policy_path) for path in paths]
         for paths in (flags.data_path, flags.validation_path)

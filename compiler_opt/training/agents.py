@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from compiler_opt.data.tf_import import quietly, tf
-from compiler_opt.policies import inputs as network_inputs
-from compiler_opt.policies import network
+from compiler_opt.policies import graph, network
 from compiler_opt.training import initialisation
 
 with quietly():
@@ -24,11 +24,13 @@ def _relu(values: Any, zero: Any) -> Any:
 
 
 class Perceptron(networks.Network):
-    """`network.forward` over variables. A subclass says what its outputs mean."""
+    """A network of the design of `like`, over variables. A subclass says what its outputs mean."""
 
-    def __init__(self, inputs: network_inputs.Inputs, layers: Layers, name: str) -> None:
-        super().__init__(tf.TensorSpec(inputs.shape, tf.float32), name=name)
-        self.problem = inputs.problem
+    def __init__(self, like: network.Network, layers: Layers, name: str) -> None:
+        super().__init__(tf.TensorSpec(like.inputs.shape, tf.float32), name=name)
+        self.problem = like.problem
+        # A function, because Keras would wrap each tuple of the graph to look for variables.
+        self._run_graph = functools.partial(graph.run, like.graph, tf=tf) if like.graph else None
         self.arrays = [tf.Variable(array, dtype=tf.float32) for layer in layers for array in layer]
 
     @property
@@ -36,6 +38,8 @@ class Perceptron(networks.Network):
         return list(zip(self.arrays[::2], self.arrays[1::2], strict=True))
 
     def outputs(self, values: Any) -> Any:
+        if self._run_graph:
+            return self._run_graph(values, self.dense_layers)
         return network.forward(values, self.dense_layers, _relu)
 
     def head(self, rows: Any) -> Any:
@@ -61,8 +65,8 @@ class Critic(Perceptron):
     """Values an observation, whatever is decided. It has the hidden layers of the policy."""
 
     def __init__(self, like: network.Network, seed: int, name: str) -> None:
-        widths = [len(kernel) for kernel, _ in like.layers]
-        super().__init__(like.inputs, initialisation.initial_layers([*widths, 1], seed), name)
+        *hidden, (width, _) = (kernel.shape for kernel, _ in like.layers)
+        super().__init__(like, initialisation.drawn_layers([*hidden, (width, 1)], seed), name)
 
     def head(self, rows: Any) -> Any:
         values = self.outputs(rows)[..., 0]
@@ -76,11 +80,10 @@ class Agent:
     """The variables to train and their loss. The actor's become the policy."""
 
     def __init__(self, start: network.Network) -> None:
-        self.actor = Actor(start.inputs, start.layers, "actor")
+        self.actor = Actor(start, start.layers, "actor")
         self.variables = list(self.actor.arrays)
         self.time_step_spec = trajectories.time_step_spec(self.actor.input_tensor_spec)
-        actions = start.logits(np.ones((1, *start.inputs.shape))).shape[1]
-        self.action_spec = specs.BoundedTensorSpec((), tf.int32, 0, actions - 1)
+        self.action_spec = specs.BoundedTensorSpec((), tf.int32, 0, start.inputs.actions - 1)
 
     def begin_round(self) -> None:
         """Called outside any step, before each round of them."""

@@ -29,11 +29,14 @@ class _Job(NamedTuple):
 
 
 class CompileRounds:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, reward: str = "module") -> None:
+        if reward == "function":
+            advice = "Set Ppo.reward or Dqn.reward to 'module'."
+            context.workspaces[0].require_sizes("the reward 'function'", advice)
         self._context, self._corpora = context, context.corpora
         self._function_sizes: dict[Member, Mapping[str, int]] = {}  # Under the heuristic.
         self._plain_costs: dict[Member, costs.Costs] = {}
-        self._is_per_function = context.problem.is_per_function
+        self._is_per_function = context.workspaces[0].is_by_function
 
     def collect_all(self, path: str, policy_path: str, position: Position) -> None:
         """Every module once, greedily."""

@@ -14,7 +14,7 @@ from compiler_opt.data.snapshot import options, writer
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.rl import collector, evaluation
 from compiler_opt.rl.workspace import Workspace
-from compiler_opt.training import dataset
+from compiler_opt.training import held_out
 from compiler_opt.training.position import Position
 
 
@@ -52,6 +52,7 @@ class Corpora:
         seed: int,
         held_out_share: float,
         snapshot_options: options.Snapshot,
+        originals: Mapping[str, str] | None = None,
     ) -> None:
         self.workspaces, self.executor, self._seed = workspaces, executor, seed
         self._snapshot_options = snapshot_options
@@ -61,8 +62,9 @@ class Corpora:
             for module in workspace.corpus.modules
         ]
         members.sort(key=lambda member: -member.module.size())
-        numbers = [dataset.lottery_number(os.fsencode(member.name)) for member in members]
-        limit = dataset.held_out_below(held_out_share, min(numbers), max(numbers))
+        names = ((originals or {}).get(member.name, member.name) for member in members)
+        numbers = [held_out.lottery_number(os.fsencode(name)) for name in names]
+        limit = held_out.limit(held_out_share, min(numbers), max(numbers))
         self.training = [m for m, number in zip(members, numbers, strict=True) if number >= limit]
         self.held_out = [m for m, number in zip(members, numbers, strict=True) if number < limit]
         self.failures: dict[str, str] = {}
@@ -72,7 +74,7 @@ class Corpora:
         return random.Random(f"{self._seed} {position.round}")
 
     def sizes_under(self, policy_path: str) -> tuple[float, float]:
-        """Default and policy sizes, or spill costs, of the held-out modules, or else of all."""
+        """Default and policy costs of the held-out modules, or else of all."""
         judged, default, size = self.held_out or self.training, 0.0, 0.0
         for index, workspace in enumerate(self.workspaces):
             if modules := [member.module for member in judged if member.corpus_index == index]:
@@ -108,5 +110,10 @@ class Corpora:
             for trace in filter(None, traces):
                 run.add(trace)
             first = self.workspaces[0]
-            described = {"problem": first.problem.name, "features": collector.features(first)}
+            described: dict[str, Any] = {
+                "problem": first.problem.name,
+                "features": collector.features(first),
+            }
+            if not first.problem.has_channel:
+                described["actions"] = first.problem.choices
             run.commit({"made_by": "train", "round": position.round + 1, **described})

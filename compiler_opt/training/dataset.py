@@ -8,26 +8,25 @@ uneven shares end together, and no decision counts twice.
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
-import itertools
+import collections
 import math
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from compiler_opt import errors
-from compiler_opt.data import sequence_example
+from compiler_opt import errors, progress
+from compiler_opt.data import sequence_example, wire
 from compiler_opt.data import trace as traces
-from compiler_opt.data.snapshot import datasets, options
+from compiler_opt.data.snapshot import options
 from compiler_opt.data.tf_import import tf
 from compiler_opt.llvm import protocol
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import interface
-from compiler_opt.problems import catalogue
 from compiler_opt.problems import problem as problems
-from compiler_opt.training import host, strategy
+from compiler_opt.training import held_out, host, strategy
+from compiler_opt.training.contents import Contents, records
 
 _LANES = 8
 # Columns with one row per decision: "inputs", "decision", "weight", and what an algorithm adds.
@@ -37,57 +36,14 @@ Table = dict[str, np.ndarray]
 Examples = Callable[[traces.Trace, problems.Problem], Table]
 
 
-@dataclasses.dataclass(frozen=True)
-class Contents:
-    """What a snapshot's traces hold."""
-
-    features: list[protocol.TensorSpec]  # In the compiler's order.
-    others: dict[str, protocol.TensorSpec]
-    identity: str
-    problem: problems.Problem
-    vocabulary: str | None  # Its hash.
-
-    @classmethod
-    @host.on_host()
-    def of(cls, path: str, chosen: options.Snapshot) -> Contents:
-        records = _traces(path, chosen, (0, 1)).as_numpy_iterator()
-        first = next(itertools.filterfalse(sequence_example.is_empty, records), None)
-        specs = {spec.name: spec for spec in sequence_example.feature_lists(first or b"")}
-        problem = catalogue.deciding(specs)
-        if problem is None:
-            decisions = " or ".join(p.decision for p in catalogue.problems())
-            state = "is empty" if first is None else f"has no {decisions} in its records"
-            raise errors.TrainingError(f"{path} {state}. Give a snapshot from `collect`.")
-        others = {name: s for name, s in specs.items() if name in traces.not_features(problem)}
-        found = datasets.lease(path, chosen)
-        stored = map(protocol.TensorSpec.from_json, found.metadata.get("features") or ())
-        features = list(stored) or [spec for name, spec in specs.items() if name not in others]
-        if name := found.metadata.get("problem"):  # Two problems may share a channel.
-            problem = catalogue.named(name)
-        vocabulary = found.metadata.get("vocabulary_sha256")
-        return cls(features, others, found.identity, problem, vocabulary)
-
-
-def _traces(path: str, chosen: options.Snapshot, share: tuple[int, int]) -> tf.data.Dataset:
-    return datasets.read(path, tf.TensorSpec([], tf.string), share, chosen)
+class Unusable(errors.TrainingError):
+    """`Examples` raises this for a trace that lacks what it learns from, which is then left out."""
 
 
 def decisions_taken(trace: traces.Trace, problem: problems.Problem) -> Table:
     """Each decision as the index of its logit, all with the same weight."""
     decisions = problem.actions(trace[problem.decision][:, 0])
     return {"decision": decisions, "weight": np.ones(len(decisions), np.float32)}
-
-
-def lottery_number(name: bytes) -> float:
-    """A module's fixed place in [0, 1). Those with the lowest are held out."""
-    return int.from_bytes(hashlib.sha256(name).digest()[:6], "big") / 2**48
-
-
-def held_out_below(share: float, lowest: float, highest: float) -> float:
-    """The lottery number that splits modules, leaving some on each side if there are two."""
-    if not share or lowest == highest:
-        return 0.0
-    return min(max(share, math.nextafter(lowest, 1)), highest)
 
 
 class Lanes:
@@ -121,7 +77,7 @@ class Lanes:
         ends = self.gather(
             lambda t: np.array([t["lottery"].min(initial=1), t["lottery"].max(initial=0)])
         )
-        limit = held_out_below(share, ends[:, 0].min(), ends[:, 1].max())
+        limit = held_out.limit(share, ends[:, 0].min(), ends[:, 1].max())
         return Split(
             self.map(lambda table: _rows(table, table["lottery"] >= limit)),
             self.map(lambda table: _rows(table, table["lottery"] < limit)),
@@ -199,53 +155,86 @@ def load(
     chosen: options.Snapshot,
     inputs: network_inputs.Inputs,
     examples: Examples,
+    originals: Mapping[str, str] | None = None,
 ) -> Lanes:
-    """Reads this process's lanes."""
+    """Reads this process's lanes. `originals` are `held_out.originals`."""
     lanes = [lane for replica in placement.local_ids for lane in _lanes_of(replica, placement)]
     parts: dict[int, list[Table]] = {lane: [] for lane in lanes}
+    left_out: collections.Counter[str] = collections.Counter()  # By reason.
     for turn, path in enumerate(paths):
         contents = Contents.of(path, chosen)
         interface.check_features(inputs.features, contents.features, f"the snapshot {path}")
-        specs = [*inputs.features, *contents.others.values()]
-        nothing = {spec.name: np.zeros((0, spec.size)) for spec in specs}
+        parser = _Parser(path, chosen, inputs, contents)
         for lane in lanes:
             # Turning the shares evens out snapshots with fewer traces than there are lanes.
             share = ((lane + turn) % _lane_count(placement), _lane_count(placement))
-            for name, trace in [(b"", nothing), *_parsed(path, chosen, share, specs)]:
-                table = examples(trace, inputs.problem)
+            for name, trace in [("", parser.no_steps), *parser.traces(share)]:
+                try:
+                    table = examples(trace, inputs.problem)
+                except Unusable as reason:
+                    if trace is parser.no_steps:
+                        raise
+                    left_out[str(reason)] += 1
+                    continue
                 table["decision"] = table["decision"].astype(np.int32)
                 table["inputs"] = _inputs(trace, inputs, contents)
                 for key in [key for key in table if key.endswith("_step")]:
                     table[key.replace("_step", "_inputs")] = table["inputs"][table.pop(key)]
                 # Traces from MLGO have no module name.
-                number = lottery_number(name or table["inputs"].tobytes())
+                ticket = os.fsencode((originals or {}).get(name, name)) or table["inputs"].tobytes()
+                number = held_out.lottery_number(ticket)
                 parts[lane].append({**table, "lottery": np.full(len(table["inputs"]), number)})
     tables = {
         lane: {name: np.concatenate([part[name] for part in found]) for name in found[0]}
         for lane, found in parts.items()
     }
-    return Lanes(placement, tables)
+    data = Lanes(placement, tables)
+    for why, count in left_out.items():
+        if not len(data):
+            raise errors.TrainingError(why)
+        progress.say(f"warning: leaving out {count} traces: {why}")
+    return data
 
 
-def _parsed(
-    path: str,
-    chosen: options.Snapshot,
-    share: tuple[int, int],
-    specs: Sequence[protocol.TensorSpec],
-) -> Iterator[tuple[bytes, traces.Trace]]:
-    for serialized in _traces(path, chosen, share):
-        try:
-            name, lists = sequence_example.parse(serialized, specs)
-        except tf.errors.InvalidArgumentError as error:
-            if sequence_example.is_empty(serialized.numpy()):
-                continue
-            raise errors.TrainingError(
-                f"a trace in {path} differs from the first: {error.message}"
-            ) from None
-        trace = {key: value.numpy() for key, value in lists.items()}
-        if len(set(map(len, trace.values()))) > 1:
-            raise errors.TrainingError(f"a trace in {path} has lists of different lengths.")
-        yield name.numpy(), trace
+class _Parser:
+    """Every trace must have the features and the decision. Each may have any of our other lists."""
+
+    def __init__(
+        self, path: str, chosen: options.Snapshot, inputs: network_inputs.Inputs, contents: Contents
+    ) -> None:
+        self._path, self._options, problem = path, chosen, inputs.problem
+        widths = dict.fromkeys(sorted(traces.not_features(problem)), 1)
+        widths[problem.logits_name] = inputs.actions
+        widths[traces.HISTORY] = sum(spec.size for spec in contents.features)
+        widths |= {spec.name: spec.size for spec in inputs.features}
+        self.no_steps = {name: np.zeros((0, width)) for name, width in widths.items()}
+        self._needed = {problem.decision, *(spec.name for spec in inputs.features)}
+        self._specs = {spec.name: spec for spec in inputs.features}
+
+    def traces(self, share: tuple[int, int]) -> Iterator[tuple[str, traces.Trace]]:
+        for serialized in records(self._path, self._options, share).as_numpy_iterator():
+            unseen = self.no_steps.keys() - self._specs.keys()
+            # As a list's key is encoded. Python's parser is too slow to look at every trace.
+            if any(wire.bytes_field(1, name.encode()) in serialized for name in unseen):
+                lists = sequence_example.feature_lists(serialized)
+                self._specs |= {spec.name: spec for spec in lists if spec.name in unseen}
+            try:
+                name, parsed = sequence_example.parse(serialized, list(self._specs.values()))
+            except tf.errors.InvalidArgumentError as error:
+                raise self._differs(error.message) from None
+            trace = {key: value.numpy() for key, value in parsed.items() if len(value)}
+            if missing := self._needed - trace.keys():
+                if sequence_example.is_empty(serialized):
+                    continue
+                raise self._differs(f"it has no {min(missing)}")
+            if len(set(map(len, trace.values()))) > 1:
+                raise errors.TrainingError(
+                    f"a trace in {self._path} has lists of different lengths."
+                )
+            yield os.fsdecode(name.numpy()), trace
+
+    def _differs(self, how: str) -> errors.TrainingError:
+        return errors.TrainingError(f"a trace in {self._path} differs from the first: {how}")
 
 
 def _inputs(trace: traces.Trace, inputs: network_inputs.Inputs, contents: Contents) -> np.ndarray:

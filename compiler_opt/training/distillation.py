@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from compiler_opt.policies import inputs as network_inputs
@@ -30,13 +32,13 @@ def distil(context: FitContext, teacher: network.Network, data: dataset.Lanes) -
     return cloning.clone(context, student, lessons)
 
 
-def from_snapshot(
-    teacher: network.Network, path: str, settings: RunSettings, seed: int
+def from_snapshots(
+    teacher: network.Network, paths: Sequence[str], settings: RunSettings, seed: int
 ) -> network.Network:
-    """Distils on the observations in a snapshot, whoever took its decisions."""
+    """Distils on the observations in snapshots, whoever took their decisions."""
     placement = strategy.create()
     data = dataset.load(
-        placement, [path], settings.snapshot, teacher.inputs, dataset.decisions_taken
+        placement, paths, settings.snapshot, teacher.inputs, dataset.decisions_taken
     )
     return distil(
         FitContext(placement, settings, teacher.problem, teacher.features, seed), teacher, data

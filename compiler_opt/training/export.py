@@ -33,7 +33,7 @@ def write(policy: network.Network, path: str) -> None:
         with quietly():
             _save(policy, policy.features, path)
             _save(policy, (*policy.features, *_TIME_STEP), temporary)
-        tflite.convert(temporary, path)
+        tflite.convert(temporary, path, policy.problem)
     if policy.problem.vocabulary:
         files.write_atomically(os.path.join(path, interface.VOCABULARY), policy.problem.vocabulary)
 
@@ -70,7 +70,7 @@ def _rows(inputs: network_inputs.Inputs, tensors: dict[str, Any]) -> Any:
 def _save(policy: network.Network, inputs: Sequence[protocol.TensorSpec], path: str) -> None:
     def action(**tensors: Any) -> dict[str, Any]:
         rows, problem = _rows(policy.inputs, tensors), policy.problem
-        outputs = network.forward((rows - policy.mean) / policy.scale, policy.layers, tf.maximum)
+        outputs = policy.outputs(rows, tf)
         if problem.mask_feature:
             outputs = network.as_logits(problem, outputs, rows)[None]
         return {problem.decision: problem.exported(outputs, tf)}

@@ -35,9 +35,16 @@ def embeddable_inputs(context: FitContext) -> network_inputs.Inputs:
 
 
 def initial_layers(widths: Sequence[int], seed: int) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
+    """Those of a plain network, from its input's width to its output's."""
+    return drawn_layers(list(itertools.pairwise(widths)), seed)
+
+
+def drawn_layers(
+    shapes: Sequence[tuple[int, ...]], seed: int
+) -> tuple[tuple[np.ndarray, np.ndarray], ...]:
     """Drawn with NumPy, so that every process and strategy starts from the same weights."""
     generator = np.random.default_rng(seed)
-    kernels = [generator.normal(0, (2 / a) ** 0.5, (a, b)) for a, b in itertools.pairwise(widths)]
+    kernels = [generator.normal(0, (2 / a) ** 0.5, (a, b)) for a, b in shapes]
     kernels[-1] *= 0.1
     return tuple((k.astype(np.float32), np.zeros(k.shape[1], np.float32)) for k in kernels)
 
@@ -52,16 +59,29 @@ def fresh_network(
     hidden, problem = context.settings.train.hidden_units, context.problem
     if min(hidden, default=1) < 1:
         raise errors.TrainingError("Train.hidden_units must all be at least 1.")
-    return network.Network(
+    if design := context.design(len(mean)):
+        layers = drawn_layers([*design.shapes, (design.width, problem.outputs)], context.seed)
+    else:
+        layers = initial_layers([len(mean), *hidden, problem.outputs], context.seed)
+    fresh = network.Network(
         inputs.features,
         mean,
         scale,
-        initial_layers([len(mean), *hidden, len(problem.score_weights)], context.seed),
+        layers,
         inputs.uses_history,
         uses_language=inputs.uses_language,
         problem=problem,
         uses_link=inputs.uses_link,
+        graph=design.graph if design else (),
     )
+    with np.errstate(all="ignore"):
+        probes = np.stack([np.ones_like(mean), mean + scale, mean - scale])
+        if design and not np.isfinite(fresh.outputs(probes)).all():
+            raise errors.TrainingError(
+                "Train.network gives numbers that are not finite. Its input may be 0 or negative, "
+                "so guard each division, root and logarithm."
+            )
+    return fresh
 
 
 def without_margins(policy: network.Network) -> network.Network:

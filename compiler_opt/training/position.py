@@ -23,6 +23,9 @@ class Position:
     # By a module's key, each function's moving average, where functions are the episodes.
     averages: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     curve: results.Curve = dataclasses.field(default_factory=list)
+    # For each copy of a module, whose side of the held-out split it is on. See held_out.py.
+    originals: dict[str, str] = dataclasses.field(default_factory=dict)
+    measure: str = ""  # Changes with the user's own runner or cost, by which `best_score` is.
 
     def take_steps(self, count: int) -> range:
         self.step += count
@@ -40,6 +43,8 @@ class Position:
             "best_score": self.best_score,
             "sizes": self.sizes,
             "averages": self.averages,
+            "originals": self.originals,
+            "measure": self.measure,
             "curve": self.curve,
         }
 
@@ -57,5 +62,7 @@ class Position:
             best_score=record["best_score"],
             sizes=dict(record["sizes"]),
             averages=dict(record.get("averages", {})),
+            originals=dict(record.get("originals", {})),
+            measure=record.get("measure", ""),
             curve=list(record["curve"]),
         )

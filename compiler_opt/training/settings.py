@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from compiler_opt import settings
@@ -17,7 +17,8 @@ _Group = TypeVar("_Group")
 class Train:
     """What every algorithm shares."""
 
-    agent: str | None = settings.among(None, catalogue.modules)
+    agent: str | Callable | None = settings.among(None, catalogue.modules)
+    network: Callable | None = None
     rounds: int | None = settings.within(None, 1)
     batch_size: int = settings.within(512, 1)
     hidden_units: Sequence[int] = (64, 64)

@@ -10,26 +10,26 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from compiler_opt import errors, progress, results
-from compiler_opt.data import trace as traces
 from compiler_opt.execution import executors
 from compiler_opt.policies import loading, network, storage
-from compiler_opt.problems import problem as problems
-from compiler_opt.rl import workspace
+from compiler_opt.rl import collector, feature_probe
 from compiler_opt.rl.settings import Collect
 from compiler_opt.rl.workspace import Workspace
 from compiler_opt.training import (
-    catalogue,
-    dataset,
     distillation,
     export,
+    held_out,
     importance,
     learner,
+    preparation,
     run_directory,
     strategy,
 )
-from compiler_opt.training import validation as validating
 from compiler_opt.training.algorithms import interface
+from compiler_opt.training.contents import Contents
 from compiler_opt.training.context import Context
 from compiler_opt.training.position import Position
 from compiler_opt.training.settings import RunSettings
@@ -40,7 +40,7 @@ def train(
     root_dir: str,
     settings: RunSettings,
     *,
-    snapshot_path: str | None = None,
+    snapshot_path: str | Sequence[str] | None = None,
     workspaces: Sequence[Workspace] = (),
     executor: executors.Executor | None = None,
     policy_path: str | None = None,
@@ -48,23 +48,30 @@ def train(
     seed: int = 0,
     validation: Sequence[Workspace] = (),
 ) -> results.TrainingLog:
-    """Trains from a snapshot or on corpora, into ROOT_DIR/policy, or resumes doing so."""
+    """Trains from snapshots or on corpora, into ROOT_DIR/policy, or resumes doing so."""
     deadline = time.monotonic() + (seconds or math.inf)
-    contents = dataset.Contents.of(snapshot_path, settings.snapshot) if snapshot_path else None
-    problem = _problem(contents, settings, policy_path) if contents else workspaces[0].problem
-    name = settings.train.agent or _default_agent(contents, problem)
+    paths = [snapshot_path] if isinstance(snapshot_path, str) else list(snapshot_path or ())
+    contents = Contents.of_all(paths, settings.snapshot) if paths else None
+    executor = executor or executors.InlineExecutor()
+    if contents:
+        problem = preparation.problem_of(contents, settings, policy_path)
+        features: Sequence[Any] = contents.features
+        modules, measure = contents.modules, {}
+    else:
+        problem, measure = workspaces[0].problem, workspaces[0].own_measure
+        features = feature_probe.features(workspaces[0], executor)
+        modules = [
+            (m.name, collector.content_digest(m)) for w in workspaces for m in w.corpus.modules
+        ]
+    name, make_algorithm = preparation.algorithm_for(settings, contents, workspaces)
     given = loading.resolve(policy_path) if policy_path else ""
-    if given and not isinstance(loading.load(given), network.Network) and snapshot_path:
-        raise errors.TrainingError(
-            "an MLGO policy's weights do not fit our network, so it is cloned instead. "
-            f"Give --data_path, or a snapshot from: collect --policy_path={policy_path}"
-        )
     described = {
         "agent": name,
         "problem": problem.name,
         "reward": settings.of(Collect).reward,
-        "counts": _counts(workspaces, validation),
-        "data": [snapshot_path] if snapshot_path else [w.corpus.path for w in workspaces],
+        **measure,
+        "counts": preparation.counts(workspaces, validation),
+        "data": paths or [w.corpus.path for w in workspaces],
         "compilers": sorted({w.compiler.version for w in workspaces}),
         "warm_start": policy_path,
         "seed": seed,
@@ -76,20 +83,34 @@ def train(
             placement,
             settings,
             problem,
-            contents.features if contents else workspaces[0].support.true_features,
+            features,
             seed=seed,
             directory=directory,
             deadline=deadline,
-            snapshot_path=snapshot_path or "",
+            snapshot_paths=contents.paths if contents else (),
             workspaces=workspaces,
-            executor=executor or executors.InlineExecutor(),
+            executor=executor,
             given_policy_path=given,
             validation=validation,
         )
+        if given and contents and not context.warm_network():
+            raise errors.TrainingError(
+                f"the weights of {policy_path} are MLGO's or another network's, so it is cloned "
+                "instead. Give --data_path, or a snapshot from: "
+                f"collect --policy_path={policy_path}"
+            )
         context.on_chief(lambda: directory.open(settings.as_gin))
+        checkpoint = directory.load()
+        context.on_chief(lambda: None)  # All have looked before the chief writes one.
         position = Position(name, contents.identity if contents else None)
-        run = _Run(catalogue.load_all()[name](context), position, described)
-        run.start()
+        position.measure = workspaces[0].code_fingerprint if measure else ""
+        # A run that is under way keeps its split, or it would be judged on what it has learned.
+        position.originals = checkpoint[0].originals if checkpoint else held_out.originals(modules)
+        algorithm = make_algorithm(dataclasses.replace(context, originals=position.originals))
+        if contents and algorithm.uses_rewards:
+            preparation.check_rewards(contents, settings)
+        run = _Run(algorithm, position, described)
+        run.start(checkpoint)
         try:
             run.loop()
         except KeyboardInterrupt:
@@ -100,41 +121,6 @@ def train(
         return run.finish()
 
 
-def _problem(
-    contents: dataset.Contents, settings: RunSettings, policy_path: str | None
-) -> problems.Problem:
-    """A snapshot's, if the settings and the policy to start from agree with it."""
-    how, found = settings.of(Collect), contents.problem.name
-    how = dataclasses.replace(how, problem=how.problem or found, runner=None)
-    problem = workspace.chosen_problem(how, policy_path)
-    if problem.name != found:
-        raise errors.TrainingError(
-            f"the snapshot holds {found} decisions, and Collect.problem is {problem.name!r}. "
-            "Leave that setting, or its config, out."
-        )
-    if workspace.describe_vocabulary(problem).get("vocabulary_sha256") != contents.vocabulary:
-        raise errors.TrainingError(
-            "the snapshot and the run differ in their IR2Vec vocabulary. Set "
-            "Collect.ir2vec_vocabulary as it was for `collect`."
-        )
-    return problem
-
-
-def _counts(workspaces: Sequence[Workspace], validation: Sequence[Workspace]) -> str:
-    """The kind of text by which rounds are judged."""
-    if validation:
-        is_linked = all(map(validating.is_linked, validation))
-    else:
-        is_linked = bool(workspaces) and all(w.is_linked for w in workspaces)
-    return "linked" if is_linked else "object"
-
-
-def _default_agent(contents: dataset.Contents | None, problem: problems.Problem) -> str:
-    if contents:
-        return "imitation" if traces.HISTORY in contents.others else "bc"
-    return "imitation" if problem.default_feature else "es"
-
-
 class _Run:
     def __init__(
         self, algorithm: interface.Algorithm, position: Position, described: dict[str, Any]
@@ -143,10 +129,8 @@ class _Run:
         self._directory, self.position = algorithm.context.directory, position
         self._clock = time.monotonic()
 
-    def start(self) -> None:
+    def start(self, checkpoint: tuple[Position, list[np.ndarray]] | None) -> None:
         algorithm, directory, context = self._algorithm, self._directory, self._context
-        checkpoint = directory.load()
-        context.on_chief(lambda: None)  # All have looked before the chief writes one.
         if checkpoint is None:
             start, incumbent = algorithm.begin(self.position)
             context.on_chief(lambda: storage.save(start, directory.start_path))
@@ -163,16 +147,34 @@ class _Run:
                 + directory.advice_to_move_on
             )
         start, problem = storage.load(directory.start_path), context.problem
-        if (start.problem.name, start.problem.vocabulary) != (problem.name, problem.vocabulary):
+        if start.problem.signature != problem.signature:
             raise errors.TrainingError(
                 f"{directory.root} holds a run for {start.problem.name}, and this one has another "
                 "problem or vocabulary. Give the same settings, or another --root_dir."
             )
-        self.position = stored
+        if not context.has_design(start):
+            raise errors.TrainingError(
+                f"{directory.root} holds a run of another network than Train.network. "
+                + directory.advice_to_move_on
+            )
+        measure, self.position = self.position.measure, stored
         progress.say(f"Resuming after round {stored.round}.")
         algorithm.set_up(start)
         algorithm.learner.restore(state)
+        if stored.measure != measure:
+            self._judge_best_again(measure)
         directory.publish(self._best())
+
+    def _judge_best_again(self, measure: str) -> None:
+        """Its score is by another cost, which no later round's could be compared with."""
+        progress.say("The runner or the cost has changed, so the best round is judged again.")
+        position = self.position
+        score, figures = self._algorithm.judge(self._best())
+        position.measure = measure
+        position.best_score = position.best_score if score is None else score
+        for point in position.curve:
+            if point["round"] == position.best_round:
+                point |= figures
 
     def loop(self) -> None:
         algorithm, position, context = self._algorithm, self.position, self._context
@@ -231,6 +233,8 @@ class _Run:
         figures = next((p for p in position.curve if p["round"] == position.best_round), {})
         is_spills = self._described["reward"] == "spill_cost"
         what = "spill cost" if is_spills else f"{self._described['counts']} text"
+        if names := [self._described[key] for key in ("runner", "cost") if key in self._described]:
+            what = f"cost by {' and '.join(names)}"
         if (growth := -figures.get("held_out_saving", 0)) > 0:
             return f"the best adds {growth:.2%} to held-out {what}, so needs more training"
         if "held_out_saving" in figures:

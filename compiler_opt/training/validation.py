@@ -20,11 +20,14 @@ from compiler_opt.tuning import program as programs
 def is_linked(workspace: Workspace) -> bool:
     """Whether a corpus is judged by linked bytes, and not by those of its objects."""
     binaries = workspace.corpus.origin.get("binaries", [])
-    return workspace.is_linked or (bool(binaries) and all(map(os.path.exists, binaries)))
+    has_model = bool(binaries) and not workspace.own_measure
+    return workspace.is_linked or (has_model and all(map(os.path.exists, binaries)))
 
 
 def survey(workspace: Workspace, executor: executors.Executor) -> programs.Program | None:
     """A model of a corpus's binaries. None if it has none, or if its LTO links make them."""
+    if workspace.own_measure:
+        return None  # The model knows only bytes.
     binaries = [] if workspace.is_linked else workspace.corpus.origin.get("binaries", [])
     if binaries and not is_linked(workspace):
         progress.say(f"warning: {workspace.corpus.path}'s binary is gone; counting object bytes.")
@@ -64,6 +67,8 @@ class Validation:
             for workspace, program in self._corpora
         ]
         default = sum(before for before, _ in sizes)
+        if any(min(pair) < 0 for pair in sizes):
+            return default, sum(after for _, after in sizes)  # A user's costs have no such mean.
         ratios = (after / before if before and after else 1 for before, after in sizes)
         return default, default * statistics.geometric_mean(ratios)
 

@@ -5,7 +5,8 @@ import shlex
 import pytest
 
 from compiler_opt.llvm import objects, toolchain
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 from tests.data.trees import FLAGS, SOURCE
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from compiler_opt import errors
 from compiler_opt.data import corpus
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 from tests.data.trees import SOURCE, run_extract
 
 BRANCHES = """

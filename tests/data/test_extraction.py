@@ -12,7 +12,8 @@ from compiler_opt import errors
 from compiler_opt.data import corpus
 from compiler_opt.data.extract import compile_database
 from compiler_opt.llvm import objects, toolchain
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 from tests.data.trees import SOURCE, as_command, run_extract
 
 FORMS = {

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from compiler_opt.llvm import objects, toolchain
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 
 def test_a_plan_applies_after_the_checkout_moves_and_tells_equal_names_apart(moved, tuned):

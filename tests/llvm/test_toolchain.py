@@ -6,7 +6,8 @@ import pytest
 from compiler_opt import errors
 from compiler_opt.llvm import toolchain
 from compiler_opt.problems import support
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 
 def test_the_bundled_clang_can_do_everything():

@@ -8,7 +8,8 @@ import pytest
 from gymnasium.utils import env_checker
 
 from compiler_opt import errors
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 NAMES = ("Inlining", "Eviction", "Priority")
 

@@ -8,7 +8,8 @@ from compiler_opt import errors
 from compiler_opt.data import corpus, extract
 from compiler_opt.execution import cluster
 from compiler_opt.llvm import objects
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 from tests.data import trees
 from tools.benchmark import scaling
 

@@ -11,7 +11,8 @@ import pytest
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.llvm import objects
 from compiler_opt.rl import collector
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 MODULES = {f"dir/m{index}": "ok" for index in range(6)}
 

@@ -15,8 +15,9 @@ from compiler_opt.llvm import process, session, toolchain
 from compiler_opt.policies import interface, network, storage
 from compiler_opt.problems import inlining, support
 from compiler_opt.rl import inlining_runner
+from compiler_opt.testing import fakes
 from compiler_opt.training import initialisation
-from tests import fakes, helpers
+from tests import helpers
 
 
 @pytest.fixture(params=["fake", "installed", "bundled"])

@@ -8,7 +8,8 @@ from compiler_opt.execution import executors
 from compiler_opt.llvm import toolchain
 from compiler_opt.rl import evaluation, size_check
 from compiler_opt.rl.workspace import Workspace
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 
 @pytest.fixture

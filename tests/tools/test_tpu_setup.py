@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 SCRIPT = pathlib.Path(__file__).parents[2] / "tools/tpu_setup.py"
 NAME = "my tpu'; touch hacked; $(touch hacked)"

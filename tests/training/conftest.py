@@ -1,6 +1,7 @@
 import pytest
 
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 
 @pytest.fixture(scope="session")

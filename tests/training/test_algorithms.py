@@ -156,7 +156,7 @@ def test_a_round_takes_evenly_from_each_bucket_of_sizes():
 
 def test_margins_are_on_the_published_policy_only_if_it_takes_the_default(placement):
     how = settings.RunSettings(imitation=settings.Imitation(margin=1, refusal_margin=2))
-    context = Context(placement, how, INLINING, FEATURES, directory=None, snapshot_path="unread")
+    context = Context(placement, how, INLINING, FEATURES, directory=None, snapshot_paths=["unread"])
     algorithm, margins = imitation.ImitationAlgorithm(context), []
     for first in (FEATURES[0], FEATURES[0]._replace(name="c")):
         algorithm.set_up(dataclasses.replace(linear([1, 1, 1]), features=(first, *FEATURES[1:])))

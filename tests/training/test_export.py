@@ -11,8 +11,9 @@ from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import loading, network, storage
 from compiler_opt.problems import inlining, support
 from compiler_opt.rl import inlining_runner
+from compiler_opt.testing import fakes
 from compiler_opt.training import export, initialisation
-from tests import fakes, helpers
+from tests import helpers
 
 
 def episodes(project, advisor):

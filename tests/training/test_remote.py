@@ -14,8 +14,9 @@ from compiler_opt.data.tf_import import tf
 from compiler_opt.llvm import toolchain
 from compiler_opt.policies import storage
 from compiler_opt.rl.workspace import Workspace
+from compiler_opt.testing import fakes
 from compiler_opt.training import mirror, run_directory, settings, strategy, trainer
-from tests import fakes, helpers
+from tests import helpers
 
 
 def names_under(root):

@@ -12,7 +12,15 @@ from compiler_opt.data.snapshot import options
 from compiler_opt.data.tf_import import tf
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import network, storage
-from compiler_opt.training import dataset, initialisation, learner, replicas, settings, strategy
+from compiler_opt.training import (
+    contents,
+    dataset,
+    initialisation,
+    learner,
+    replicas,
+    settings,
+    strategy,
+)
 from compiler_opt.training.algorithms import cloning, ppo
 from tests import helpers
 
@@ -113,7 +121,7 @@ class Alone(strategy.Placement):
 
 
 def load(placement, path):
-    features = dataset.Contents.of(str(path), options.Snapshot()).features
+    features = contents.Contents.of(str(path), options.Snapshot()).features
     inputs = network_inputs.Inputs(features)
     return dataset.load(placement, [str(path)], options.Snapshot(), inputs, ppo.examples)
 
@@ -195,7 +203,7 @@ def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
 def test_the_step_compiles_under_xla_and_traces_for_a_tpu(sampled, agent):
     placement = strategy.Placement(tf.distribute.get_strategy())
     data = load(placement, sampled)
-    features = dataset.Contents.of(str(sampled), options.Snapshot()).features
+    features = contents.Contents.of(str(sampled), options.Snapshot()).features
     start = network.Network(features, *data.moments(), initialisation.initial_layers([3, 4, 2], 0))
     student = learner.GradientLearner(placement, settings.Train(), start, agent)
     batch = tf.nest.map_structure(tf.constant, data.batches(0, 16, [0])[0])

@@ -13,6 +13,7 @@ from compiler_opt.llvm import toolchain
 from compiler_opt.policies import storage
 from compiler_opt.problems import inlining
 from compiler_opt.rl import workspace as workspaces
+from compiler_opt.testing import fakes
 from compiler_opt.training import (
     catalogue,
     compile_rounds,
@@ -27,7 +28,7 @@ from compiler_opt.training.algorithms import interface
 from compiler_opt.training.context import Context
 from compiler_opt.training.corpora import Corpora
 from compiler_opt.training.position import Position
-from tests import fakes, helpers
+from tests import helpers
 
 
 def evaluate(root, data, name="policy"):
@@ -241,7 +242,7 @@ class Scripted(interface.Algorithm):
         return interface.Verdict(self.SCORES[int(policy.mean[0])], {})
 
     def training_data(self, position):
-        paths = [self.context.snapshot_path]
+        paths = self.context.snapshot_paths
         return self.context.load(paths, self.policy.inputs, dataset.decisions_taken)
 
 

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from compiler_opt.llvm import objects, options, toolchain
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 LOOPS = "void use(int, int, int, int);" + "".join(
     f"void loop{n}(int *a, short *b, long *c, int n) {{ for (int i = 0; i < n; i++) "

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from compiler_opt.llvm import objects
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 
 class Tuned(helpers.Project):

@@ -9,7 +9,8 @@ import pytest
 
 from compiler_opt import files
 from compiler_opt.llvm import objects, toolchain
-from tests import fakes, helpers
+from compiler_opt.testing import fakes
+from tests import helpers
 
 
 def tune(project, plan, compiles=12, **flags):

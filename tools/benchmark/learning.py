@@ -10,7 +10,8 @@ import shutil
 from typing import Any
 
 from compiler_opt.data import corpus
-from compiler_opt.training import dataset, settings
+from compiler_opt.rl import collector
+from compiler_opt.training import held_out, settings
 from tools.benchmark import bench, packages, projects
 
 
@@ -27,10 +28,11 @@ def train(root: pathlib.Path, config: str, *flags: object) -> dict[str, Any]:
 
 
 def _held_out_filter(data: pathlib.Path) -> str:
-    names = [module.name for module in corpus.load(str(data)).modules]
-    share = settings.Train().held_out_share
-    held_out = [name for name in names if dataset.lottery_number(os.fsencode(name)) < share]
-    return "--module_filter=^(" + "|".join(map(re.escape, held_out)) + ")$"
+    modules, share = corpus.load(str(data)).modules, settings.Train().held_out_share
+    originals = held_out.originals((m.name, collector.content_digest(m)) for m in modules)
+    tickets = {m.name: os.fsencode(originals.get(m.name, m.name)) for m in modules}
+    names = [name for name, ticket in tickets.items() if held_out.lottery_number(ticket) < share]
+    return "--module_filter=^(" + "|".join(map(re.escape, names)) + ")$"
 
 
 def held_out_curve(log: dict[str, Any]) -> list[tuple[int, float]]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from compiler_opt.data import corpus, snapshot
 from compiler_opt.data.snapshot import options, writer
-from tests import fakes
+from compiler_opt.testing import fakes
 from tools.benchmark import bench, collecting, projects
 
 

@@ -53,7 +53,8 @@ def import_(path: str, output_path: str, chosen: options.Snapshot) -> int:
     count = empty = 0
     metadata: dict[str, Any] = {"made_by": "import", "source": os.path.abspath(path)}
     identity = chosen.snapshot_name or files.digest(*sources)
-    with writer.Writer(chosen.writer_path(output_path), identity, chosen) as run:
+    target = chosen.writer_path(output_path)
+    with writer.Writer(target, identity, chosen, keeps_other_data=True) as run:
         for source in sources:
             try:
                 for value in _legacy_records(source) if os.path.isdir(path) else _records(source):

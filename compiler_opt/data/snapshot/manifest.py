@@ -28,6 +28,7 @@ JOURNAL = "journal.jsonl"
 LOCK = "lock"
 PENDING = "pending.json"
 FORMAT_VERSION = 1
+MODULE_DIGESTS = "module_digests"  # In the metadata of traces: a hash of each module's code.
 RUN_PATTERN = re.compile(r"run-[0-9a-f]{16}")
 _ADVICE = "Restore it from a copy, or make the snapshot again."
 

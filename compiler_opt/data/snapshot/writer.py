@@ -25,11 +25,25 @@ from compiler_opt.data.snapshot import locks, manifest, meters, options, records
 _BLOCK_BYTES = 32 << 10
 
 
+def _check_same(stored: manifest.Manifest | None, path: str, identity: str) -> None:
+    if stored is None or stored.identity != identity:
+        held = (
+            f"a snapshot of {stored.elements} elements that other modules, settings or code gave"
+            if stored
+            else f"a snapshot whose {manifest.NAME} is damaged"
+        )
+        raise errors.SnapshotError(
+            f"{path} holds {held}, and it was left as it is. Choose another --output_path, or "
+            "replace it with --gin_bindings=\"Snapshot.mode='write'\"."
+        )
+
+
 class Writer:
     """Use in a `with` block.
 
     Leaving it without a commit discards the run, unless it has a
-    `resume_key`: then the next writer with that key takes it over.
+    `resume_key`: then the next writer with that key takes it over. With `keeps_other_data`, a
+    snapshot of another identity is replaced only in the mode "write".
     """
 
     def __init__(
@@ -39,6 +53,7 @@ class Writer:
         chosen: options.Snapshot,
         *,
         resume_key: str | None = None,
+        keeps_other_data: bool = False,
         element_spec: bytes = records.STRING_SPEC,
         dtypes: Sequence[int] = (records.STRING_DTYPE,),
     ) -> None:
@@ -58,6 +73,8 @@ class Writer:
         pending = {"key": resume_key, "compression": chosen.codec}
         with runs.exclusive(path):
             previous = runs.committed(path)
+            if keeps_other_data and chosen.mode != "write" and manifest.exists(path):
+                _check_same(previous, path, identity)
             self._replaces = previous and previous.run
             if not (self._resume and self._take_over(pending)):
                 self.run_path = os.path.join(path, f"run-{os.urandom(8).hex()}")

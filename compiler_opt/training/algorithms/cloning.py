@@ -15,6 +15,7 @@ from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import network
 from compiler_opt.problems import problem as problems
+from compiler_opt.rl import collector
 from compiler_opt.training import agents, compile_rounds, dataset, initialisation, learner
 from compiler_opt.training.algorithms import interface, judging
 from compiler_opt.training.context import Context, FitContext
@@ -32,8 +33,12 @@ class CloningAlgorithm(interface.Algorithm):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._path = context.snapshot_path or os.path.join(context.directory.path, "cloned")
+        self._path = os.path.join(context.directory.path, "cloned")
         self._split: dataset.Split | None = None
+
+    @property
+    def uses_rewards(self) -> bool:  # type: ignore[override]
+        return type(self).examples is not CloningAlgorithm.examples
 
     def begin(self, position: Position) -> interface.Start:
         if warm := self.context.warm_network():
@@ -69,7 +74,9 @@ class CloningAlgorithm(interface.Algorithm):
     def data(self, inputs: network_inputs.Inputs, position: Position) -> dataset.Split:
         if self._split is None:
             self._record_if_missing(position)
-            data = self.context.load([self._path], inputs, self.examples)
+            data = self.context.load(
+                self.context.snapshot_paths or [self._path], inputs, self.examples
+            )
             self._split = data.split(self.context.settings.train.held_out_share)
         return self._split
 
@@ -79,7 +86,7 @@ class CloningAlgorithm(interface.Algorithm):
                 rounds = compile_rounds.CompileRounds(self.context)
                 rounds.collect_all(self._path, self.context.given_policy_path, position)
 
-        if not self.context.snapshot_path:
+        if not self.context.snapshot_paths:
             self.context.on_chief(record)
 
 
@@ -129,7 +136,8 @@ def warm_start(context: Context, position: Position) -> network.Network:
     cloner = CloningAlgorithm(context)
     if starts_afresh(context):
         return cloner.fresh_network(position)
-    own = "the heuristic" if context.problem.default_feature else "the heuristic's stand-in"
+    is_guess = collector.has_stand_in(context.workspaces[0])
+    own = "the heuristic's stand-in" if is_guess else "the heuristic"
     progress.say(f"Cloning {context.given_policy_path or own} to start from.")
     fresh = cloner.fresh_network(position)
     return clone(context, fresh, cloner.data(fresh.inputs, position).training)

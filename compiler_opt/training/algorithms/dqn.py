@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from compiler_opt import errors, settings
+from compiler_opt import settings
 from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
@@ -49,8 +50,9 @@ class DqnAlgorithm(interface.Algorithm):
         super().__init__(context)
         self._how = context.settings.of(Dqn)
         self._split: dataset.Split | None = None
-        if not context.snapshot_path:
-            self.gathers_data, self._rounds = True, compile_rounds.CompileRounds(context)
+        if not context.snapshot_paths:
+            self.gathers_data = True
+            self._rounds = compile_rounds.CompileRounds(context, self._how.reward)
 
     def begin(self, position: Position) -> interface.Start:
         context = self.context
@@ -61,7 +63,7 @@ class DqnAlgorithm(interface.Algorithm):
         ):
             return interface.Start(initialisation.without_margins(warm), warm)
         inputs = initialisation.embeddable_inputs(context)
-        data = self._load([context.snapshot_path], inputs).training
+        data = self._load(context.snapshot_paths, inputs).training
         return interface.Start(initialisation.fresh_network(context, inputs, data))
 
     def set_up(self, start: network.Network) -> None:
@@ -87,7 +89,7 @@ class DqnAlgorithm(interface.Algorithm):
     def training_data(self, position: Position) -> dataset.Lanes:
         if self._split is not None:
             return self._split.training
-        paths, how = [self.context.snapshot_path], self._how
+        paths, how = self.context.snapshot_paths, self._how
         if self.gathers_data:
             drawing = dataclasses.replace(
                 self.context.settings.ppo, reward=how.reward, snapshots_kept=how.snapshots_kept
@@ -95,7 +97,7 @@ class DqnAlgorithm(interface.Algorithm):
             paths = self._rounds.sample(self.policy, position, drawing)
         return self._load(paths, self.policy.inputs).training
 
-    def _load(self, paths: list[str], inputs: network_inputs.Inputs) -> dataset.Split:
+    def _load(self, paths: Sequence[str], inputs: network_inputs.Inputs) -> dataset.Split:
         data = self.context.load(paths, inputs, functools.partial(examples, self._how.discount))
         # Rewards come as shares, bytes or costs, so they are scaled to a root mean square of 1.
         squares = data.total(lambda table: np.array([table["reward"] @ table["reward"]]))[0]
@@ -112,7 +114,7 @@ ALGORITHM = DqnAlgorithm
 def examples(discount: float, trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
     """Each step with its reward and the next step. The last has none, and nor has a flip."""
     if traces.REWARD not in trace:
-        raise errors.TrainingError("DQN learns from rewards, and these traces have none.")
+        raise dataset.Unusable("DQN learns from rewards, and these traces have none.")
     steps = np.arange(1, len(trace[traces.REWARD]) + 1)
     goes_on = (steps < len(steps)) & (traces.HISTORY not in trace)
     table = {
@@ -150,7 +152,7 @@ class QAgent(agents.Agent):
             _Values(actor, agents.Critic(start, seed + 1, f"{name}_critic"), how, name)
             for name, actor in (
                 ("values", self.actor),
-                ("target", agents.Actor(start.inputs, start.layers, "target_actor")),
+                ("target", agents.Actor(start, start.layers, "target_actor")),
             )
         )
         self.variables += values.critic.arrays

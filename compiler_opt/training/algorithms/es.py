@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from compiler_opt import errors, settings
-from compiler_opt.execution import fan_out
+from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import network
 from compiler_opt.rl import perturbation
 from compiler_opt.training import compile_rounds, corpora, dataset, learner
@@ -110,7 +110,7 @@ class EsAlgorithm(interface.Algorithm):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        if context.snapshot_path:
+        if context.snapshot_paths:
             raise errors.TrainingError(
                 "evolution strategies learn only by compiling. Give --data_path."
             )
@@ -148,18 +148,16 @@ class EsAlgorithm(interface.Algorithm):
         buckets = context.settings.ppo.size_buckets
         members = corpora.sample_by_size(useful, self._how.modules_per_round, buckets, generator)
         seeds = {member: generator.getrandbits(32) for member in members}
-        tasks = {
-            member: functools.partial(
-                perturbation.measure_pairs,
-                data.workspaces[member.corpus_index].problem_runner(),
-                member.module.file_paths,
-                path,
-                self.learner.deviations,
-                seeds[member],
-                data.workspaces[0].collecting.reward,
-            )
-            for member in members
-        }
+
+        def task(member: corpora.Member) -> executors.Task:
+            workspace = data.workspaces[member.corpus_index]
+            given = member.module.file_paths, path, self.learner.deviations, seeds[member]
+            if not workspace.is_by_function:
+                return functools.partial(perturbation.measure_module, workspace.runner(), *given)
+            runner, reward = workspace.problem_runner(), workspace.collecting.reward
+            return functools.partial(perturbation.measure_functions, runner, *given, reward)
+
+        tasks = {member: task(member) for member in members}
         deadline = time.monotonic() + context.seconds_left()
         with fan_out.FanOut(data.executor, "measure", len(tasks)) as stage:
             results = dict(stage.run(tasks.items(), deadline=lambda: deadline))
@@ -183,7 +181,8 @@ class EsAlgorithm(interface.Algorithm):
 
     def _sample(self, policy: network.Network, position: Position) -> dataset.Lanes:
         rounds = compile_rounds.CompileRounds(self.context)
-        path = rounds.sample(policy, position, self.context.settings.ppo)[-1]
+        drawing = dataclasses.replace(self.context.settings.ppo, reward="module")
+        path = rounds.sample(policy, position, drawing)[-1]
         return self.context.load([path], policy.inputs, dataset.decisions_taken)
 
 

@@ -30,6 +30,8 @@ class ImitationAlgorithm(interface.Algorithm):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        for workspace in context.workspaces:
+            workspace.require_sizes("imitation", "Use configs/es.gin, ppo.gin or dqn.gin.")
         if not context.problem.default_feature:
             raise errors.TrainingError(
                 f"imitation flips the compiler's own decisions, which it does not report for "
@@ -37,7 +39,7 @@ class ImitationAlgorithm(interface.Algorithm):
             )
         self._how = context.settings.imitation
         self._split: dataset.Split | None = None
-        if not context.snapshot_path:
+        if not context.snapshot_paths:
             self.gathers_data, self.default_rounds = True, 7
             buckets = context.settings.ppo.size_buckets
             self._rounds = flip_rounds.FlipRounds(context.corpora, self._how, buckets)
@@ -45,7 +47,7 @@ class ImitationAlgorithm(interface.Algorithm):
     def begin(self, position: Position) -> interface.Start:
         context, how = self.context, self._how
         if warm := context.warm_network():
-            if context.snapshot_path:
+            if context.snapshot_paths:
                 self._load(warm.inputs, position)
             return interface.Start(initialisation.without_margins(warm), warm)
         features = initialisation.allowed_features(context)
@@ -95,7 +97,7 @@ class ImitationAlgorithm(interface.Algorithm):
 
     def _load(self, inputs: network_inputs.Inputs, position: Position) -> dataset.Lanes:
         context = self.context
-        paths = [context.snapshot_path] if context.snapshot_path else self._measure(position)
+        paths = context.snapshot_paths or self._measure(position)
         data = context.load(paths, inputs, functools.partial(examples, self._how))
         # Against the same weight decay, less data should count for less.
         factor = np.float32(np.clip((len(data) / _AMPLE_DECISIONS) ** 0.5, 0.3, 1))
@@ -125,7 +127,7 @@ def examples(
 ) -> dataset.Table:
     """The better side of each flip, and its weight."""
     if traces.HISTORY not in trace:
-        raise errors.TrainingError(
+        raise dataset.Unusable(
             "imitation learns from measured flips. Give --data_path, or a snapshot from "
             "`tune --snapshot_path`."
         )

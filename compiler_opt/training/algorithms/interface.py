@@ -48,6 +48,7 @@ class Algorithm:
     default_rounds = 20
     gathers_data = False  # If each round brings new data, a time budget is used to its end.
     rounds_per_evaluation = 1
+    uses_rewards = True  # Then those in its snapshots must be of the cost that is set.
 
     def __init__(self, context: Context) -> None:
         self.context = context

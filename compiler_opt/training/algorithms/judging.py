@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from compiler_opt.policies import network
+from compiler_opt.rl import costs
 from compiler_opt.training import dataset
 from compiler_opt.training.algorithms.interface import Verdict
 from compiler_opt.training.context import Context
@@ -30,8 +31,8 @@ def by_size(policy: network.Network, context: Context) -> Verdict:
     context.on_chief(lambda: np.copyto(sizes, context.judges.sizes_under(context.stored(policy))))
     default, size = context.placement.sum(sizes).tolist()
     figures = {
-        "held_out_saving": 1 - size / default,
+        "held_out_saving": (saving := costs.saving(default, size)),
         "held_out_default_size": default,
         "held_out_policy_size": size,
     }
-    return Verdict(size / default, figures)
+    return Verdict(1 - saving, figures)

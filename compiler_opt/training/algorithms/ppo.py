@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import errors
 from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
@@ -43,10 +42,10 @@ class PpoAlgorithm(interface.Algorithm):
         super().__init__(context)
         self._how = context.settings.ppo
         self._data: dataset.Lanes | None = None
-        if not context.snapshot_path:
+        if not context.snapshot_paths:
             self.gathers_data, self.default_rounds = True, 100
             self.rounds_per_evaluation = self._how.rounds_per_evaluation
-            self._rounds = compile_rounds.CompileRounds(context)
+            self._rounds = compile_rounds.CompileRounds(context, self._how.reward)
 
     def begin(self, position: Position) -> interface.Start:
         context, warm = self.context, self.context.warm_network()
@@ -93,7 +92,7 @@ class PpoAlgorithm(interface.Algorithm):
         return self._read(self.policy.inputs)
 
     def _read(self, inputs: network_inputs.Inputs) -> dataset.Lanes:
-        data = self.context.load([self.context.snapshot_path], inputs, examples)
+        data = self.context.load(self.context.snapshot_paths, inputs, examples)
         self._data = data.split(self.context.settings.train.held_out_share).training
         return self._data
 
@@ -126,9 +125,10 @@ def softened(policy: network.Network, data: dataset.Lanes, exploration: float) -
 def examples(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
     """Each decision, with the logits that it was drawn from and its return."""
     if problem.logits_name not in trace or traces.REWARD not in trace:
-        raise errors.TrainingError(
+        raise dataset.Unusable(
             "PPO learns from a sampling policy's traces. Give --data_path, or collect with "
-            "--policy_path and --gin_bindings=Collect.sample=True."
+            "--policy_path and --gin_bindings=Collect.sample=True. A runner of your own must "
+            "return the trace of its `decider`, or of its base class."
         )
     return {
         **dataset.decisions_taken(trace, problem),

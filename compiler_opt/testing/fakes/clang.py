@@ -6,10 +6,17 @@ of 10, so it misses the single-user calls from 10 to 39. The object is WebAssemb
 In the mode "registers", the lines are for registers.py instead.
 """
 
+from __future__ import annotations
+
 import os
 import struct
 import sys
 import time
+
+TYPE_CHECKING = False  # It starts once for each compile, so it imports little.
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
 
 HEADER = (
     b'{"features":[{"name":"cost_estimate","type":"int64_t","port":0,"shape":[1]},'
@@ -22,16 +29,16 @@ BASE_SIZE = 1000
 MODES = "ok registers slow gate crash hang cut garbage flood deaf exit hog empty".split()
 
 
-def growth(cost, users):
+def growth(cost: int, users: int) -> int:
     return cost - (40 if users == 1 else 10)
 
 
-def spin():
+def spin() -> None:
     while True:
         time.sleep(0.05)
 
 
-def ask(base, calls, mode):
+def ask(base: str, calls: list[Any], mode: str) -> Iterator[int]:
     answers = os.open(base + ".in", os.O_RDONLY)
     questions = os.open(base + ".out", os.O_WRONLY)
     os.write(questions, b"\x89not json\n" if mode == "garbage" else HEADER)
@@ -51,7 +58,7 @@ def ask(base, calls, mode):
         yield struct.unpack("q", answer)[0]
 
 
-def main(arguments):
+def main(arguments: list[str]) -> None:
     if "--version" in arguments:
         print(f"fake clang version {os.environ.get('FAKE_CLANG_VERSION', '22.0.0')}")
         return
@@ -60,7 +67,8 @@ def main(arguments):
         options.get(f"-{name}-interactive-channel-base")
         for name in ("inliner", "regalloc-priority", "regalloc-evict")
     )
-    mode, calls = "ok", [(0, 1), (50, 2)]  # What a probe gets.
+    mode = "ok"
+    calls: list[Any] = [(0, 1), (50, 2)]  # What a probe gets.
     if "-cc1" in arguments:
         path = arguments[arguments.index("ir") + 1]
         if log := os.environ.get("FAKE_CLANG_LOG"):
@@ -87,8 +95,8 @@ def main(arguments):
         import fake_registers
 
         sizes = list(fake_registers.allocate(calls, *others))
-        with open(arguments[arguments.index("-o") + 1], "wb") as file:
-            file.write(fake_registers.elf(sizes))
+        with open(arguments[arguments.index("-o") + 1], "wb") as output:
+            output.write(fake_registers.elf(sizes))
         return
     decisions = list(ask(base, calls, mode)) if base else [cost < 10 for cost, _ in calls]
     size = BASE_SIZE + sum(
@@ -96,8 +104,8 @@ def main(arguments):
     )
     size *= mode != "empty"
     length = bytes(size >> shift & 0x7F | 0x80 * (shift < 28) for shift in range(0, 35, 7))
-    with open(arguments[arguments.index("-o") + 1], "wb") as file:
-        file.write(b"\0asm\1\0\0\0\x0a" + length + bytes(size))
+    with open(arguments[arguments.index("-o") + 1], "wb") as output:
+        output.write(b"\0asm\1\0\0\0\x0a" + length + bytes(size))
 
 
 if __name__ == "__main__":

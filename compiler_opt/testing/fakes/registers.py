@@ -6,11 +6,20 @@ the length of each range that is evicted. So it is best to take the heaviest fir
 shortest, where the compiler by itself takes the longest first and evicts the lightest.
 """
 
+from __future__ import annotations
+
 import itertools
 import json
 import math
 import os
 import struct
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    Ranges = list[tuple[int, int]]
 
 FUNCTIONS = ("first", "second")
 BASE_SIZE, OVERHEAD = 100, 432  # The second is an object's size less its text.
@@ -23,17 +32,19 @@ _NARROW = {"li_size": "int64_t", "stage": "int64_t", "weight": "float"}
 
 
 class Channel:
-    def __init__(self, base, features, shape, advice, kind):
+    def __init__(
+        self, base: str, features: dict[str, str], shape: list[int], advice: str, kind: str
+    ) -> None:
         self._answers = os.open(base + ".in", os.O_RDONLY)
         self._questions = os.open(base + ".out", os.O_WRONLY)
         self._features, self._kind = features, kind
         specs = [{"name": name, "type": t, "shape": shape} for name, t in features.items()]
         self.say({"features": specs, "advice": {"name": advice, "type": kind, "shape": [1]}})
 
-    def say(self, line, data=b""):
-        os.write(self._questions, json.dumps(line, separators=",:").encode() + b"\n" + data)
+    def say(self, line: object, data: bytes = b"") -> None:
+        os.write(self._questions, json.dumps(line, separators=(",", ":")).encode() + b"\n" + data)
 
-    def ask(self, **values):
+    def ask(self, **values: list[Any]) -> Any:
         codes = {"int64_t": "q", "float": "f"}
         data = b"".join(
             struct.pack(f"{len(values[name])}{codes[kind]}", *values[name])
@@ -43,7 +54,7 @@ class Channel:
         return struct.unpack(codes[self._kind], os.read(self._answers, 8))[0]
 
 
-def _disorder(ranges, channel):
+def _disorder(ranges: Ranges, channel: Channel | None) -> int:
     weights = [math.inf if cost < 0 else users / (cost + 50) / 100 for cost, users in ranges]
     priorities = lengths = [cost + 30 for cost, _ in ranges]
     if channel:
@@ -53,10 +64,10 @@ def _disorder(ranges, channel):
     return 3 * sum(weights[a] < weights[b] for a, b in itertools.combinations(order, 2))
 
 
-def _evicted(ranges, channel):
+def _evicted(ranges: Ranges, channel: Channel | None) -> Iterator[int]:
     """Each range needs one of two registers. It cannot be spilled, so its weight is NaN."""
     for number, (cost, users) in enumerate(ranges):
-        rows = {name: [0] * CANDIDATES for name in _WIDE}
+        rows: dict[str, list[float]] = {name: [0] * CANDIDATES for name in _WIDE}
         legal = [number % 5, 5 + number % 3]
         for index, weight, length in zip(legal, (0.2, 0.6), (cost + 30, 20 * users), strict=True):
             rows["mask"][index], rows["use_def_density"][index] = 1, weight
@@ -68,12 +79,13 @@ def _evicted(ranges, channel):
         yield round(12 * rows["liverange_size"][chosen])
 
 
-def allocate(ranges, priority_base, eviction_base):
+def allocate(ranges: Ranges, priority_base: str | None, eviction_base: str | None) -> Iterator[int]:
     """Each function's size."""
-    priority = priority_base and Channel(priority_base, _NARROW, [1], "priority", "float")
-    eviction = eviction_base and Channel(
-        eviction_base, _WIDE, [1, CANDIDATES], "index_to_evict", "int64_t"
-    )
+    priority = eviction = None
+    if priority_base:
+        priority = Channel(priority_base, _NARROW, [1], "priority", "float")
+    if eviction_base:
+        eviction = Channel(eviction_base, _WIDE, [1, CANDIDATES], "index_to_evict", "int64_t")
     for index, name in enumerate(FUNCTIONS):
         own = ranges[index :: len(FUNCTIONS)]
         for channel in filter(None, (priority, eviction)):
@@ -81,7 +93,7 @@ def allocate(ranges, priority_base, eviction_base):
         yield BASE_SIZE + _disorder(own, priority) + sum(_evicted(own, eviction))
 
 
-def elf(sizes):
+def elf(sizes: list[int]) -> bytes:
     """An object with a symbol for each function."""
     names = "\0".join(["", ".text", *FUNCTIONS, ""]).encode().ljust(40, b"\0")
     symbols = bytes(24) + b"".join(
