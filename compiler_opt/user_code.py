@@ -245,6 +245,5 @@ def explain(error: Exception) -> errors.Error | None:
     return errors.Error(
         f"{frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}: "
         f"{type(error).__name__}: {cause}\n"
-        "That is your own code. --gin_bindings=Compile.inline=True runs it in this process, for a "
-        "debugger."
+        "It was raised at that line of your own code, or in a call from it."
     )

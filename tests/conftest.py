@@ -1,7 +1,10 @@
 import gc
+import importlib
 import os
 import shutil
 import signal
+import sys
+import textwrap
 
 import gin
 import hypothesis
@@ -34,6 +37,32 @@ def _private_environment(tmp_path_factory):
 def _fresh_gin():
     yield
     gin.clear_config()
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    """Writes a module of the user's, and returns the gin that imports it, in any process."""
+    root, names = tmp_path / "own", []
+    root.mkdir()
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setenv("PYTHONPATH", str(root))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+
+    def write(text, name="mine"):
+        (root / f"{name}.py").write_text(textwrap.dedent(text))
+        sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        names.append(name)
+        return f"import {name}"
+
+    with gin.config.interactive_mode():  # A test may write a module again.
+        yield write
+    for name in names:
+        sys.modules.pop(name, None)
+    registry = gin.config._REGISTRY  # Gin has no way to forget a name.
+    for selector in [s for s, _ in registry.items() if s.partition(".")[0] in names]:
+        registry.pop(selector)
 
 
 @pytest.fixture(scope="session")

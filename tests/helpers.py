@@ -122,10 +122,10 @@ def column(example, name):
     return [value for step in steps for value in getattr(step, step.WhichOneof("kind")).value]
 
 
-def threshold_policy(path, threshold, feature="cost_estimate"):
+def threshold_policy(path, threshold, feature="cost_estimate", kind="int64_t"):
     """Saves a policy that inlines when a feature is below a threshold."""
     layer = np.array([[0.0, -1.0]]), np.array([0.0, np.arcsinh(threshold)])
-    spec = protocol.TensorSpec(feature, "int64_t", (1,))
+    spec = protocol.TensorSpec(feature, kind, (1,))
     storage.save(network.Network((spec,), np.zeros(1), np.ones(1), (layer,)), str(path))
     return str(path)
 

@@ -1,41 +1,85 @@
-"""Follows docs/extending.md, in a copy of the package."""
+"""Follows docs/extending.md in a copy of examples/, outside the package."""
 
+import ast
 import os
 import pathlib
 import re
 import shutil
 import sys
 
-from compiler_opt.data.snapshot import manifest
+import pytest
+
+from compiler_opt.policies import storage
 from tests import helpers
 
 ROOT = pathlib.Path(__file__).parents[1]
-GYMNASIUM = """
-import gymnasium
-env = gymnasium.make("compiler_opt.rl.gym_env:Urgency-v0", data_path="corpus")
-env.reset()
-print(env.action_space, env.step(1)[2])
-"""
+PAGE = (ROOT / "docs/extending.md").read_text()
+FILES = {name: text for name, text in re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.S)}
 
 
-def test_the_examples_work_with_no_other_edit(tmp_path, compiler):
-    page = (ROOT / "docs/extending.md").read_text()
-    for name in ("compiler_opt", "configs"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    for text, name in re.findall(r"```python\n(# (\S+)\n.*?)```", page, re.S):
-        assert not (tmp_path / name).exists()
-        (tmp_path / name).write_text(text)
-    helpers.crowded_corpus(tmp_path, compiler)
+def follow(root, heading):
+    """Runs a section's commands."""
+    section = PAGE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": tmp_path, "PATH": path}}
-    helpers.run(["sh", "-ec", "".join(re.findall(r"```sh\n(.*?)```", page, re.S))], **options)
+    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.S))
+    return helpers.run(["sh", "-ec", script], cwd=root, env={"PATH": path}).stdout
 
-    log = helpers.read_json(tmp_path / "weighted/training.json")
-    assert (log["settings"]["agent"], log["settings"]["problem"]) == ("weighted", "urgency")
-    assert "Weighted.sharpness = 20" in (tmp_path / "weighted/operative_config.gin").read_text()
-    assert b"urgency" in (tmp_path / "weighted/policy/output_spec.json").read_bytes()
-    notes = manifest.load(str(tmp_path / "urgent")).notes()
-    result = helpers.read_json(tmp_path / "result.json")
-    assert result["policy_size"] == sum(note[2] for note in notes) != result["default_size"]
-    assert helpers.run([sys.executable, "-c", GYMNASIUM], **options).stdout == "Discrete(2) False\n"
-    assert helpers.column(helpers.examples(tmp_path / "custom")["m.o"], "my_feature") == [1, 2]
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    helpers.need("clang-22"), helpers.need("llvm-readobj-22")
+    copy = shutil.copytree(ROOT / "examples", tmp_path_factory.mktemp("outside") / "examples")
+    for name, text in FILES.items():
+        if (copy / name).exists():
+            assert text in (copy / name).read_text()
+        else:
+            (copy / name).write_text(text)
+    follow(copy, "The examples")
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("project", "heading", "name"),
+    [("options", "A runner", "OptionRunner"), ("stack", "A cost and a network", "stack_kilobytes")],
+)
+def test_ppo_and_es_beat_the_default_on_unseen_modules(root, project, heading, name):
+    assert follow(root, heading).count(f"Cost by {name} of 16 modules") == 2
+    for agent in ("ppo", "es"):
+        result = helpers.read_json(root / f"{project}-{agent}.json")
+        assert result["policy_size"] < result["default_size"]
+        assert not result["failures"]
+        policy = storage.load(str(root / f"{project}-{agent}/policy"))
+        assert (policy.provenance["agent"], bool(policy.graph)) == (agent, project == "stack")
+        assert policy.provenance["round"] > 0
+
+
+def test_the_smaller_parts_work(root):
+    follow(root, "Features of your own")
+    for example in helpers.examples(root / "sharing").values():
+        names = "cost_estimate", "callee_users", "cost_of_all_calls"
+        costs, users, products = (helpers.column(example, name) for name in names)
+        assert products == [a * b for a, b in zip(costs, users, strict=True)]
+    follow(root, "Testing yours")
+    follow(root, "A problem and an algorithm")
+    log = helpers.read_json(root / "urgent/training.json")
+    assert (log["settings"]["agent"], log["settings"]["problem"]) == ("Weighted", "urgency")
+    assert "Weighted.sharpness = 20" in (root / "urgent/operative_config.gin").read_text()
+    assert b"urgency" in (root / "urgent/policy/output_spec.json").read_bytes()
+    assert helpers.read_json(root / "urgent.json")["settings"]["problem"] == "urgency"
+
+
+def test_the_examples_import_only_public_names():
+    table = (ROOT / "docs/formats.md").read_text().partition("## Public Python API")[2]
+    rows = dict(re.findall(r"^\| `(compiler_opt[\w.]+)` \| (.*)", table, re.M))
+    texts = [path.read_text() for path in (ROOT / "examples").rglob("*.py")]
+    texts += [text for name, text in FILES.items() if name.endswith(".py")]
+    used = {
+        (node.module, alias.name)
+        for text in texts
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("compiler_opt")
+        for alias in node.names
+    }
+    assert used
+    for module, name in used:
+        assert f"{module}.{name}" in rows or f"`{name}`" in rows[module]

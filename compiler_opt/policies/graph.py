@@ -114,6 +114,12 @@ def record(network: Callable[[Value], Value], width: int) -> Design:
     result = network(Value((steps, shapes), width))
     if not isinstance(result, Value):
         _refuse(f"returns a {type(result).__name__}, and must return its last hidden values")
+    used = {result._index}
+    for index, (name, *arguments) in reversed(list(enumerate(steps, 1))):
+        if index in used and name != "constant":
+            used.update(arguments[:1] if name == "slice" else arguments)
+        elif name == "dense":  # It would have no gradient.
+            _refuse("has a layer that its result does not depend on")
     return Design((*steps, ("result", result._index)), shapes, result.width)
 
 

@@ -135,12 +135,7 @@ class CompilationRunner:
 
     def decider(self, file_paths: Sequence[str], tf_policy_path: str) -> deciders.Decider:
         """Takes one compile's decisions: by default, greedily or by sampling, as the run needs."""
-        problem = self._orders.problem or getattr(self, "problem", None)
-        if not isinstance(problem, problems.Problem) or problem.has_channel:
-            raise errors.Error(
-                f"{type(self).__name__} must say what it decides. In the class, write: "
-                'problem = Choice("NAME", actions=COUNT)'
-            )
+        problem: Any = self._orders.problem or getattr(self, "problem", None)
         seed = self._orders.seed_for(lambda: files.digest(file_paths[0]))
         return deciders.Decider(problem, tf_policy_path, seed)
 
@@ -178,6 +173,8 @@ def run(
 ) -> tuple[Any, float]:
     """One compile's trace and cost, once they are known to be such."""
     runner._has_measured, name = False, type(runner).__name__
+    if getattr(runner._compile_fn, "__func__", None) is CompilationRunner._compile_fn:
+        raise errors.Error(f"{name} must override _compile_fn, which gives a compile's cost.")
     result = runner._compile_fn(file_paths, policy_path, reward_only=reward_only)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise errors.Error(f"{name}._compile_fn returned {result!r:.80}, and not (trace, cost).")

@@ -12,14 +12,19 @@ from compiler_opt import errors
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
 from compiler_opt.policies import interface, loading
-from compiler_opt.problems import problem as problems
+from compiler_opt.problems import choice
 from compiler_opt.rl import features as own_features
 
 
 class Decider:
     """For one compile. With no policy it takes the defaults, and with a `seed` it samples."""
 
-    def __init__(self, problem: problems.Problem, policy_path: str, seed: int | None = None):
+    def __init__(self, problem: choice.Choice, policy_path: str, seed: int | None = None) -> None:
+        if not isinstance(problem, choice.Choice):
+            raise errors.Error(
+                "a runner that takes decisions itself must say what it decides. In its class, "
+                'write: problem = Choice("NAME", actions=COUNT)'
+            )
         self._problem, self._seed = problem, seed
         self._features = own_features.OwnFeatures(traces.not_features(problem))
         self._decisions: list[int] = []

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from compiler_opt import errors, user_code
+from compiler_opt import errors, progress, user_code
 from compiler_opt.problems import catalogue
 from compiler_opt.problems import problem as problems
 from compiler_opt.rl import compilation_runner
@@ -33,8 +33,11 @@ def runner_from(
     name = type(runner).__name__
     if not isinstance(runner, base):
         raise errors.Error(f"Collect.runner gave a {name}. It must extend CompilationRunner.")
-    if type(runner)._compile_fn is base._compile_fn:
-        raise errors.Error(f"Collect.runner is {name}, which must override _compile_fn.")
+    if type(runner).collect_data is not base.collect_data:
+        progress.say(
+            f"warning: {name} overrides collect_data, which only the recording of traces calls. "
+            "`evaluate`, ES and the judging of rounds take their costs from _compile_fn."
+        )
     if not hasattr(runner, "_orders"):
         raise errors.Error(f"{name}.__init__ must pass its arguments to super().__init__.")
     return runner

@@ -15,6 +15,7 @@ from compiler_opt.testing import fakes
 from tests import helpers
 
 MODULES = {f"dir/m{index}": "ok" for index in range(6)}
+WRITE = "Snapshot.mode='write'"
 
 
 class Job:
@@ -79,22 +80,37 @@ def test_the_same_seed_gives_the_same_traces_for_any_workers(job):
     assert found[0] == found[1] != found[2]
 
 
-def test_an_unchanged_run_compiles_nothing_and_any_change_collects_again(job, tmp_path):
+def test_an_unchanged_run_compiles_nothing_and_any_change_is_another_snapshot(job, tmp_path):
     policy = helpers.threshold_policy(job.root / "policy", 30)
     job.run(policy_path=policy)
     assert set(job.compiles().values()) == {2}
     assert "Nothing changed" in job.run(policy_path=policy).stdout
     assert not job.compiles()
     helpers.threshold_policy(policy, 80)
-    job.run(policy_path=policy)
+    assert "left as it is" in job.run(ok=False, policy_path=policy).stderr
+    job.run(policy_path=policy, gin=[WRITE])
     assert set(job.compiles().values()) == {1}, "default sizes were kept"
     (job.corpus / "dir/m0.bc").write_text("ok\n5 1")
     (job.corpus / "dir/m1.cmd").write_bytes(b"-cc1\0-Os\0")
-    job.run(policy_path=policy)
+    assert "left as it is" in job.run(ok=False, policy_path=policy).stderr
+    job.run(policy_path=policy, gin=[WRITE])
     assert {name for name, count in job.compiles().items() if count == 2} == {"m0.bc", "m1.bc"}
     other = fakes.install(tmp_path / "other")
-    job.run(policy_path=policy, gin=[f"clang_path='{other}'"])
+    job.run(policy_path=policy, gin=[f"clang_path='{other}'", WRITE])
     assert set(job.compiles().values()) == {2}
+
+
+def test_only_the_mode_write_replaces_traces(job):
+    job.run()
+    stored = helpers.stored_tensors(job.output)
+    assert WRITE in job.run(ok=False, module_filter="m1").stderr
+    assert not job.compiles()
+    assert helpers.stored_tensors(job.output) == stored
+    (job.output / "manifest.json").write_text("{")
+    assert "manifest.json is damaged" in job.run(ok=False).stderr
+    assert list(job.output.glob("*/*.shard/*"))
+    job.run(module_filter="m1", gin=[WRITE])
+    assert [record.name for record in job.records()] == ["dir/m1"]
 
 
 def test_a_damaged_snapshot_is_collected_again(job):
@@ -152,7 +168,7 @@ def test_each_fault_costs_one_module(tmp_path, fake_clang):
 def test_nothing_collected_is_an_error_that_keeps_the_earlier_snapshot(job, fake_clang):
     job.run()
     fakes.write_corpus(job.corpus, fake_clang, {"a": ("ok", []), "b": "empty"})
-    assert "nothing was collected" in job.run(ok=False).stderr
+    assert "nothing was collected" in job.run(ok=False, gin=[WRITE]).stderr
     assert len(job.records()) == len(MODULES)
 
 
@@ -180,7 +196,7 @@ def journalled(job):
 def test_a_killed_run_resumes_and_counts_each_module_once(tmp_path, fake_clang):
     job, policy = gated(tmp_path, fake_clang), helpers.threshold_policy(tmp_path / "policy", 30)
     job.run(module_filter="m0")
-    process = job.start(policy_path=policy)
+    process = job.start(policy_path=policy, gin=[WRITE])
     helpers.wait_for(lambda: journalled(job) == len(MODULES))
     process.kill()
     process.communicate()
@@ -190,7 +206,7 @@ def test_a_killed_run_resumes_and_counts_each_module_once(tmp_path, fake_clang):
         with open(path, "ab") as file:
             file.write(b"[half a wri")
     job.open_gate()
-    assert "had finished 6 modules" in job.run(policy_path=policy).stdout
+    assert "had finished 6 modules" in job.run(policy_path=policy, gin=[WRITE]).stdout
     assert set(job.compiles()) == {"last.bc"}
     assert sorted(helpers.examples(job.output)) == sorted([*MODULES, "last"])
     for record in job.records():
@@ -202,7 +218,7 @@ def test_a_killed_run_resumes_and_counts_each_module_once(tmp_path, fake_clang):
 def test_a_full_disk_keeps_the_earlier_snapshot_and_the_run_resumes(tmp_path, fake_clang):
     job = Job(tmp_path, fake_clang, {f"m{i}": ("ok", [(90, 1)] * 300) for i in range(8)})
     job.run(module_filter="m0")
-    raw = ["Snapshot.compression=None"]
+    raw = ["Snapshot.compression=None", WRITE]
     failed = job.run(
         ok=False,
         gin=raw,
@@ -275,17 +291,6 @@ def test_a_killed_worker_costs_one_retry(tmp_path, fake_clang, number):
     assert process.returncode == 0
     assert job.compiles() == {**{f"m{index}.bc": 1 for index in range(6)}, "last.bc": 2}
     assert len(job.records()) == 7
-
-
-def test_gin_can_choose_a_runner_of_the_users(job):
-    (job.root / "mine.py").write_text(
-        "import gin, numpy\nfrom compiler_opt.rl import compilation_runner as c\n"
-        "@gin.configurable\nclass Mine(c.CompilationRunner):\n"
-        "    def _compile_fn(self, *_, **__): return {'x': numpy.ones(2)}, 77\n"
-    )
-    job.env["PYTHONPATH"] = str(job.root)
-    job.run(gin=["import mine", "Collect.runner=@Mine"])
-    assert {record.policy_size for record in job.records()} == {77}
 
 
 def test_llvm_size_confirms_every_default_size_in_one_run(tmp_path):

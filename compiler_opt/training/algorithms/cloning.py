@@ -61,8 +61,7 @@ class CloningAlgorithm(interface.Algorithm):
         return self.learner.train(data, steps, rate, [self.context.seed, 0])
 
     def judge(self, policy: network.Network) -> interface.Verdict:
-        assert self._split is not None
-        return judging.by_agreement(policy, self._split.for_judging)
+        return judging.by_agreement(policy, self.data(policy.inputs, Position()).for_judging)
 
     def training_data(self, position: Position) -> dataset.Lanes:
         return self.data(self.policy.inputs, position).training
