@@ -45,7 +45,7 @@ EXTENDED = """
             return {"growth": features["cost_estimate"] - saved}
 """
 
-# It compiles nothing. For each line of a fake module, the best action is its number of users less 1.
+# It compiles nothing. For each line of a fake module, the best action is its users less 1.
 CHOOSER = """
     import gin
     from compiler_opt.problems.choice import Choice

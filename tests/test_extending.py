@@ -14,7 +14,7 @@ from tests import helpers
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGE = (ROOT / "docs/extending.md").read_text()
-FILES = {name: text for name, text in re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.S)}
+FILES = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", PAGE, re.S))
 
 
 def follow(root, heading):

@@ -10,6 +10,7 @@ from compiler_opt.problems.choice import Choice
 from compiler_opt.rl.compilation_runner import CompilationRunner
 
 AS_BUILT, FRAME_POINTERS, OUTLINER = range(3)
+IR = {}  # By module. A worker gets a new copy of the runner with each task, but keeps this.
 
 
 @gin.configurable
@@ -18,7 +19,9 @@ class OptionRunner(CompilationRunner):
 
     def _compile_fn(self, file_paths, tf_policy_path, reward_only):
         command = self.compile_command(file_paths)
-        ir = self.run_tool([*command, "-emit-llvm", "-disable-llvm-passes", "-o", "-"])
+        if (ir := IR.get(file_paths[0])) is None:
+            ir = self.run_tool([*command, "-emit-llvm", "-disable-llvm-passes", "-o", "-"])
+            IR[file_paths[0]] = ir
         decider = self.decider(file_paths, tf_policy_path)
         action = decider.decide(describe(ir), default=AS_BUILT)
         with tempfile.TemporaryDirectory() as name:
