@@ -25,6 +25,7 @@ def number_field(number: int, value: int) -> bytes:
 
 
 def bytes_field(number: int, data: bytes) -> bytes:
+    """A field that has a length: bytes, a string or a message."""
     return varint(number << 3 | 2) + varint(len(data)) + data
 
 

@@ -46,9 +46,8 @@ def add(own: problem.Problem) -> None:
     check_name(name)
     needed = ("decision", "probe_module", "options", "default_advisor") if own.has_channel else ()
     for hook in needed:
-        if getattr(own, hook, None) is None or getattr(kind, hook, 0) is vars(problem.Problem).get(
-            hook
-        ):
+        is_inherited = getattr(kind, hook, None) is getattr(problem.Problem, hook, None)
+        if is_inherited and hook not in vars(own):
             raise errors.Error(f"{kind.__name__} needs `{hook}`. See docs/extending.md.")
     _added[name] = own
 

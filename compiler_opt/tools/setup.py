@@ -22,7 +22,7 @@ def own_code() -> user_code.UserCode:
     return user_code.of(Collect, "runner", "cost", "problem")
 
 
-def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.Workspace:
+def refuse_own_measure() -> None:
     """For a search or a check of size, which no runner or cost of the user's takes part in."""
     how = settings.configured(Collect)
     if how.runner or how.cost:
@@ -31,7 +31,11 @@ def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.W
             f"Collect.{'runner' if how.runner else 'cost'}. Leave that setting out here; collect, "
             "train and evaluate take it."
         )
-    return _open(data_path, module_filter, how)
+
+
+def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.Workspace:
+    refuse_own_measure()
+    return _open(data_path, module_filter, settings.configured(Collect))
 
 
 def _open(data_path: str, module_filter: str | None, how: Collect) -> workspace.Workspace:

@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from compiler_opt import errors
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.llvm import objects
 from compiler_opt.rl import collector
@@ -105,6 +106,9 @@ def test_only_the_mode_write_replaces_traces(job):
     stored = helpers.stored_tensors(job.output)
     assert WRITE in job.run(ok=False, module_filter="m1").stderr
     assert not job.compiles()
+    (other := job.root / "other.tfrecord").write_bytes(b"")
+    with pytest.raises(errors.SnapshotError, match="left as it is"):
+        helpers.invoke("snapshot", "import", other, output_path=job.output)
     assert helpers.stored_tensors(job.output) == stored
     (job.output / "manifest.json").write_text("{")
     assert "manifest.json is damaged" in job.run(ok=False).stderr

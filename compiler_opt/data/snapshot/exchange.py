@@ -21,7 +21,7 @@ from tensorflow.core.protobuf import snapshot_pb2
 
 from compiler_opt import errors, files, progress
 from compiler_opt.data import sequence_example
-from compiler_opt.data.snapshot import datasets, options, records, shares, storage, writer
+from compiler_opt.data.snapshot import datasets, options, records, runs, shares, storage, writer
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _UNREADABLE = (
@@ -54,7 +54,9 @@ def import_(path: str, output_path: str, chosen: options.Snapshot) -> int:
     metadata: dict[str, Any] = {"made_by": "import", "source": os.path.abspath(path)}
     identity = chosen.snapshot_name or files.digest(*sources)
     target = chosen.writer_path(output_path)
-    with writer.Writer(target, identity, chosen, keeps_other_data=True) as run:
+    earlier = runs.committed(target)
+    is_recorded = earlier is not None and earlier.metadata.get("made_by") in ("collect", "tune")
+    with writer.Writer(target, identity, chosen, keeps_other_data=is_recorded) as run:
         for source in sources:
             try:
                 for value in _legacy_records(source) if os.path.isdir(path) else _records(source):
