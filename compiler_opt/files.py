@@ -140,7 +140,7 @@ def claim_directory(path: str, kind: str, is_ours: Callable[[str], bool]) -> Non
         )
 
 
-def try_lock(directory: str, *, shared: bool = False) -> int | None:
+def try_lock(directory: str) -> int | None:
     """Returns a descriptor that holds the directory's lock until it is closed."""
     import fcntl  # The launcher takes no lock.
 
@@ -149,7 +149,7 @@ def try_lock(directory: str, *, shared: bool = False) -> int | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(descriptor)
         return None

@@ -1,11 +1,13 @@
-"""The JSON that `evaluate`, `tune` and `train` write, for `report`. The keys are the format."""
+"""The JSON that `evaluate`, `tune` and `train` write, for `report`. The names are the format."""
 
 from __future__ import annotations
 
 import os
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
-from compiler_opt import errors, files
+from msgspec import Meta, Struct, field
+
+from compiler_opt import errors, files, records
 
 FORMAT_VERSION = 1
 PLAN_RESULT = "result.json"
@@ -21,33 +23,42 @@ class FailedModule(TypedDict):
     message: str
 
 
-class Sizes(TypedDict):
-    """Bytes under clang's heuristic, and under the policy or plan."""
+class ModuleSizes(TypedDict):
+    """One module's object bytes under clang's heuristic, and under the policy."""
 
+    name: str
     default_size: int
     policy_size: int
 
 
-class ModuleSizes(Sizes):
-    """One module's object bytes."""
+class Change(Struct):
+    """Something's bytes without the plan and with it."""
 
     name: str
+    default_size: int
+    policy_size: int
 
 
-class TunedModule(ModuleSizes):
-    """A module of a plan, the compiles that it got, and whether it reaches a binary."""
+class TunedModule(Change):
+    """A module's object, the compiles that it got, and whether it reaches a binary."""
 
     compiles: int
     linked: bool
 
 
-class FunctionSizes(ModuleSizes):
-    """One function's object bytes."""
+class FunctionSizes(Change):
+    """A function's code, or its frame."""
 
     module: str
 
 
-class Decision(TypedDict):
+class SectionSizes(Change):
+    """A section of the binaries. Those that are text add up to the totals."""
+
+    is_text: bool
+
+
+class Decision(Struct):
     """A choice of the search, and the bytes that it saved when it was found."""
 
     callee: str
@@ -58,7 +69,7 @@ class Decision(TypedDict):
     module: str
 
 
-class ChosenOption(TypedDict):
+class ChosenOption(Struct):
     """One of LLVM's options, set for a module or a link, and the bytes that it saved."""
 
     option: str
@@ -66,36 +77,35 @@ class ChosenOption(TypedDict):
     module: str
 
 
-class RefusedRule(TypedDict):
+class RefusedRule(Struct):
     """A rule for `callee` that a guard refused, since `function` would have suffered by it."""
 
-    guard: str
     callee: str
+    guard: str
     function: str
     reason: str
     cost: int
     module: str
 
 
-class Exports(TypedDict):
+class Exports(Struct):
     """How the binaries' weak exported symbols changed. Only a real build shows new ones."""
 
-    gone: list[str]
-    new: list[str]
+    gone: list[str] = []
+    new: list[str] = []
 
 
-class SectionSizes(ModuleSizes):
-    """A section of the binaries. Those that are text add up to the totals."""
-
-    is_text: bool
-
-
-class Footprint(TypedDict):
+class Footprint(Struct):
     """Binaries' bytes. `stripped` is their files' size, if there is a tool to strip them."""
 
     text: int
     data: int
     stripped: int | None
+
+    @property
+    def flashed(self) -> int:
+        """What `shrink` minimises and `check` limits."""
+        return self.text + self.data
 
 
 class Step(Footprint):
@@ -104,7 +114,7 @@ class Step(Footprint):
     name: str
 
 
-class RepairMade(TypedDict):
+class RepairMade(Struct):
     """A change to where flags apply, in words, and the violation that it mends."""
 
     repair: str
@@ -112,25 +122,25 @@ class RepairMade(TypedDict):
     reason: str
 
 
-class RepairRound(TypedDict):
+class RepairRound(Struct):
     """Repairs that were made together, and the text and data that they added."""
 
     changes: list[RepairMade]
-    cost: int
+    cost: int = 0
 
 
-class FlagTrial(TypedDict):
+class FlagTrial(Struct):
     """What came of adding some build flags to the best so far. `saved` is in text and data."""
 
     names: list[str]
     flags: str
     outcome: Literal["used", "no gain", "broke", "refused", "not allowed", "not tried"]
-    saved: int | None
-    reason: str
-    repairs: list[RepairRound]
+    reason: str = ""
+    saved: int | None = None
+    repairs: list[RepairRound] = []
 
 
-class StackDepth(TypedDict):
+class StackDepth(Struct):
     """From a binary's entry, as shipped and with the plan: by `direct` calls, and at `most`.
 
     The second takes each pointer to lead to every function whose address is taken. Neither counts
@@ -143,16 +153,52 @@ class StackDepth(TypedDict):
     most: list[int]
 
 
+class PlanResult(Struct, tag_field="kind", tag="plan"):
+    """What a plan saves, and where."""
+
+    default_size: int
+    policy_size: int
+    predicted_size: int = 0
+    format_version: int = FORMAT_VERSION
+    counts: Literal["linked", "object"] = "linked"
+    measured: bool = True
+    compiles: int = 0
+    interrupted: bool = False
+    settings: dict[str, Any] = {}
+    failures: list[FailedModule] = []
+    curve: Curve = []
+    modules: list[TunedModule] = []
+    rules: int = 0
+    options: list[ChosenOption] = []
+    decisions: list[Decision] = []
+    refusals: list[RefusedRule] = []
+    dropped_by_tests: list[str] = []
+    exports: Exports = field(default_factory=Exports)
+    functions: list[FunctionSizes] = []
+    frames: list[FunctionSizes] = []  # Bytes of stack, and 0 for a function that has no code.
+    # For some functions, the size that each has with the plan, and then those without it.
+    witnesses: dict[str, Annotated[list[int], Meta(min_length=1)]] = {}
+    # These come from real builds.
+    sections: list[SectionSizes] = []
+    steps: list[Step] = []
+    flags: list[FlagTrial] = []
+    stack: list[StackDepth] = []
+    choices: list[str] = []  # What the build asks for on purpose, and so keeps.
+
+    def write(self, plan_path: str) -> None:
+        records.write(os.path.join(plan_path, PLAN_RESULT), self, indent=1)
+
+    @classmethod
+    def read(cls, plan_path: str) -> PlanResult:
+        path = os.path.join(plan_path, PLAN_RESULT)
+        return records.convert(load(path), cls, path, errors.PlanError)
+
+
 class _Common(TypedDict):
     format_version: int
-    kind: Literal["evaluation", "plan", "training"]
+    kind: Literal["evaluation", "training"]
     settings: dict[str, Any]
     failures: list[FailedModule]
-
-
-class _Totals(_Common, Sizes):
-    counts: Literal["linked", "object"]
-    measured: bool
 
 
 class _Spills(TypedDict, total=False):
@@ -160,38 +206,14 @@ class _Spills(TypedDict, total=False):
     policy_spill_cost: float
 
 
-class Evaluation(_Totals, _Spills):
+class Evaluation(_Common, _Spills):
     """A policy against the heuristic."""
 
+    default_size: int
+    policy_size: int
+    counts: Literal["linked", "object"]
+    measured: bool
     modules: list[ModuleSizes]
-
-
-class _FromBuilds(TypedDict, total=False):
-    sections: list[SectionSizes]
-    steps: list[Step]
-    flags: list[FlagTrial]
-    stack: list[StackDepth]
-    choices: list[str]  # What the build asks for on purpose, and so keeps.
-
-
-class PlanResult(_Totals, _FromBuilds):
-    """What a plan saves, and where."""
-
-    predicted_size: int
-    compiles: int
-    interrupted: bool
-    curve: Curve
-    modules: list[TunedModule]
-    rules: int
-    options: list[ChosenOption]
-    decisions: list[Decision]
-    refusals: list[RefusedRule]
-    dropped_by_tests: list[str]
-    exports: Exports
-    functions: list[FunctionSizes]
-    frames: list[FunctionSizes]  # Bytes of stack, and 0 for a function that has no code.
-    # For some functions, the size that each has with the plan, and then those without it.
-    witnesses: dict[str, list[int]]
 
 
 class TrainingLog(_Common):

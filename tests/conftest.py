@@ -98,7 +98,7 @@ def shrunk(tmp_path_factory):
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
     """That of a Dask scheduler on loopback, with two workers."""
-    from tools.benchmark import scaling
+    from tests import dask_cluster
 
-    with scaling.dask_cluster(tmp_path_factory.mktemp("cluster"), [{}, {}]) as (found, _):
+    with dask_cluster.start(tmp_path_factory.mktemp("cluster"), [{}, {}]) as (found, _):
         yield found

@@ -2,16 +2,18 @@
 
 import os
 import pathlib
+import re
 import shutil
-import sys
 
 import numpy as np
 import pytest
 
 from compiler_opt.llvm import objects
-from compiler_opt.plans import replay
+from compiler_opt.plans import placement
 from compiler_opt.policies import storage
 from compiler_opt.report import page
+from compiler_opt.tools import config, train
+from compiler_opt.tuning import migration
 from tests import helpers
 
 FIRST = pathlib.Path(__file__).parent / "released/1"
@@ -25,8 +27,9 @@ def test_a_policy_decides_as_it_did():
 
 
 def test_a_plan_gives_its_answers():
-    entry = replay.look_up(str(FIRST / "plan"), "/moved/src/a.cc", "a.o")
-    assert entry.answers == ("0110", "0123abcd")
+    modules = {"a": placement.Paths("/moved/src/a.cc", "a.o")}
+    answers = migration.Version1Plan(str(FIRST / "plan"), modules).answers["a"]
+    assert ("".join(answers.decisions), answers.checksum) == ("0110", "0123abcd")
 
 
 @pytest.mark.parametrize("root", ["run", "new"])
@@ -42,16 +45,11 @@ def test_flips_with_no_language_resume_their_run_or_start_another(
     assert storage.load(str(tmp_path / root / "policy")).uses_language == (root == "new")
 
 
-def test_a_runs_settings_load_though_they_name_tf_agents_classes():
-    program = """if True:
-        import sys
-        from compiler_opt.tools import config, train
-        config.apply(sys.argv[1:], [])
-        print(train.run_settings().imitation.margin)
-    """
-    done = helpers.run([sys.executable, "-c", program, FIRST / "run/operative_config.gin"])
-    assert done.stdout == "0.5\n"
-    assert "ignoring tf-agents' own settings for ActorPolicy" in done.stderr
+def test_a_runs_settings_load_once_tf_agents_own_are_taken_out(tmp_path):
+    text = (FIRST / "run/operative_config.gin").read_text()
+    (tmp_path / "run.gin").write_text(re.sub(r"^\w*(Policy|Agent)\..*", "", text, flags=re.M))
+    config.apply([str(tmp_path / "run.gin")], [])
+    assert train.run_settings().imitation.margin == 0.5
 
 
 @pytest.fixture
@@ -73,20 +71,19 @@ def built_size(root, plan):
     return sum(objects.text_size(str(root / name)) for name in sources)
 
 
-def test_a_plan_applies_and_its_search_resumes_with_its_saving(tmp_path, sample):
-    assert built_size(tmp_path, "tuned") == 643
+def test_a_plan_of_answers_becomes_rules_with_its_saving(tmp_path, sample):
     done = helpers.tool("tune", output_path="tuned", max_compiles_per_module=1, **sample)
     assert "1,352 -> 643 bytes" in done.stdout
-    assert helpers.read_json(tmp_path / "tuned/plan.json")["format_version"] == 2
+    assert helpers.read_json(tmp_path / "tuned/plan.json")["format_version"] == 3
     assert not (tmp_path / "tuned/modules").exists()
-    assert built_size(tmp_path, "tuned") == built_size(tmp_path, "tuned/version-1") == 643
+    assert built_size(tmp_path, "tuned") == 643
+    assert (tmp_path / "tuned/version-1/modules/util.cc.json").exists()
 
 
-def test_a_plan_of_answers_that_no_longer_fit_says_so(tmp_path, sample):
-    helpers.edit(tmp_path / "src/stage.h", "emit(total); }", "emit(total); emit(1); }")
+def test_the_launcher_says_how_to_carry_a_plan_of_answers_forward(tmp_path, sample):
     words = [helpers.LAUNCHER, "./clang", "-Oz", "-c", "src/a/util.cc"]
     done = helpers.run(words, cwd=tmp_path, env={"COMPILER_OPT_PLAN": "tuned"})
-    assert "does not fit this code" in done.stderr
+    assert "is a version 1 plan. Carry it forward with `compiler-opt tune`" in done.stderr
 
 
 def test_a_snapshot_is_reused_for_its_corpus(tmp_path, sample):

@@ -11,10 +11,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors, files
-from compiler_opt.builds import link_watch
-from compiler_opt.llvm import command_line, driver, process, toolchain
+from compiler_opt.builds import link_watch, shell
+from compiler_opt.llvm import command_line, driver, toolchain
 
-_SHOWN_BYTES = 4000
 # On a cache's hit, clang never runs.
 NO_CACHES = {"CCACHE_DISABLE": "1", "BUILDCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}
 _PLAIN_BUILD = {"COMPILER_OPT_PLAN": "", "COMPILER_OPT_POLICY": "", **NO_CACHES}
@@ -84,7 +83,7 @@ def run(
     packs_links: bool = True,
 ) -> BuildRun:
     """`scratch` holds the links' files. The build has no plan, unless `environment` gives one."""
-    fragments, jobs, log = (os.path.join(scratch, name) for name in ("compiles", "jobs", "log"))
+    fragments, jobs = os.path.join(scratch, "compiles"), os.path.join(scratch, "jobs")
     os.mkdir(fragments)
     # Each ^ puts a word first. Without the brackets, a link with -Werror would fail.
     edits = f"^--end-no-unused-arguments ^{fragments} ^-gen-cdb-fragment-path"
@@ -100,17 +99,12 @@ def run(
             "CC_PRINT_OPTIONS": "1",
             "CC_PRINT_OPTIONS_FILE": jobs,
         }
-        # Through a file, since a server that the build starts would hold a pipe open.
-        shell = ["/bin/sh", "-c", 'exec /bin/sh -c "$0" >"$1" 2>&1', command, log]
-        settings = [f"{name}={value}" for name, value in variables.items()]
-        try:
-            process.run(["env", *settings, *shell], process.Limits(seconds, None))
-        except process.ToolError as error:
-            printed = files.read_bytes(log)[-_SHOWN_BYTES:].decode(errors="replace").rstrip()
+        if failure := shell.run(command, variables, seconds):
+            printed = failure.printed and f" It printed:\n{failure.printed}"
             raise BuildError(
-                f"--build_command {error.reason.partition(' ')[2]}. Make it succeed when run from "
-                f"{shlex.quote(os.getcwd())}." + (f" It printed:\n{printed}" if printed else "")
-            ) from None
+                f"--build_command {failure.ending}. Make it succeed when run from "
+                f"{shlex.quote(os.getcwd())}.{printed}"
+            )
     untouched = [path for path, old in zip(binaries, before, strict=True) if _stamp(path) == old]
     steps = _compiles(fragments)
     headers = [step for step in steps if step.output.endswith((".pch", ".gch"))]

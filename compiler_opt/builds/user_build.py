@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import shlex
-import tempfile
 from collections.abc import Mapping, Sequence
 
 from compiler_opt import errors
-from compiler_opt.llvm import objects, process
-
-_SHOWN_BYTES = 4000
+from compiler_opt.builds import shell
+from compiler_opt.llvm import objects
 
 
 class FlakyTestError(errors.Error):
@@ -36,8 +33,12 @@ class UserBuild:
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def test(self, plan_path: str | None) -> str | None:
-        # A test command may build too.
-        return self._run(self.test_command, plan_path) if self.test_command else None
+        plan = os.path.abspath(plan_path) if plan_path else ""  # A test command may build too.
+        variables = {"COMPILER_OPT_POLICY": "", "COMPILER_OPT_PLAN": plan, **self.environment}
+        seconds = self.test_seconds or self.seconds
+        if self.test_command and (failure := shell.run(self.test_command, variables, seconds)):
+            return f"--test_command {failure.ending}:\n{failure.printed}".rstrip()
+        return None
 
     def confirmed_failure(self, plan_path: str | None) -> str | None:
         """Tests again after a failure, and raises FlakyTestError if that passes."""
@@ -52,19 +53,3 @@ class UserBuild:
     def data_size(self) -> int:
         """Their initialised data, as far as it can be read."""
         return sum(map(objects.data_size, filter(objects.is_elf, self.binaries)))
-
-    def _run(self, command: str, plan_path: str | None) -> str | None:
-        plan = os.path.abspath(plan_path) if plan_path else ""
-        variables = ["COMPILER_OPT_POLICY=", f"COMPILER_OPT_PLAN={plan}"]
-        variables += [f"{name}={value}" for name, value in self.environment.items()]
-        # Through a file, since a server that the build starts would hold a pipe open.
-        with tempfile.NamedTemporaryFile(prefix="compiler-opt-") as log:
-            script = f"exec >{shlex.quote(log.name)} 2>&1\n{command}"
-            try:
-                limits = process.Limits(self.test_seconds or self.seconds, None)
-                process.run(["env", *variables, "/bin/sh", "-c", script], limits)
-            except process.ToolError as error:
-                log.seek(max(os.path.getsize(log.name) - _SHOWN_BYTES, 0))
-                output = log.read().decode(errors="replace")
-                return f"--test_command {error.reason.partition(' ')[2]}:\n{output}".rstrip()
-        return None

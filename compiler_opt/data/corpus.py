@@ -16,7 +16,7 @@ from compiler_opt.llvm import cc1
 DESCRIPTION = "corpus_description.json"
 ORIGIN = "compiler_opt.json"
 SUFFIXES = (".bc", ".cmd", ".thinlto.bc")  # Of a module's files.
-FORMAT_VERSION = 2  # Version 1 carries no files, and is still written for a corpus that has none.
+FORMAT_VERSION = 2
 
 # -cc1 flags that only the front end needs, or that would keep a compile from giving a plain
 # object. Those in the first set take the next argument as their value.
@@ -236,7 +236,7 @@ def load(path: str, module_filter: str | None = None) -> Corpus:
                 files.native(name): files.native(path) for name, path in origin[key].items()
             }
     kept = {module.name for module in modules}
-    recorded = links.decode(origin.get("links", []), origin_path, kept, files.native)
+    recorded = links.decode(origin.get("links", []), origin_path, kept)
     return Corpus(path, modules, override, origin, recorded)
 
 
@@ -278,15 +278,9 @@ def _read_description(path: str) -> tuple[list[str], bool, tuple[str, ...] | Non
 
 
 def write_description(
-    path: str,
-    names: Iterable[str],
-    has_thinlto: bool,
-    origin: Mapping[str, Any],
-    *,
-    has_files: bool = False,
+    path: str, names: Iterable[str], has_thinlto: bool, origin: Mapping[str, Any]
 ) -> None:
-    """Makes the modules in a directory a corpus. `has_files` says that it carries others."""
-    version = FORMAT_VERSION if has_files else 1
-    files.write_json(os.path.join(path, ORIGIN), {"format_version": version, **origin})
+    """Makes the modules in a directory a corpus."""
+    files.write_json(os.path.join(path, ORIGIN), {"format_version": FORMAT_VERSION, **origin})
     description = {"has_thinlto": has_thinlto, "modules": sorted(names)}
     files.write_json(os.path.join(path, DESCRIPTION), description)

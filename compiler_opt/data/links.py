@@ -6,10 +6,10 @@ import dataclasses
 import os
 import re
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from compiler_opt import errors, files, identity
+from compiler_opt import errors, files, identity, records
 from compiler_opt.data import carried
 from compiler_opt.llvm import lld, toolchain
 
@@ -85,38 +85,22 @@ def encode(link: RecordedLink) -> dict[str, Any]:
     return {**dataclasses.asdict(link), "directory": os.path.basename(link.directory)}
 
 
-def decode(
-    records: Any, sidecar: str, names: Collection[str], native: Callable[[str], str]
-) -> tuple[RecordedLink, ...]:
-    """The links that a sidecar stores, with only the modules in `names`.
-
-    `native` turns a stored text into the system's.
-    """
-    if not isinstance(records, list) or not all(map(_is_sound, records)):
-        raise errors.CorpusError(f'"links" in {sidecar} is damaged. Extract the corpus again.')
+def decode(stored: object, sidecar: str, names: Collection[str]) -> tuple[RecordedLink, ...]:
+    """The links that a sidecar stores, with only the modules in `names`."""
+    damaged = errors.CorpusError(f'"links" in {sidecar} is damaged. Extract the corpus again.')
+    links, native = records.convert(stored, list[RecordedLink], "", lambda _: damaged), files.native
+    for link in links:
+        is_sound = link.lto in ("full", "thin") and all(map(files.is_inside, link.modules.values()))
+        if not (is_sound and DIRECTORY.fullmatch(link.directory) and all(link.options)):
+            raise damaged
     return tuple(
         RecordedLink(
-            native(record["binary"]),
-            Directory(os.path.join(os.path.dirname(sidecar), record["directory"])),
-            LinkerPath(native(record["linker"])),
-            record["lto"],
-            {native(n): native(p) for n, p in record["modules"].items() if native(n) in names},
-            tuple(tuple(map(native, option)) for option in record["options"]),
+            native(link.binary),
+            Directory(os.path.join(os.path.dirname(sidecar), link.directory)),
+            LinkerPath(native(link.linker)),
+            link.lto,
+            {native(n): native(p) for n, p in link.modules.items() if native(n) in names},
+            tuple(tuple(map(native, option)) for option in link.options),
         )
-        for record in records
-    )
-
-
-def _is_sound(record: Any) -> bool:
-    kinds = {"binary": str, "directory": str, "linker": str, "modules": dict, "options": list}
-    return (
-        isinstance(record, dict)
-        and all(isinstance(record.get(key), kind) for key, kind in kinds.items())
-        and record.get("lto") in ("full", "thin")
-        and bool(DIRECTORY.fullmatch(record["directory"]))
-        and all(map(files.is_inside, record["modules"].values()))
-        and all(
-            isinstance(option, list) and option and all(isinstance(word, str) for word in option)
-            for option in record["options"]
-        )
+        for link in links
     )

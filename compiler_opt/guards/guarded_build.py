@@ -29,7 +29,7 @@ from compiler_opt.guards import (
 )
 from compiler_opt.guards.comparison import Comparison, Repair, Side, Violation
 from compiler_opt.guards.image import CannotSeeError, Image
-from compiler_opt.llvm import lld, toolchain
+from compiler_opt.llvm import lld, objects, toolchain
 from compiler_opt.llvm.objects import archive
 
 CANNOT_SEE = "sight"
@@ -103,14 +103,18 @@ class GuardedBuild:
         self._compiles = [step for step in self.shipped.run.compiles if not step.is_temporary]
         # Catching each lld takes time, and is needed only for one that cannot be interposed.
         self._packs_links = self._has_replays
-        self.named = {
-            path: self.shipped.link_of(path) for path in self.user.binaries if os.path.isfile(path)
-        }
+        readable = filter(objects.is_elf, filter(os.path.isfile, self.user.binaries))
+        self.named = {path: self.shipped.link_of(path) for path in readable}
         return self.shipped
 
     def read_shipped(self) -> None:
         """Follows `start`, before any other build. Raises unless the named binaries can be read."""
         for path, output in self.named.items():
+            if path in self.shipped.run.untouched:
+                raise errors.Error(
+                    f"--build_command left {path} as it was. It must recompile everything, as with "
+                    "--clean-first or make -B."
+                )
             try:
                 if output is None:
                     raise CannotSeeError(
@@ -204,14 +208,10 @@ class GuardedBuild:
                 sides = [built.side(output) for built in (self.shipped, trial)]
                 starts = [(side.graph, side.start) for side in sides if side.start]
                 if len(starts) == len(sides):
-                    rows.append(
-                        {
-                            "binary": os.path.basename(output),
-                            "root": starts[0][1].name,
-                            "direct": [stack.direct(graph, start) for graph, start in starts],
-                            "most": [graph.worst_case(start) for graph, start in starts],
-                        }
-                    )
+                    direct = [stack.direct(graph, start) for graph, start in starts]
+                    most = [graph.worst_case(start) for graph, start in starts]
+                    name, root = os.path.basename(output), starts[0][1].name
+                    rows.append(results.StackDepth(name, root, direct, most))
         return rows
 
     def violations(self, trial: Built, terms: Terms) -> list[Violation]:

@@ -325,8 +325,8 @@ class Image:
 
     @functools.cached_property
     def entry(self) -> Atom | None:
-        found = (a for a in self.atoms if a.is_code and a.address == self.file.entry & ~1)
-        return next(found, None)
+        code = {atom.address: atom for atom in reversed(self.atoms) if atom.is_code}
+        return code.get(self.file.entry) or code.get(self.file.entry & ~1)  # Thumb's is odd.
 
     @functools.cached_property
     def is_hosted(self) -> bool:

@@ -1,24 +1,27 @@
-"""Tells each module's screen what it needs to know of the other modules."""
+"""Makes the screens of some units, each with what it needs to know of the others."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
+from compiler_opt.compiling import compiled
 from compiler_opt.guards import recursion, screen
-from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm.objects.parts import STRONG, WEAK
-from compiler_opt.size import compiled, link_model
+from compiler_opt.size import link_model
 
 
-def for_modules(
+def for_units(
     plain: Mapping[str, compiled.CompiledModule],
-    model: link_model.ProgramModel,
-    how: guard_settings.Guards,
     keep: Sequence[str],
-    known: screen.Known,
+    enabled: bool,
+    *,
+    frame_allowance: int = screen.FRAME_ALLOWANCE_BYTES,
+    known: screen.Known = screen.Known(),  # noqa: B008
+    binaries: Sequence[link_model.Link] = (),
+    exported: Set[str] = frozenset(),
 ) -> dict[str, screen.Screen]:
-    """The screen of each module, from the plain compiles of all."""
+    """From their plain compiles. `exported` has the symbols that unseen code may need."""
     found = {}
     recursive = recursion.recursive_functions(plain)
     deep = recursion.recursive_functions(plain, through_errors=False)
@@ -31,10 +34,10 @@ def for_modules(
                 frames[name] = max(frames.get(name, 0), code.frames[name])
     # Live code needs these already, so the link that works today has them.
     external = needed - linkages.keys()
-    available = [frozenset(filter(link.users, external)) for link in model.links]
+    available = [frozenset(filter(link.users, external)) for link in binaries]
     shared: dict[tuple[int, ...], frozenset[str]] = {}
     for name, code in plain.items():
-        links = tuple(at for at, link in enumerate(model.links) if name in link.rank)
+        links = tuple(at for at, link in enumerate(binaries) if name in link.rank)
         if links not in shared:
             sets = [available[at] for at in links] or [frozenset()]
             shared[links] = frozenset.intersection(*sets)
@@ -42,12 +45,14 @@ def for_modules(
             code,
             recursive[name],
             tuple(keep),
-            how.enabled,
-            how.frame_allowance_bytes,
+            enabled,
+            frame_allowance,
             recursive_on_error=recursive[name] - deep[name],
             known=known,
             available=shared[links],
-            required={s for s in code.pieces if s in needed and STRONG not in linkages[s]},
+            required={
+                s for s in code.pieces if s in exported or s in needed and STRONG not in linkages[s]
+            },
             other_frames={
                 call.callee: frames[call.callee]
                 for calls in code.calls.values()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
+import rustworkx
+
+from compiler_opt.compiling import compiled
 from compiler_opt.llvm.objects.parts import LOCAL
-from compiler_opt.size import compiled
 
 _Node = tuple[str, str]  # (module, name), with no module for an external function.
 
@@ -29,11 +31,15 @@ def recursive_functions(
             if piece.symbol_size and not piece.size and piece.references:
                 if piece.references[0] in code.frames and _is_alias(code, name):
                     graph[_node(module, code, name)].add(_node(module, code, piece.references[0]))
+    calls = rustworkx.PyDiGraph()
+    nodes = list({*graph, *(target for targets in graph.values() for target in targets)})
+    numbers = dict(zip(nodes, calls.add_nodes_from(nodes), strict=True))
+    calls.add_edges_from_no_data([(numbers[a], numbers[b]) for a in graph for b in graph[a]])
     cyclic = {
-        node
-        for component in _components(graph)
-        for node in component
-        if len(component) > 1 or node in graph.get(node, ())
+        calls[number]
+        for component in rustworkx.strongly_connected_components(calls)
+        for number in component
+        if len(component) > 1 or calls.has_edge(number, number)
     }
     return {
         module: {name for name in code.callees if _node(module, code, name) in cyclic}
@@ -51,30 +57,3 @@ def _node(module: str, code: compiled.CompiledModule, name: str) -> _Node:
     # only add cycles.
     piece = code.pieces.get(name)
     return module if piece and piece.linkage == LOCAL else "", name
-
-
-def _components(graph: Mapping[_Node, set[_Node]]) -> Iterator[list[_Node]]:
-    """The strongly connected components, by Kosaraju's two passes."""
-    finished: list[_Node] = []
-    callers = collections.defaultdict(list)
-    seen = set()
-    for root in graph:
-        path = [] if root in seen else [(root, iter(graph[root]))]
-        seen.add(root)
-        while path:
-            node, rest = path[-1]
-            if (target := next(rest, None)) is None:
-                finished.append(path.pop()[0])
-                continue
-            callers[target].append(node)
-            if target not in seen:
-                seen.add(target)
-                path.append((target, iter(graph.get(target, ()))))
-    for root in reversed(finished):
-        if root in seen:
-            seen.remove(root)
-            component = [root]
-            for node in component:
-                component += (more := seen.intersection(callers[node]))
-                seen -= more
-            yield component

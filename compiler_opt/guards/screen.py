@@ -12,10 +12,9 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from compiler_opt import errors
+from compiler_opt.compiling import compiled
 from compiler_opt.guards import kept_names
-from compiler_opt.llvm.objects.parts import STRONG
-from compiler_opt.plans.rules import BEFORE
-from compiler_opt.size import compiled
+from compiler_opt.plans.setting import Setting
 
 FRAME_ALLOWANCE_BYTES = 128
 SECTION, FRAME, RECURSION, SYMBOL, KEEP = "section", "frame", "recursion", "symbol", "keep"
@@ -42,10 +41,10 @@ class Violation(NamedTuple):
     suspects: frozenset[str]  # The callees whose changed inlining may have caused it.
     likeliest: frozenset[str] = frozenset()
 
-    def blame(self, keys: Iterable[str]) -> list[str]:
-        """Those of some rules' keys that should go first."""
-        found = sorted(key for key in keys if key.removeprefix(BEFORE) in self.suspects)
-        return [key for key in found if key.removeprefix(BEFORE) in self.likeliest] or found
+    def blame(self, settings: Iterable[Setting]) -> list[Setting]:
+        """Those of some settings that should go first."""
+        suspected = sorted(key for key in settings if key.function in self.suspects)
+        return [key for key in suspected if key.function in self.likeliest] or suspected
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +59,9 @@ class Screen:
     # Those of `recursive` whose only cycles pass through a function that never returns.
     recursive_on_error: Set[str] = frozenset()
     available: Set[str] = frozenset()  # Symbols that the program takes from libraries.
-    required: Set[str] = frozenset()  # Weak symbols that other modules take from this one.
+    required: Set[str] = frozenset()  # Those that other code may take from this module.
     # Of shared functions that this module's plain object has no copy of.
     other_frames: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    is_linked: bool = False  # The linker then sees to it that no needed symbol goes.
     known: Known = Known()
 
     def __post_init__(self) -> None:
@@ -152,10 +150,9 @@ class Screen:
             users = [user for user, piece in trial.pieces.items() if name in piece.references]
             suspects = change.calls_to(name) or frozenset().union(*map(change.around, users))
             yield Violation(SYMBOL, name, "would be needed, and may not exist", suspects)
-        for name in sorted(plain.pieces.keys() - trial.pieces.keys()) if not self.is_linked else ():
-            if name in self.required or plain.pieces[name].linkage == STRONG:
-                suspects = change.calls_to(name) or frozenset().union(*change.changed.values())
-                yield Violation(SYMBOL, name, "would go, and other files need it", suspects)
+        for name in sorted((plain.pieces.keys() - trial.pieces.keys()) & self.required):
+            suspects = change.calls_to(name) or frozenset().union(*change.changed.values())
+            yield Violation(SYMBOL, name, "would go, and other files need it", suspects)
 
 
 @dataclasses.dataclass

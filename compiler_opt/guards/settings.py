@@ -15,6 +15,11 @@ class Guards:
     stack_allowance_bytes: int | None = settings.within(None, 0)
     stack_allowance_share: float = settings.within(0.05, 0)
 
+    def describe(self) -> dict[str, object]:
+        """For a result."""
+        limits = {name: value for name, value in vars(self).items() if name != "enabled"}
+        return {"guards": "on" if self.enabled else "off", **limits}
+
     def stack_allowance(self, depth: int, is_hosted: bool) -> float:
         """By how many bytes a root's stack may grow."""
         least = self.stack_allowance_bytes

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator, Mapping
 
+from compiler_opt.compiling import compiled
 from compiler_opt.guards import screen, settings, stack
 from compiler_opt.guards.call_graph import CallGraph, Function
 from compiler_opt.guards.comparison import Violation
 from compiler_opt.guards.image import base_name
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects.parts import LOCAL
-from compiler_opt.size import compiled
 
 _Modules = Mapping[str, compiled.CompiledModule]
 _Key = tuple[str, str]  # (module, name), with no module for a global function.

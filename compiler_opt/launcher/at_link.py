@@ -89,7 +89,12 @@ def for_policy(command: compile_command.CompileCommand, *, inlines: bool) -> Lin
                 f"{os.path.basename(link.linker)} cannot take a policy. Link with -fuse-ld=lld."
             )
         return None
-    taken = ("opt-remarks-", "lto-obj-path", "thinlto-index-only", *["lto-newpm-passes"] * inlines)
+    taken = (
+        "opt-remarks-",
+        "lto-obj-path",
+        "thinlto-index-only",
+        *(["lto-newpm-passes"] if inlines else []),
+    )
     if any(part in word for word in link.arguments for part in taken):
         return None
     return None if inlines and _has_cfi(command, link) else link

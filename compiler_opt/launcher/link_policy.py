@@ -11,12 +11,11 @@ import tempfile
 from collections.abc import Sequence
 
 from compiler_opt import errors
+from compiler_opt.compiling import compiled, overruling
 from compiler_opt.launcher import at_link, compile_command, policy_run
-from compiler_opt.llvm import driver, link_output, lld, process, session
+from compiler_opt.llvm import driver, link_output, lld, objects, process, session
 from compiler_opt.plans import rules
 from compiler_opt.policies import interface, loading
-from compiler_opt.size import compiled, linked
-from compiler_opt.tuning import overruling
 
 
 def link(
@@ -51,7 +50,7 @@ class _Link:
             return 0  # The linker wrote a raw image, which cannot be weighed.
         plain = compiled.from_records(pieces, link_output.records(directory), is_plain=True)
         is_c, policy = not any(name.startswith("_Z") for name in pieces), self._policy
-        guard = policy_run.guards_of(plain, keep, is_linked=True)
+        guard = policy_run.guards_of(plain, keep)
         try:
             if policy.problem.is_per_function:
                 is_sound = policy_run.allocate_within_guards(guard, policy, self._try)
@@ -95,4 +94,4 @@ class _Link:
         return [*self._command.start, *arguments]
 
     def _flashed(self) -> int:
-        return linked.flashed(linked.footprint([self._command.output]))
+        return objects.text_size(self._command.output) + objects.data_size(self._command.output)

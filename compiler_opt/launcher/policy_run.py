@@ -8,17 +8,17 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple, NoReturn
 
-from compiler_opt.guards import kept_names, recursion, screen
+from compiler_opt.compiling import compiled, overruling, survivors
+from compiler_opt.guards import kept_names, program_screen, screen
 from compiler_opt.launcher import compile_command
 from compiler_opt.llvm import process, session
 from compiler_opt.llvm.objects.parts import Piece
+from compiler_opt.plans.setting import Setting
 from compiler_opt.policies import interface
 from compiler_opt.rl import costs
-from compiler_opt.size import compiled
-from compiler_opt.tuning import overruling, survivors
 
 NO_LIMITS = process.Limits(None, None)
 _MAX_ATTEMPTS = 8
@@ -78,12 +78,11 @@ def keep_patterns(of_plan: Sequence[str]) -> list[str]:
 
 
 def guards_of(
-    plain: compiled.CompiledModule, keep: Sequence[str], *, is_linked: bool = False
+    plain: compiled.CompiledModule, keep: Sequence[str], exported: Set[str] = frozenset()
 ) -> screen.Screen:
     """As far as one compile or link can show them."""
-    recursive = recursion.recursive_functions({"module": plain})["module"]
     is_guarded = os.environ.get("COMPILER_OPT_GUARDS") != "0"
-    return screen.Screen(plain, recursive, keep, is_guarded, is_linked=is_linked)
+    return program_screen.for_units({"unit": plain}, keep, is_guarded, exported=exported)["unit"]
 
 
 def allocate_within_guards(
@@ -117,7 +116,7 @@ def within_guards(
     veto: int = overruling.HEURISTIC,
 ) -> bool:
     """Whether the last attempt broke no guard. Each vetoes the calls at fault in the one before."""
-    vetoes: dict[str, int] = {}
+    vetoes: dict[Setting, int] = {}
     names: dict[int, str] = {}
     for number in range(_MAX_ATTEMPTS if guard.plain.calls else 0):
         overruler = overruling.Overruler(new_advisor(), vetoes, names)
@@ -134,11 +133,10 @@ def within_guards(
         ]
         callees, blamed = {call.callee for call in overruled}, {call.callee for call in lost}
         for violation in violations:
-            blamed.update(
-                violation.blame(callees) if number < _NARROW_VETOES else violation.suspects
-            )
+            likeliest = callees & violation.likeliest if number < _NARROW_VETOES else None
+            blamed.update(likeliest or violation.suspects)
         # A veto misses a call whose features have changed. The next attempt knows those too.
-        keys = {call.callee_key for call in overruled if call.callee in blamed}
+        keys = {call.callee_rule for call in overruled if call.callee in blamed}
         if not keys:
             break
         vetoes |= dict.fromkeys(keys, veto)

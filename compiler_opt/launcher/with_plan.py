@@ -24,10 +24,6 @@ def apply(
     """Returns the command to run, or None if the plan does not have the file; and its `keep`."""
     if any(llvm_options.MARK in word for word in command.expanded):
         return command.words, ()  # plan.cmake has been here.
-    if plan.version == 1:
-        from compiler_opt.launcher import with_version_1
-
-        return with_version_1.apply(command, path, plan.compiler), ()
     if plan.links and "-c" not in command.expanded:
         from compiler_opt.launcher import at_link
 

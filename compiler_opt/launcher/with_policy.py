@@ -13,6 +13,7 @@ import re
 from collections.abc import Sequence
 
 from compiler_opt import errors, files
+from compiler_opt.compiling import compiled
 from compiler_opt.launcher import compile_command, policy_run
 from compiler_opt.llvm import (
     cc1,
@@ -27,7 +28,6 @@ from compiler_opt.llvm import (
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.policies import interface, loading
 from compiler_opt.problems import support
-from compiler_opt.size import compiled
 
 # With these, a flag of ours in the user's command would show in its results.
 _SHOWS_FLAGS = ("-opt-record-file", "-record-command-line", "-dwarf-debug-flags", "-gcodeview")
@@ -68,7 +68,9 @@ class _Compile:
             word.startswith(_WRITES_DATABASE) for word in command.expanded
         )
         flags = [word for flag in remarks.flags(self._records) for word in ("-Xclang", flag)]
-        status = policy_run.in_foreground([*command.start, *flags * can_record, *command.arguments])
+        status = policy_run.in_foreground(
+            [*command.start, *(flags if can_record else []), *command.arguments]
+        )
         if status or not os.path.isfile(command.output):
             return status
         try:
@@ -88,7 +90,7 @@ class _Compile:
     def _steer(self, plain: compiled.CompiledModule) -> bool:
         """Whether the policy gave an object that is worth keeping, and breaks no guard."""
         is_c, policy = command_line.is_c(self._job.input), self._policy
-        guard = policy_run.guards_of(plain, self._keep)
+        guard = policy_run.guards_of(plain, self._keep, plain.strong_symbols())
         if policy.problem.is_per_function:
             is_sound = policy_run.allocate_within_guards(guard, policy, self._try)
         else:

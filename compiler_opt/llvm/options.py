@@ -37,11 +37,6 @@ SECOND_PASS = "-optimise-twice"
 MARK = "-force-remove-attribute=compiler-opt-"
 
 
-def is_option(key: str) -> bool:
-    """Whether the key of a rule is an option. No symbol that a rule may name starts like one."""
-    return key[:1] == "-" and key[1:2] != "["
-
-
 def supported(compiler: toolchain.Compiler) -> list[str]:
     """The options that a compiler knows."""
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     _Placed = TypeVar("_Placed", "Entry", scopes.Source)
 
 FILE_NAME = "plan.json"
+SEARCH_STATE = ".search"  # A directory beside it, which is not checked in.
 FORMAT_VERSION = 3
 _LANDMARKS = 9
 _PASSES = [f"forceattrs,{kind}<O{level}>" for kind in ("lto", "thinlto") for level in range(4)]
@@ -28,9 +29,13 @@ _ENTRY = collections.namedtuple(
 )
 _INDEX = collections.namedtuple(
     "_INDEX",
-    "version compiler entries keep dropped links flags scope",
+    "compiler entries keep dropped links flags scope",
     defaults=((), (), (), (), None),
 )
+
+
+class Version1Error(errors.PlanError):
+    """Such a plan holds answers to replay, which only `tune` can turn into rules."""
 
 
 class Entry(_ENTRY):
@@ -63,7 +68,7 @@ class Entry(_ENTRY):
         rules, passes = row.get("rules", "") + "", row.get("passes", "")
         if rules and not files.is_inside(rules) or passes and passes not in _PASSES:
             raise ValueError("it names a file outside the plan, or unknown passes")
-        known = {*llvm_options.REASONS, *[llvm_options.SECOND_PASS] * bool(passes)}
+        known = {*llvm_options.REASONS, *([llvm_options.SECOND_PASS] if passes else [])}
         if unknown := dict(options).keys() - known:
             raise ValueError(f"{min(unknown)} is not an option that a plan may set")
         if "binary" in row:
@@ -73,7 +78,7 @@ class Entry(_ENTRY):
 
 
 class Index(_INDEX):
-    """A plan's format version, the compiler that it was tuned with, its modules and its links.
+    """The compiler that a plan was tuned with, its modules and its links.
 
     `keep` has the patterns of `--keep`, and `dropped` the functions whose rules failed the tests.
     `flags` are the names of build flags, and `scope` says where they apply.
@@ -142,13 +147,15 @@ def best_fit(entries: Iterable[_Placed], output: str) -> _Placed | None:
 
 
 def read(directory: str) -> Index:
-    """Opens a plan of any version. One of version 1 has its entries elsewhere: see `replay`."""
+    """Opens a plan."""
     path = os.path.join(directory, FILE_NAME)
     record = files.read_json(path, errors.PlanError)
     files.check_version(record, FORMAT_VERSION, path, errors.PlanError)
+    if record["format_version"] == 1:
+        raise Version1Error(
+            f"{directory} is a version 1 plan. Carry it forward with `compiler-opt tune`."
+        )
     try:
-        if record["format_version"] == 1:
-            return Index(1, record["compiler"] + "", ())
         entries, links = (
             list(map(Entry.from_json, record.get(key, ()))) for key in ("modules", "links")
         )
@@ -157,7 +164,12 @@ def read(directory: str) -> Index:
         if unknown := set(flags) - build_flags.CATALOGUE.keys():
             raise ValueError(f"{min(unknown)} is not a build flag that a plan may set")
         scope = scopes.Scope.from_json(record["scope"]) if "scope" in record else None
-        version, compiler = record["format_version"], record["compiler"] + ""
-        return Index(version, compiler, entries, keep, dropped, links, flags, scope)
+        return Index(record["compiler"] + "", entries, keep, dropped, links, flags, scope)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise errors.PlanError(f"{path} is damaged: {error}.") from None
+
+
+def read_or_empty(directory: str) -> Index:
+    """An empty one if the directory has no plan yet."""
+    has_plan = os.path.lexists(os.path.join(directory, FILE_NAME))
+    return read(directory) if has_plan else Index("", [])

@@ -47,7 +47,7 @@ def place(paths: Mapping[str, Paths], earlier: Sequence[plan.ModulePlan]) -> Pla
             continue  # It starts afresh, and the entries that it might have had stay.
     taken = {module.entry for module in matched.values()}
     rest = [module for module in earlier if module.entry not in taken]
-    if not matched and old_root is None and any(module.rules for module in earlier):
+    if not matched and old_root is None and any(module.settings for module in earlier):
         raise errors.PlanError("it holds a plan for other sources")
     # What is not in this corpus stays, unless its source is seen to be gone.
     sees_sources = any(os.path.exists(source) for source, _ in paths.values())
@@ -120,5 +120,5 @@ def _roots(paths: Mapping[str, Paths], more: Sequence[str]) -> tuple[str, str]:
     apart = [source for source in sources if not source.startswith(build_root + "/")]
     if build_root and 2 * len(apart) >= len(sources) > 0:
         return os.path.commonpath([os.path.dirname(source) for source in apart]), build_root
-    directories = [os.path.dirname(source) for source in sources] + [build_root] * bool(build_root)
-    return os.path.commonpath(directories or ["/"]), ""
+    directories = [os.path.dirname(source) for source in sources]
+    return os.path.commonpath([*filter(None, [*directories, build_root])] or ["/"]), ""

@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from compiler_opt import files
-from compiler_opt.llvm.options import is_option
 from compiler_opt.plans import cmake, index
 from compiler_opt.plans import rules as rule_files
 from compiler_opt.plans import scope as scopes
+from compiler_opt.plans.kinds.inlining_rule import InliningRule
+from compiler_opt.plans.kinds.llvm_option import LlvmOption
+from compiler_opt.plans.setting import ON, Setting, Settings
 
 _RULES = "rules"
 
 
 @dataclasses.dataclass(frozen=True)
 class ModulePlan:
-    """One module's or link's place, its rules and options, and the bytes that each saved."""
+    """One module's or link's place, its settings, and the bytes that each saved."""
 
     entry: index.Entry
-    rules: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    saved: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    settings: Settings = dataclasses.field(default_factory=dict)
+    saved: Mapping[Setting, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def rules(self) -> dict[str, int]:
+        """Those that go into its file, by function."""
+        return {key.function: value for key, value in self.settings.items() if key.function}
+
+    def only(self, wanted: Callable[[Setting], object]) -> ModulePlan:
+        """With some of its settings."""
+        settings = {key: value for key, value in self.settings.items() if wanted(key)}
+        return dataclasses.replace(self, settings=settings)
 
 
 def link_key(binary: str) -> str:
@@ -34,21 +47,20 @@ def link_key(binary: str) -> str:
 
 
 def read_entry(directory: str, entry: index.Entry) -> ModulePlan:
-    """An entry with its rules."""
+    """An entry with its settings."""
     rules, saved = (
         rule_files.read(os.path.join(directory, entry.rules))[1:] if entry.rules else ({}, {})
     )
-    options = dict.fromkeys(entry.option_names, rule_files.ALWAYS)
-    return ModulePlan(entry, rules | options, saved | dict(entry.options))
+    rows = [(InliningRule(name), rule, saved[name]) for name, rule in rules.items()]
+    options = [(LlvmOption(name), ON, count) for name, count in entry.options]
+    values = {key: value for key, value, _ in (*rows, *options)}
+    return ModulePlan(entry, values, {key: count for key, _, count in (*rows, *options)})
 
 
-def _without_options(module: ModulePlan) -> ModulePlan:
-    """Moves the options from among the rules into the entry."""
-    options = tuple(
-        (key, module.saved.get(key, 0)) for key in sorted(module.rules) if is_option(key)
-    )
-    rules = {key: rule for key, rule in module.rules.items() if not is_option(key)}
-    return ModulePlan(module.entry._replace(options=options), rules, module.saved)
+def parts(directory: str) -> list[ModulePlan]:
+    """All of a plan's modules and links."""
+    plan = index.read_or_empty(directory)
+    return [read_entry(directory, entry) for entry in (*plan.entries, *plan.links)]
 
 
 class Writer:
@@ -56,62 +68,43 @@ class Writer:
 
     def __init__(self, directory: str, present: Iterable[ModulePlan] = ()) -> None:
         self._directory = directory
-        self._present = {
-            module.entry.rules: module.rules
-            for module in map(_without_options, present)
-            if module.entry.rules
-        }
+        self._present = {part.entry.rules: part.rules for part in present if part.entry.rules}
 
-    def write(
-        self,
-        compiler: str,
-        modules: Iterable[ModulePlan],
-        keep: Sequence[str],
-        dropped: Sequence[str],
-        flags: Sequence[str] = (),
-        scope: scopes.Scope | None = None,
-    ) -> list[index.Entry]:
-        """Returns each module's entry, which now names the file of its rules."""
-        entries, written = [], dict[str, Mapping[str, int]]()
+    def write(self, head: index.Index, modules: Sequence[ModulePlan]) -> list[index.Entry]:
+        """`head` has all but the entries. Returns those, each with the file of its rules."""
+        entries, written = [], dict[str, dict[str, int]]()
         # Files already chosen, which twins share.
         by_source: dict[str, list[str]] = collections.defaultdict(list)
-        modules = list(map(_without_options, modules))
         taken = {name.lower() for name in (*self._present, *(m.entry.rules for m in modules))}
         for module in modules:
-            name, shared = "", by_source[module.entry.source]
-            if module.rules:
-                name = next((n for n in shared if written[n] == module.rules), module.entry.rules)
-                if not name or written.get(name, module.rules) != module.rules:
-                    name = self._new_name(module.entry.source, shared, taken)
-                if name not in written and self._present.get(name) != module.rules:
-                    content = rule_files.render(module.entry.source, module.rules, module.saved)
+            name, source, shared = "", module.entry.source, by_source[module.entry.source]
+            if rules := module.rules:
+                name = next((n for n in shared if written[n] == rules), module.entry.rules)
+                if not name or written.get(name, rules) != rules:
+                    name = self._new_name(source, shared, taken)
+                if name not in written and self._present.get(name) != rules:
+                    saved = {key.function: count for key, count in module.saved.items()}
+                    content = rule_files.render(source, rules, saved)
                     files.write_atomically(os.path.join(self._directory, name), content)
-                written[name] = module.rules
+                written[name] = rules
                 shared.append(name)
-            entries.append(module.entry._replace(rules=name))
+            options = (key for key in sorted(module.settings) if key.llvm_option)
+            credited = tuple((key.llvm_option, module.saved.get(key, 0)) for key in options)
+            entries.append(module.entry._replace(rules=name, options=credited))
         ordered = sorted(set(entries), key=lambda entry: (entry.source, entry.object, entry.rules))
-        found = index.Index(
-            index.FORMAT_VERSION,
-            compiler,
-            [e for e in ordered if not e.lto],
-            keep,
-            dropped,
-            [e for e in ordered if e.lto],
-            flags,
-            scope,
+        plan = head._replace(
+            entries=[e for e in ordered if not e.lto], links=[e for e in ordered if e.lto]
         )
-        scripts, stale = _scripts(scope), _scripts(self._earlier_scope())
-        texts = {**scripts, index.FILE_NAME: _index_text(found), **cmake.render(found)}
+        scripts, stale = _scripts(plan.scope), set[str]()
+        with contextlib.suppress(index.Version1Error):
+            stale.update(_scripts(index.read_or_empty(self._directory).scope))
+        texts = {**scripts, index.FILE_NAME: _index_text(plan), **cmake.render(plan)}
         for name, text in texts.items():
             self._update(name, text.encode(errors="surrogateescape"))
         for name in {*self._present, *stale} - {*written, *scripts}:
             files.remove(self._directory, name)
         self._present = written
         return entries
-
-    def _earlier_scope(self) -> scopes.Scope | None:
-        has_plan = os.path.lexists(os.path.join(self._directory, index.FILE_NAME))
-        return index.read(self._directory).scope if has_plan else None
 
     def _new_name(self, source: str, shared: Sequence[str], taken: set[str]) -> str:
         # Only characters that no shell, build system or file system treats specially.
@@ -141,7 +134,7 @@ def _scripts(scope: scopes.Scope | None) -> dict[str, str]:
 def _index_text(found: index.Index) -> str:
     """One line for each module, which reads and merges well."""
     head = {
-        "format_version": found.version,
+        "format_version": index.FORMAT_VERSION,
         "compiler": found.compiler,
         "keep": found.keep,
         "dropped": found.dropped,

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 # A rule is a number: calls to its function are inlined if LLVM's cost for them is lower.
 ALWAYS, NEVER = 100_000, -100_000
-# In a search, this starts the key of a rule that the compiles apply before an LTO link.
-BEFORE = "<"
 # What clang prints for each rule whose function is gone. A link's threads mix up its parts.
 NOISE = rb"(Function in CSV file at line |[0-9])* does not exist\.\n"
 
@@ -31,7 +29,7 @@ def _llvm_options(path: str, content: bytes, options: Sequence[str], has_rules: 
     stamp = f"{llvm_options.MARK}{zlib.crc32(content):08x}{zlib.adler32(content):08x}:noinline"
     reading = [f"-forceattrs-csv-path={path}"] if path else []
     # Without the full cost, LLVM gives up on a large callee before it looks at the rule.
-    return [*reading, *["-inline-cost-full"] * has_rules, *options, stamp]
+    return [*reading, *(["-inline-cost-full"] if has_rules else []), *options, stamp]
 
 
 def flags(path: str, content: bytes, options: Sequence[str] = ()) -> list[str]:
@@ -47,7 +45,8 @@ def link_flags(
     path = path if passes else ""
     passes, options = pipeline(passes, bool(path), options)
     found = _llvm_options(path, content, options, bool(path) or has_rules_before)
-    return [f"--lto-newpm-passes={passes}"] * bool(passes) + [f"--mllvm={flag}" for flag in found]
+    spelled_out = [f"--lto-newpm-passes={passes}"] if passes else []
+    return spelled_out + [f"--mllvm={flag}" for flag in found]
 
 
 def pipeline(passes: str, has_rules: bool, options: Sequence[str]) -> tuple[str, list[str]]:
@@ -55,13 +54,12 @@ def pipeline(passes: str, has_rules: bool, options: Sequence[str]) -> tuple[str,
     own = [option for option in options if option != llvm_options.SECOND_PASS]
     if passes and len(own) < len(options):
         return f"{passes},default<O2>", own
-    return passes * has_rules, own
+    return passes if has_rules else "", own
 
 
 def can_name(symbol: str) -> bool:
     """Whether a line of the file can hold a function's name."""
-    is_plain = symbol.isprintable() and "," not in symbol and symbol[:1] not in "# \ufffd" + BEFORE
-    return is_plain and not llvm_options.is_option(symbol)
+    return symbol.isprintable() and "," not in symbol and symbol[:1] not in "# \ufffd"
 
 
 def describe(rule: int) -> str:

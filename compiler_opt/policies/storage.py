@@ -17,7 +17,7 @@ from compiler_opt.policies.interface import DESCRIPTION, VOCABULARY, WEIGHTS
 from compiler_opt.problems import catalogue, choice, inlining
 from compiler_opt.problems import problem as problems
 
-FORMAT_VERSION = 4  # The earliest version from 2 on that can describe a network is written.
+FORMAT_VERSION = 4
 # For each earlier version, what the next one added.
 _IMPLIED: dict[int, dict[str, object]] = {
     1: {"uses_language": False, "refusal_margin": 0},
@@ -46,20 +46,14 @@ def save(network: networks.Network, path: str) -> None:
     problem = network.problem
     if problem.vocabulary:
         files.write_atomically(os.path.join(path, VOCABULARY), problem.vocabulary)
-    added = {
+    description = {
+        "format_version": FORMAT_VERSION,
         "problem": problem.name,
         "uses_link": network.uses_link,
         "uses_vocabulary": bool(problem.vocabulary),
         "max_survivor_cost": network.max_survivor_cost,
-    }
-    own = {"actions": 0 if problem.has_channel else problem.choices, "graph": network.graph}
-    versioned: dict[str, Any] = {"format_version": 4, **added, **own}
-    if own == _IMPLIED[3]:
-        versioned = (
-            {"format_version": 2} if added == _IMPLIED[2] else {"format_version": 3, **added}
-        )
-    description = {
-        **versioned,
+        "actions": 0 if problem.has_channel else problem.choices,
+        "graph": network.graph,
         "features": [spec.to_json() for spec in network.features],
         "num_layers": len(network.layers),
         "uses_history": network.uses_history,

@@ -83,9 +83,7 @@ def collect(
     contents = identity.fingerprint(
         corpus_hash.hexdigest(),
         {name: value for name, value in metadata.items() if name not in ("corpus", "policy")},
-        identity.Spelling(
-            f"Limits(seconds={limits.seconds!r}, memory_bytes={limits.memory_bytes})"
-        ),
+        limits,
         chosen.codec,
         chosen.shard_size_bytes,
     )

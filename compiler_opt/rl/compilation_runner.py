@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compiler_opt import errors, files, user_code
+from compiler_opt.compiling import module_compiler
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import objects, process
 from compiler_opt.problems import catalogue
 from compiler_opt.problems import problem as problems
-from compiler_opt.rl import costs, module_compiler
+from compiler_opt.rl import costs
 from compiler_opt.rl import decider as deciders
 
 

@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from compiler_opt.compiling import module_compiler
 from compiler_opt.data import corpus, links
 from compiler_opt.llvm import link_output, lld, remarks, session
 from compiler_opt.llvm.objects.parts import Piece
-from compiler_opt.rl import module_compiler, problem_runner
+from compiler_opt.rl import problem_runner
 
 
 class LinkModule(corpus.Module):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler_opt import files, settings
+from compiler_opt.compiling import module_compiler, overruling
 from compiler_opt.data import corpus
 from compiler_opt.data import trace as traces
 from compiler_opt.execution import runner_tools
@@ -15,7 +16,7 @@ from compiler_opt.llvm import process, protocol, remarks, session, toolchain
 from compiler_opt.policies import interface, loading
 from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support
-from compiler_opt.rl import compilation_runner, costs, features, module_compiler, size_check
+from compiler_opt.rl import compilation_runner, costs, features, size_check
 
 
 class ProblemRunner(compilation_runner.CompilationRunner):
@@ -151,6 +152,11 @@ class ProblemRunner(compilation_runner.CompilationRunner):
         return self.compiler.compile(
             file_paths, advisor, self.problem, flags=flags, seconds=seconds
         )
+
+    def channel_unit(self, file_paths: Sequence[str], policy_path: str) -> overruling.ChannelUnit:
+        """A module under a policy, or the heuristic."""
+        new_advisor = functools.partial(self.advisor, file_paths, policy_path)
+        return overruling.ChannelUnit(functools.partial(self.compile, file_paths), new_advisor)
 
     def is_c(self, file_paths: Sequence[str]) -> bool:
         return module_compiler.is_c(file_paths)

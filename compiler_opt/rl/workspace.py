@@ -204,16 +204,12 @@ class Workspace:
 
     @functools.cached_property
     def _identity(self) -> str:
-        edits = self.edits
         return identity.fingerprint(
             self.compiler.identity,
             self.llvm_size_path,
             self.launcher_path,
             self.corpus.command_override,
-            identity.Spelling(
-                f"FlagEdits(additional_flags={edits.additional_flags!r}, "
-                f"delete_flags={edits.delete_flags!r}, replace_flags={edits.replace_flags!r})"
-            ),
+            self.edits,
             self.code_fingerprint or None,
         )
 

@@ -118,7 +118,7 @@ class Repairer:
     def describe(self, chosen: dict[Repair, Violation]) -> list[results.RepairMade]:
         """An inline function is forbidden in each file that has it, and listed once."""
         rows = {self._words(repair): violation for repair, violation in chosen.items()}
-        return [{"repair": what, "guard": v.guard, "reason": str(v)} for what, v in rows.items()]
+        return [results.RepairMade(what, v.guard, str(v)) for what, v in rows.items()]
 
     def _words(self, repair: Repair) -> str:
         step, what = self._reach.compiles.get(repair.target), demangle.demangle(repair.what)

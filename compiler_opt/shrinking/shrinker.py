@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from compiler_opt import errors, files, identity, progress, results
+from compiler_opt import errors, extract, identity, progress, records, results
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.data import corpus as corpora
-from compiler_opt.data import extract
 from compiler_opt.execution import executors
 from compiler_opt.guards import (
     comparison,
@@ -21,17 +20,15 @@ from compiler_opt.guards import (
     kept_names,
 )
 from compiler_opt.guards import settings as guard_settings
-from compiler_opt.llvm import options
 from compiler_opt.plans import build_flags, index, placement, plan
 from compiler_opt.plans import scope as scopes
 from compiler_opt.rl import workspace as workspaces
-from compiler_opt.shrinking import flag_search, trial_builds, workshop
+from compiler_opt.shrinking import build_unit, draft_directory, flag_search, terms, trial_builds
 from compiler_opt.shrinking import reach as reaches
 from compiler_opt.size import linked, witnesses
 from compiler_opt.tuning import (
     plan_directory,
     program,
-    result,
     search,
     settings,
     tuner,
@@ -80,14 +77,9 @@ def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
     )
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, plan_directory.claim(request.output_path))
-        if plan_directory.index_of(request.output_path).version == 1:
-            raise errors.PlanError(
-                f"{request.output_path} holds a version 1 plan. Carry it forward with `tune` "
-                "first, or choose another --output_path."
-            )
-        workshop.parts(request.output_path)  # A damaged plan is refused before any build.
+        plan.parts(request.output_path)  # A damaged plan is refused before any build.
         scratch = stack.enter_context(build_run.scratch_directory())
-        earlier = plan_directory.index_of(request.output_path)
+        earlier = index.read_or_empty(request.output_path)
         kept_names.check_patterns(earlier.keep, "In plan.json, the pattern to keep")
         keep = list(dict.fromkeys([*earlier.keep, *request.keep]))
         builds = trial_builds.TrialBuilds(user, scratch, request.guarding, keep)
@@ -117,27 +109,26 @@ class _Shrinker:
         builds.measure_shipped()
         self._check_project()
         self._plain.append(linked.contents(builds.binaries))
-        earlier = plan_directory.index_of(request.output_path).scope
+        earlier = index.read_or_empty(request.output_path).scope
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
         self._reach = reach = reaches.Reach(builds, leave)
-        memory = workshop.Trials(request.output_path, self._key(leave))
-        flags = flag_search.FlagSearch(
-            builds, reach, memory, request.allow, self._started, self._deadline
-        )
-        steps = [_step("as shipped", flags.footprint)]
-        progress.say(f"  {linked.flashed(flags.footprint):,} bytes of text and data.")
-        flags.run()
-        draft = workshop.Draft(request.output_path, flags.best, flags.scope, request.keep)
-        with_options = flags.footprint
-        if outcome := self._tune(draft, flags):
+        unit = build_unit.BuildUnit(builds, reach, request.output_path, self._key(leave))
+        steps = [_step("as shipped", shipped := builds.footprint())]
+        progress.say(f"  {shipped.flashed:,} bytes of text and data.")
+        climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
+        flags = flag_search.FlagSteps(climb, builds, reach, self._started, self._deadline)
+        climb.run([flags])
+        best, with_flags = climb.best, climb.measurement.size
+        scope, with_options = reach.scope(best.repairs, best.accepted), with_flags
+        draft = draft_directory.Draft(request.output_path, best.flags, scope, builds.keep)
+        if outcome := self._tune(draft, best):
             path = draft.path
-            with_options = self._with_options(path, flags.footprint, builds.footprint())
+            with_options = self._with_options(path, with_flags, builds.footprint())
         else:
-            path, outcome = os.path.join(self._scratch, "flags"), result.without_search()
-            version = builds.compiler.version
-            plan.Writer(path).write(version, [], draft.keep, draft.dropped, flags.best, flags.scope)
+            path, outcome = os.path.join(self._scratch, "flags"), results.PlanResult(0, 0)
+            plan.Writer(path).write(draft.head._replace(compiler=builds.compiler.version), [])
         if failure := self._failure(path, "with the plan"):
-            memory.forget()
+            unit.forget()
             raise errors.Error(
                 f"with the plan, {failure}\nThat did not happen in its trials. Make "
                 "--build_command give the same binary each time."
@@ -145,17 +136,17 @@ class _Shrinker:
         if path != draft.path or not draft.has_earlier_rules:
             if self._earlier_plan_wins(path):
                 return None
-        steps += [_step("free flags", flags.footprint), _step("options", with_options)]
+        steps += [_step("free flags", with_flags), _step("options", with_options)]
         steps += [_step("rules", builds.footprint())]
-        if linked.flashed(steps[-1]) > linked.flashed(steps[0]):
+        if steps[-1].flashed > steps[0].flashed:
             raise errors.Error(
                 "the last build is larger than the first, though each step measured smaller. Make "
                 "--build_command give the same binary each time."
             )
-        outcome["stack"] = self._depths[path]
+        outcome.stack = self._depths[path]
         self._complete(outcome, steps, flags.rows)
-        workshop.copy(path, request.output_path)
-        files.write_json(os.path.join(request.output_path, results.PLAN_RESULT), outcome)
+        draft_directory.copy(path, request.output_path)
+        outcome.write(request.output_path)
         return outcome
 
     def _check_project(self) -> None:
@@ -164,7 +155,7 @@ class _Shrinker:
             s.output: placement.Paths(s.source, s.output) for s in self._builds.shipped.run.compiles
         }
         try:
-            placement.place(paths, [part for part in workshop.parts(path) if not part.entry.lto])
+            placement.place(paths, [part for part in plan.parts(path) if not part.entry.lto])
         except errors.PlanError as error:
             raise errors.PlanError(
                 f"{path} is taken: {error}. Choose another --output_path."
@@ -179,7 +170,7 @@ class _Shrinker:
                 for s in builds.shipped.run.compiles
             ),
             [request.build_command, request.test_command, builds.compiler.identity],
-            builds.footprint(),
+            records.plain(builds.footprint()),
         )
 
     def _seconds_for_search(self) -> float:
@@ -190,7 +181,7 @@ class _Shrinker:
         return self._deadline - time.monotonic() - needed
 
     def _tune(
-        self, draft: workshop.Draft, flags: flag_search.FlagSearch
+        self, draft: draft_directory.Draft, best: build_unit.BuildSettings
     ) -> results.PlanResult | None:
         """Leaves the tree built with the draft, and tested. None if there could be no search."""
         request, builds = self._request, self._builds
@@ -198,14 +189,14 @@ class _Shrinker:
         if self._seconds_for_search() < _BUILDS_BEFORE_SEARCH * builds.full_seconds:
             progress.say(f"warning: {too_short}")
             return None
-        with_flags = builds.plan_of(flags.best, flags.scope)
-        built = builds.with_flags(flags.best, with_flags) if flags.best else builds.shipped
+        with_flags = builds.plan_of(best.flags, draft.head.scope)
+        built = builds.with_flags(best.flags, with_flags) if best.flags else builds.shipped
         try:
             builds.known(built)
         except image.CannotSeeError as error:
             progress.say(f"warning: no rules are tried, as the guards cannot see: {error}.")
             return None
-        terms = flags.terms._replace(changes_code=True, without_rules=built)
+        told = terms.of(*best)._replace(changes_code=True, without_rules=built)
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
             builds.tree = "with a plan that is not finished"
             summary = extract.extract_build(
@@ -224,7 +215,7 @@ class _Shrinker:
             self._plain.append(linked.contents(builds.binaries))
             workspace = self._tools.open_corpus(directory)
             if workspace.corpus.origin.get("lto") and len(summary.links) < len(builds.binaries):
-                progress.say("warning: without its link, no rules can be found for this build.")
+                progress.say("warning: without its link, no rules can be stored for this build.")
                 return None
             seconds = max(self._seconds_for_search(), 1)
             progress.say(f"Searching for rules and options, for up to {seconds:.0f} s.")
@@ -236,7 +227,7 @@ class _Shrinker:
                 keep=request.keep,
                 tuning=request.tuning,
                 guarding=request.guarding,
-                built=verification.Baseline(builds, terms),
+                built=verification.Baseline(builds, told),
                 left_sources=self._reach.left_sources(),
             )
             try:
@@ -245,18 +236,18 @@ class _Shrinker:
             except program.OutOfTimeError:
                 progress.say(f"warning: {too_short}")
                 return None
-        if outcome["interrupted"]:
+        if outcome.interrupted:
             raise KeyboardInterrupt
         return outcome
 
     def _failure(self, path: str, what: str) -> str | None:
         """Builds everything with a plan, and says how that fails the guards or the tests."""
-        builds, found = self._builds, index.read(path)
+        builds, stored = self._builds, index.read(path)
         try:
             built = builds.build(path, what, {})
         except build_run.BuildError as error:
             return str(error)
-        violations = builds.violations(built, flag_search.stored_terms(found, builds))
+        violations = builds.violations(built, terms.stored(stored, builds))
         self._depths[path] = builds.depths(built)
         built.discard()
         return f"{violations[0]}." if violations else builds.user.confirmed_failure(path)
@@ -264,44 +255,43 @@ class _Shrinker:
     def _earlier_plan_wins(self, new: str) -> bool:
         """Leaves the tree built with the winner."""
         path, builds = self._request.output_path, self._builds
-        if not any(part.rules for part in workshop.parts(path)) or not self._may_stay(path):
+        if not any(part.settings for part in plan.parts(path)) or not self._may_stay(path):
             return False
-        size = linked.flashed(builds.footprint())
+        size = builds.footprint().flashed
         if failure := self._failure(path, "with the earlier plan"):
             progress.say(f"  It must go, since {failure}")
-        elif linked.flashed(builds.footprint()) < size:
+        elif builds.footprint().flashed < size:
             return True
         builds.build(new, "with the plan", {})
         return False
 
     def _may_stay(self, path: str) -> bool:
         """Whether an earlier plan does only what is allowed now."""
-        request, found = self._request, index.read(path)
-        if any(flag_search.risk(n, request.allow, bool(request.test_command)) for n in found.flags):
+        request, stored = self._request, index.read(path)
+        if terms.risk(stored.flags, request.allow, bool(request.test_command)):
             return False
-        if found.scope and (found.scope.accepted and not request.allow):
+        if stored.scope and (stored.scope.accepted and not request.allow):
             return False
-        if not {*request.keep} <= {*found.keep} or found.flags and not found.scope:
+        if not {*request.keep} <= {*stored.keep} or stored.flags and not stored.scope:
             return False
-        made = reaches.repairs_of(found.scope, self._builds.shipped.run.compiles)
+        made = reaches.repairs_of(stored.scope, self._builds.shipped.run.compiles)
         return all(
             {choice, choice._replace(what=scopes.ALL)} & made
             for choice in self._reach.choices
             if choice.kind == comparison.WITHOUT
-            or found.scope
-            and found.scope.binary(choice.target)
+            or stored.scope
+            and stored.scope.binary(choice.target)
         )
 
     def _with_options(
         self, path: str, with_flags: results.Footprint, with_plan: results.Footprint
     ) -> results.Footprint:
         """Under a plan's options alone, which may need a build."""
-        keys = {key for part in workshop.parts(path) for key in part.rules}
-        if not any(map(options.is_option, keys)):
-            return with_flags
-        if all(map(options.is_option, keys)):
-            return with_plan
-        workshop.copy(path, part := os.path.join(self._scratch, "options"), options.is_option)
+        are_options = {bool(key.llvm_option) for part in plan.parts(path) for key in part.settings}
+        if are_options != {True, False}:
+            return with_plan if True in are_options else with_flags
+        part = os.path.join(self._scratch, "options")
+        draft_directory.copy(path, part, lambda key: key.llvm_option)
         try:
             self._builds.build(part, "with the options alone, to credit them")
         except build_run.BuildError:
@@ -313,28 +303,25 @@ class _Shrinker:
     ) -> None:
         """A search's result is against the best flags. This one is against the shipped build."""
         request, after = self._request, linked.contents(self._builds.binaries)
-        outcome["default_size"], outcome["policy_size"] = steps[0]["text"], steps[-1]["text"]
-        outcome["predicted_size"] = outcome["predicted_size"] or steps[-1]["text"]
-        outcome["steps"], outcome["flags"] = steps, rows
-        outcome["choices"] = reaches.describe_choices(self._reach.choices)
-        outcome["sections"] = linked.section_rows(self._plain[0], after)
-        outcome["witnesses"] = witnesses.choose(
+        outcome.default_size, outcome.policy_size = steps[0].text, steps[-1].text
+        outcome.predicted_size = outcome.predicted_size or steps[-1].text
+        outcome.steps, outcome.flags = steps, rows
+        outcome.choices = reaches.describe_choices(self._reach.choices)
+        outcome.sections = linked.section_rows(self._plain[0], after)
+        outcome.witnesses = witnesses.choose(
             after.symbols, *(plain.symbols for plain in self._plain)
         ) or witnesses.choose(after.symbols, self._plain[0].symbols)
-        outcome["settings"].pop("corpus", None)
-        outcome["settings"] |= {
+        outcome.settings.pop("corpus", None)
+        outcome.settings |= {
             "compiler": self._builds.compiler.version,
             "binaries": list(request.binaries),
             "build_command": request.build_command,
             "test_command": request.test_command,
             "time_budget_seconds": request.seconds,
             "allow": list(request.allow),
-            "guards": "on" if request.guarding.enabled else "off",
-            "stack_allowance_bytes": request.guarding.stack_allowance_bytes,
-            "stack_allowance_share": request.guarding.stack_allowance_share,
+            **request.guarding.describe(),
         }
 
 
-def _step(name: str, footprint: results.Footprint) -> results.Step:
-    text, data, stripped = footprint["text"], footprint["data"], footprint["stripped"]
-    return {"name": name, "text": text, "data": data, "stripped": stripped}
+def _step(name: str, size: results.Footprint) -> results.Step:
+    return results.Step(size.text, size.data, size.stripped, name)

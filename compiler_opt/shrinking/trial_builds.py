@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 
 from compiler_opt import errors, progress, results
 from compiler_opt.builds import build_run, interposer, object_cache, user_build
-from compiler_opt.data.extract import link_records
+from compiler_opt.extract import link_records
 from compiler_opt.guards import guarded_build
 from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import objects, toolchain
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import build_flags, plan, probe
+from compiler_opt.plans import build_flags, index, plan, probe
 from compiler_opt.plans import scope as scopes
 from compiler_opt.size import linked
 
@@ -114,7 +114,9 @@ class TrialBuilds(guarded_build.GuardedBuild):
     def plan_of(self, flags: Sequence[str], scope: scopes.Scope) -> str:
         """Writes a plan that has only build flags, and returns its path."""
         path = os.path.join(self._scratch, f"plan{next(self._plans)}")
-        plan.Writer(path).write(self.compiler.version, [], [], [], flags, scope)
+        plan.Writer(path).write(
+            index.Index(self.compiler.version, [], flags=flags, scope=scope), []
+        )
         return path
 
     def with_flags(self, flags: Sequence[str], path: str, note: str = "") -> guarded_build.Built:

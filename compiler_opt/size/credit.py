@@ -12,13 +12,15 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from compiler_opt.size import compiled, link_model
+from compiler_opt.compiling import compiled
+from compiler_opt.plans.setting import Setting
+from compiler_opt.size import link_model
 
 
 class Change(Protocol):
-    """A new answer for the calls that have a key, and the (caller, call) that had another."""
+    """A new answer for a setting's calls, and the (caller, call) that had another."""
 
-    key: str
+    setting: Setting
     sites: list[tuple[str, compiled.Call]]
 
     @property
@@ -76,17 +78,21 @@ def split(
     groups = _Groups()
     edited = _join_edited_bodies(groups, before, after)
     for flip in tried:
-        groups.join("flip " + flip.key, (caller for caller, _ in flip.sites if caller in edited))
-    keys = {flip.key: flip.answer for flip in tried}
+        groups.join(
+            f"flip {flip.setting}", (caller for caller, _ in flip.sites if caller in edited)
+        )
+    answers = {flip.setting: flip.answer for flip in tried}
     for caller in edited:
         for call in after.calls.get(caller, ()):
-            fired = (k for k in (call.callee_key, call.call_key) if keys.get(k) == call.inlined)
-            groups.join(caller, ("flip " + key for key in fired))
+            fired = (
+                k for k in (call.callee_rule, call.site_rule) if answers.get(k) == call.inlined
+            )
+            groups.join(caller, (f"flip {key}" for key in fired))
     _join_consequences(groups, edited, changed, (before, after), breakdowns)
 
     effects: dict[str, Effect[_Change]] = collections.defaultdict(Effect)
     for flip in tried:
-        effects[groups.find("flip " + flip.key)].flips.append(flip)
+        effects[groups.find(f"flip {flip.setting}")].flips.append(flip)
     for name in sorted(changed | groups.parents.keys()):
         effect = effects[groups.find(name)]
         effect.names.add(name)

@@ -36,26 +36,18 @@ def contents(paths: Sequence[str]) -> Contents:
 def section_rows(before: Contents, after: Contents) -> list[results.SectionSizes]:
     """For a result."""
     return [
-        {
-            "name": name,
-            "is_text": is_text,
-            "default_size": before.sections.get((name, is_text), 0),
-            "policy_size": after.sections.get((name, is_text), 0),
-        }
-        for name, is_text in sorted({*before.sections, *after.sections})
+        results.SectionSizes(
+            key[0], before.sections.get(key, 0), after.sections.get(key, 0), key[1]
+        )
+        for key in sorted({*before.sections, *after.sections})
     ]
-
-
-def flashed(footprint: results.Footprint) -> int:
-    """Text and data, which is what `shrink` minimises and `check` limits."""
-    return footprint["text"] + footprint["data"]
 
 
 def footprint(paths: Sequence[str], clang_path: str | None = None) -> results.Footprint:
     """Of ELF binaries. They are stripped, as copies, only if their compiler is given."""
     data = sum(map(objects.data_size, paths))
     stripped = _stripped_size(paths, clang_path) if clang_path else None
-    return {"text": sum(map(objects.text_size, paths)), "data": data, "stripped": stripped}
+    return results.Footprint(sum(map(objects.text_size, paths)), data, stripped)
 
 
 def _stripped_size(paths: Sequence[str], clang_path: str) -> int | None:

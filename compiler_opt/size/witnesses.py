@@ -37,5 +37,5 @@ def count(witnesses: Mapping[str, Sequence[int]], symbols: Mapping[str, int]) ->
     sizes = [(symbols.get(name, 0), tuned, plain) for name, (tuned, *plain) in witnesses.items()]
     with_plan = [size for size, tuned, _ in sizes if size == tuned]
     without = [size for size, _, plain in sizes if size in plain]
-    votes = [len(found) * any(found) for found in (with_plan, without)]
+    votes = [len(side) if any(side) else 0 for side in (with_plan, without)]
     return Votes(votes[0], votes[1], len(sizes) - sum(votes))

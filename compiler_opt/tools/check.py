@@ -15,22 +15,23 @@ import pathlib
 import sys
 from typing import Any
 
-from compiler_opt import errors, progress, results, settings
+from compiler_opt import errors, extract, progress, results, settings
 from compiler_opt.builds import build_run, user_build
-from compiler_opt.data import corpus, extract
-from compiler_opt.data.extract import compile_database
+from compiler_opt.checking import audit
+from compiler_opt.checking import findings as verdicts
+from compiler_opt.data import corpus
+from compiler_opt.extract import compile_database
 from compiler_opt.guards import guarded_build, kept_names, without_link
 from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import index
-from compiler_opt.shrinking import gate, workshop
+from compiler_opt.plans import plan as plan_files
 from compiler_opt.tools import cli, setup
-from compiler_opt.tuning import audit
 from compiler_opt.tuning.settings import Tune
 
 _ROWS_SHOWN = 20
 _DIRECTORIES_SEARCHED = 4
 
-COMMAND = cli.Command("check", __doc__, error_status=gate.COULD_NOT_CHECK)
+COMMAND = cli.Command("check", __doc__, error_status=verdicts.COULD_NOT_CHECK)
 COMMAND.text("binary", "The program, shared library or firmware, as ELF.", required=True)
 COMMAND.count("max_size", None, "Fail above this many bytes.", lowest=0)
 COMMAND.text("baseline", "Fail if it is larger than this binary, and list what grew.")
@@ -46,12 +47,12 @@ COMMAND.gin()
 
 
 def main(flags: Any) -> None:
-    findings = gate.Findings(flags.binary)
+    findings = verdicts.Findings(flags.binary)
     try:
         with build_run.scratch_directory() as scratch:
             _check(flags, findings, scratch)
     except (errors.Error, OSError) as error:
-        findings.fail(gate.COULD_NOT_CHECK, str(error))
+        findings.fail(verdicts.COULD_NOT_CHECK, str(error))
     if flags.json:
         print(json.dumps(findings.record, indent=1))
     else:
@@ -62,19 +63,19 @@ def main(flags: Any) -> None:
         sys.exit(findings.status)
 
 
-def _check(flags: Any, findings: gate.Findings, scratch: str) -> None:
+def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
     if flags.build_command and not flags.plan_path:
         raise errors.Error("--build_command is for checking a plan. Give --plan_path too.")
     common: dict[str, Any] = {"binaries": [flags.binary], "num_workers": flags.num_workers}
     corpus_path = os.path.join(scratch, "corpus")
     if flags.build_command:
         build = _guarded_build(flags, scratch)
-        violations, known = gate.build_both_ways(build, index.read(flags.plan_path))
+        violations, known = verdicts.build_both_ways(build, index.read(flags.plan_path))
         extract.extract_build(
             flags.build_command,
             corpus_path,
             corpus.FlagEdits(),
-            environment=gate.steering(),
+            environment=verdicts.steering(),
             **common,
         )
     findings.weigh(flags.max_size)
@@ -83,11 +84,7 @@ def _check(flags: Any, findings: gate.Findings, scratch: str) -> None:
     if not flags.plan_path:
         return
     plan = index.read(flags.plan_path)
-    if plan.version == 1:
-        raise errors.PlanError(
-            f"{flags.plan_path} is a version 1 plan. Carry it forward with tune."
-        )
-    workshop.parts(flags.plan_path)
+    plan_files.parts(flags.plan_path)
     findings.look_for_plan(flags.plan_path)
     if flags.build_command:
         findings.add_violations(violations)
@@ -112,7 +109,7 @@ def _database_above(binary: str) -> str | None:
 
 def _guards(plan_path: str) -> Guards:
     """As the plan was tuned with."""
-    tuned, how = results.load(plan_path).get("settings", {}), settings.configured(Guards)
+    tuned, how = results.PlanResult.read(plan_path).settings, settings.configured(Guards)
     names = ("frame_allowance_bytes", "stack_allowance_bytes", "stack_allowance_share")
     allowances = {name: tuned[name] for name in names if name in tuned}
     return dataclasses.replace(
@@ -139,7 +136,7 @@ def _print(record: dict[str, Any]) -> None:
         if record["grew"] is None:
             print("What grew is not known, since a binary is stripped.")
         for row in (rows := record["grew"] or [])[:_ROWS_SHOWN]:
-            name = row["name"] + " (new)" * (not row["before"])
+            name = row["name"] if row["before"] else f"{row['name']} (new)"
             print(f"  {row['after'] - row['before']:+8,}  {name}")
         if len(rows) > _ROWS_SHOWN:
             print(f"  and {len(rows) - _ROWS_SHOWN} more, which --json lists.")

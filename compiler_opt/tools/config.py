@@ -12,7 +12,7 @@ from typing import Any
 
 import gin
 
-from compiler_opt import errors, files, progress, settings
+from compiler_opt import errors, files, settings
 from compiler_opt.training import catalogue
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -25,11 +25,6 @@ SETTINGS_MODULES = (
     "rl.settings",
     "tuning.settings",
     "training.settings",
-)
-# The first release wrote these classes' defaults into each run's operative_config.gin.
-_TF_AGENTS_CLASSES = (
-    *("ActorPolicy", "BehavioralCloningAgent", "EpsilonGreedyPolicy", "GreedyPolicy"),
-    *("PPOAgent", "PPOPolicy"),
 )
 _MAX_INCLUDE_DEPTH = 20
 _INCLUDE = re.compile(r"""^include\s+(['"])(.+?)\1[ \t]*(#.*)?$""", re.M)
@@ -67,10 +62,8 @@ def _parse(text: str, name: str) -> None:
     stream = io.StringIO(text.encode(errors="surrogateescape").decode(errors="replace") + "\n")
     stream.name = name
     _import_algorithms_of(text)
-    named = [c for c in _TF_AGENTS_CLASSES if re.search(rf"^([\w./]+[./])?{c}\.", text, re.M)]
     try:
-        # With anything to skip, gin also skips an import that fails.
-        gin.parse_config(stream, skip_unknown=named or False)
+        gin.parse_config(stream)
     except Exception as error:  # gin raises many kinds, and so may a module that a file imports.
         line = re.search(r"line (\d+)", str(error))
         position = error.args[1] if len(error.args) > 1 else None  # From Python's tokenizer.
@@ -80,8 +73,6 @@ def _parse(text: str, name: str) -> None:
             f"{name}, line {number}: {message.partition(chr(10))[0]}\n"
             "A setting reads Name.key = value, with text in quotes. See docs/settings.md."
         ) from None
-    if skipped := [c for c in named if not _is_registered(c)]:
-        progress.say(f"warning: {name}: ignoring tf-agents' own settings for {', '.join(skipped)}.")
     try:
         settings.check_all()
     except errors.Error as error:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_opt import errors, progress, settings
-from compiler_opt.data import corpus, extract
+from compiler_opt import errors, extract, progress, settings
+from compiler_opt.data import corpus
 from compiler_opt.tools import cli, config
 
 COMMAND = cli.Command("extract", __doc__)

@@ -12,28 +12,28 @@ from compiler_opt.plans import cmake
 
 
 def _rules(count: int) -> str:
-    return f"{count} rule" + "s" * (count != 1)
+    return "1 rule" if count == 1 else f"{count} rules"
 
 
 def print_findings(result: results.PlanResult) -> None:
     """What was refused, dropped and kept."""
     costs = collections.defaultdict(list)
-    for refusal in result["refusals"]:
-        costs[refusal["guard"]].append(refusal["cost"])
+    for refusal in result.refusals:
+        costs[refusal.guard].append(refusal.cost)
     for guard, found in sorted(costs.items()):
         print(f"The {guard} guard refused {_rules(len(found))}, worth {sum(found):,} bytes.")
-    for symbol in result["dropped_by_tests"]:
+    for symbol in result.dropped_by_tests:
         print(
             f"A rule for {demangle.demangle(symbol)} broke the build or its tests, and is dropped."
         )
-    if (exports := result["exports"])["gone"] or exports["new"]:
+    if (exports := result.exports).gone or exports.new:
         print(
-            f"Weak exported symbols changed: {len(exports['gone'])} gone and "
-            f"{len(exports['new'])} new. {results.PLAN_RESULT} names them."
+            f"Weak exported symbols changed: {len(exports.gone)} gone and "
+            f"{len(exports.new)} new. {results.PLAN_RESULT} names them."
         )
-    if result["rules"] or result["options"]:
-        options = len({row["option"] for row in result["options"]})
-        print(f"The plan has {_rules(result['rules'])} and sets {options} of LLVM's options.")
+    if result.rules or result.options:
+        options = len({row.option for row in result.options})
+        print(f"The plan has {_rules(result.rules)} and sets {options} of LLVM's options.")
 
 
 def print_how_to_apply(path: str) -> None:

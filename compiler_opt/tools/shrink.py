@@ -17,7 +17,6 @@ from compiler_opt import files, progress, results, settings
 from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import build_flags, index
 from compiler_opt.shrinking import flag_search, shrinker
-from compiler_opt.size import linked
 from compiler_opt.tools import cli, plan_summary, setup
 from compiler_opt.tuning.settings import Tune
 
@@ -77,39 +76,37 @@ def main(flags: Any) -> None:
 
 
 def _print_summary(result: results.PlanResult, path: str) -> None:
-    steps = result["steps"]
+    steps = result.steps
     print(f"\n{'':12}{'text':>12}{'data':>10}{'stripped':>12}{'saved':>12}")
     for before, step in itertools.pairwise([steps[0], *steps]):
-        stripped = "-" if step["stripped"] is None else f"{step['stripped']:,}"
-        saved = "" if step is before else f"{linked.flashed(before) - linked.flashed(step):,}"
-        print(
-            f"{step['name']:12}{step['text']:12,}{step['data']:10,}{stripped:>12}{saved:>12}".rstrip()
-        )
-    shipped, free, _, last = map(linked.flashed, steps)
+        stripped = "-" if step.stripped is None else f"{step.stripped:,}"
+        saved = "" if step is before else f"{before.flashed - step.flashed:,}"
+        print(f"{step.name:12}{step.text:12,}{step.data:10,}{stripped:>12}{saved:>12}".rstrip())
+    shipped, free, _, last = (step.flashed for step in steps)
     print(f"\nText and data, in all: {progress.size_change(shipped, last)}")
     print(f"Ours, on top of the free flags: {progress.size_change(free, last)}")
-    for depth in result["stack"]:
-        direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth["direct"], depth["most"]))
+    for depth in result.stack:
+        direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth.direct, depth.most))
         more = f", and at most {most} through pointers" if most != direct else ""
-        print(f"Stack from {depth['root']} in {depth['binary']}: {direct} bytes{more}.")
+        print(f"Stack from {depth.root} in {depth.binary}: {direct} bytes{more}.")
     print(f"The plan's build flags: {build_flags.describe(index.read(path).flags) or 'none'}")
-    for row in result["flags"]:
-        is_futile = row["saved"] is not None and row["saved"] <= 0
-        if row["outcome"] != "used" and not is_futile:
+    for row in result.flags:
+        is_futile = row.saved is not None and row.saved <= 0
+        if row.outcome != "used" and not is_futile:
             print(f"  {flag_search.describe(row)}")
-    for choice in result["choices"]:
+    for choice in result.choices:
         print(f"Left as it is built: {choice}.")
-    for row in result["flags"]:
+    for row in result.flags:
         _print_repairs(row)
     plan_summary.print_findings(result)
 
 
 def _print_repairs(row: results.FlagTrial) -> None:
-    for made in row["repairs"]:
-        print(f"Repairs for {row['flags']}, which cost {made['cost']:,} bytes:")
-        for change in made["changes"][:_REPAIRS_SHOWN]:
-            print(f"  {change['repair']} ({change['guard']}: {change['reason']})")
-        if more := made["changes"][_REPAIRS_SHOWN:]:
+    for made in row.repairs:
+        print(f"Repairs for {row.flags}, which cost {made.cost:,} bytes:")
+        for change in made.changes[:_REPAIRS_SHOWN]:
+            print(f"  {change.repair} ({change.guard}: {change.reason})")
+        if more := made.changes[_REPAIRS_SHOWN:]:
             print(f"  and {len(more)} more, which the report names.")
 
 

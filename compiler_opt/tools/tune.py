@@ -61,20 +61,18 @@ def main(flags: Any) -> None:
     with setup.executor(flags) as executor:
         result = tuner.tune(workspace, executor, request)
     _print_summary(result, flags.output_path)
-    if result["interrupted"]:
+    if result.interrupted:
         raise KeyboardInterrupt
 
 
 def _print_summary(result: results.PlanResult, path: str) -> None:
-    change = progress.size_change(result["default_size"], result["policy_size"])
-    how = "measured" if result["measured"] else "predicted"
-    print(
-        f"{result['counts'].capitalize()} text, {how}: {change}, in {result['compiles']} compiles"
-    )
-    if result["counts"] == "object":
+    change = progress.size_change(result.default_size, result.policy_size)
+    how = "measured" if result.measured else "predicted"
+    print(f"{result.counts.capitalize()} text, {how}: {change}, in {result.compiles} compiles")
+    if result.counts == "object":
         print("These are object bytes. The link may discard much of the gain; give --binary.")
     plan_summary.print_findings(result)
-    if result["rules"] or result["options"]:
+    if result.rules or result.options:
         plan_summary.print_how_to_apply(path)
 
 

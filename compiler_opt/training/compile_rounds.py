@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import network
-from compiler_opt.rl import costs, function_traces
+from compiler_opt.rl import costs, function_rewards, function_traces
 from compiler_opt.training import settings
 from compiler_opt.training.context import Context
 from compiler_opt.training.corpora import Member, sample_by_size
 from compiler_opt.training.position import Position
-from compiler_opt.tuning import function_rewards
 
 _STRAGGLER_SHARE = 0.2
 _LEAST_PATIENCE_SECONDS = 2

@@ -7,13 +7,14 @@ import math
 import time
 from typing import Any
 
+from compiler_opt.compiling import compiled
 from compiler_opt.execution import fan_out
-from compiler_opt.size import compiled, link_model
+from compiler_opt.size import link_model
 from compiler_opt.training import settings
 from compiler_opt.training.corpora import Corpora, Member, sample_by_size
 from compiler_opt.training.position import Position
 from compiler_opt.training.validation import survey
-from compiler_opt.tuning import exploration, trials
+from compiler_opt.tuning import exploration, unit_climb, unit_state
 from compiler_opt.tuning import program as programs
 
 
@@ -24,7 +25,7 @@ class FlipRounds:
         self._corpora, self._how, self._size_buckets = corpora, how, size_buckets
         # By corpus; None if it has no binary.
         self._surveys: dict[int, programs.Program | None] = {}
-        self._states: dict[Member, trials.ModuleState] = {}  # Of modules that no survey has.
+        self._states: dict[Member, unit_state.UnitState] = {}  # Of modules that no survey has.
 
     def measure(self, path: str, policy_path: str, position: Position, seconds: float) -> None:
         how, deadline = self._how, time.monotonic() + seconds
@@ -70,20 +71,22 @@ class FlipRounds:
         for member, (state, measured) in corpora.succeeded(list(tasks), results, stage):
             position.compiles += state.compiles - jobs[member].state.compiles
             if surveyed := self._surveys.get(member.corpus_index):
-                surveyed.follow(member.module.name, state)
+                surveyed.set_state(member.module.name, state)
             else:
                 self._states[member] = state
             traces += measured
         return traces
 
-    def _job(self, member: Member, directory: str) -> trials.ModuleJob | None:
+    def _job(self, member: Member, directory: str) -> unit_climb.Job | None:
         """None for a module that is known not to reach a binary."""
         workspace, name = self._corpora.workspaces[member.corpus_index], member.module.name
         workspace.support.require_default()
         if surveyed := self._surveys.get(member.corpus_index):
             return surveyed.job(name, directory) if surveyed.counts(name) else None
-        state = self._states.get(member) or trials.ModuleState(compiled.CompiledModule({}, {}))
-        size_model = link_model.SizeModel(name, None, {})
-        return trials.ModuleJob(
-            workspace.problem_runner(), member.module.file_paths, size_model, state, directory
+        state = self._states.get(member) or unit_state.UnitState(compiled.CompiledModule({}, {}))
+        runner, paths = workspace.problem_runner(), member.module.file_paths
+        unit, size_model = (
+            runner.channel_unit(paths, directory),
+            link_model.SizeModel(name, None, {}),
         )
+        return unit_climb.Job(unit, size_model, state, runner, paths, directory)

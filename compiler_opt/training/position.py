@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from compiler_opt import results
 
 
+@dataclasses.dataclass(frozen=True)
+class Purpose:
+    """What must be the same for a run to resume: its algorithm, and its snapshot's identity."""
+
+    agent: str = ""
+    snapshot: str | None = None
+
+
 @dataclasses.dataclass
 class Position:
-    algorithm: str = ""  # With the snapshot's identity, what must be the same for a run to resume.
-    snapshot: str | None = None
+    """The fields' names are the checkpoint's format."""
+
+    purpose: Purpose = Purpose()
     round: int = 0
     step: int = 0
     compiles: int = 0
@@ -19,7 +27,7 @@ class Position:
     best_round: int | None = None
     best_score: float | None = None
     # By a module's key, its default size and its moving average.
-    sizes: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    sizes: dict[str, list[int | float]] = dataclasses.field(default_factory=dict)
     # By a module's key, each function's moving average, where functions are the episodes.
     averages: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     curve: results.Curve = dataclasses.field(default_factory=list)
@@ -30,39 +38,3 @@ class Position:
     def take_steps(self, count: int) -> range:
         self.step += count
         return range(self.step - count, self.step)
-
-    def to_json(self) -> dict[str, Any]:
-        """The keys are the checkpoint's format."""
-        return {
-            "purpose": {"snapshot": self.snapshot, "agent": self.algorithm},
-            "round": self.round,
-            "step": self.step,
-            "compiles": self.compiles,
-            "seconds": self.seconds,
-            "best_round": self.best_round,
-            "best_score": self.best_score,
-            "sizes": self.sizes,
-            "averages": self.averages,
-            "originals": self.originals,
-            "measure": self.measure,
-            "curve": self.curve,
-        }
-
-    @classmethod
-    def from_json(cls, record: dict[str, Any]) -> Position:
-        """Raises KeyError, TypeError or ValueError if the record is not whole."""
-        return cls(
-            algorithm=record["purpose"]["agent"],
-            snapshot=record["purpose"]["snapshot"],
-            round=int(record["round"]),
-            step=int(record["step"]),
-            compiles=int(record["compiles"]),
-            seconds=float(record["seconds"]),
-            best_round=record["best_round"],
-            best_score=record["best_score"],
-            sizes=dict(record["sizes"]),
-            averages=dict(record.get("averages", {})),
-            originals=dict(record.get("originals", {})),
-            measure=record.get("measure", ""),
-            curve=list(record["curve"]),
-        )

@@ -20,9 +20,10 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from compiler_opt import errors, files, results
+from compiler_opt import errors, files, records, results
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.data.snapshot.storage import is_url
 from compiler_opt.data.tf_import import tf
@@ -103,7 +104,7 @@ class RunDirectory:
 
     def save(self, position: Position, arrays: Sequence[np.ndarray]) -> None:
         if self._is_chief:
-            record = json.dumps({"format_version": FORMAT_VERSION, **position.to_json()})
+            record = json.dumps({"format_version": FORMAT_VERSION, **records.plain(position)})
             with files.replacing(self._checkpoint, durable=True) as file:
                 np.savez(file, *arrays, position=np.frombuffer(record.encode(), np.uint8))
 
@@ -115,7 +116,7 @@ class RunDirectory:
                 record = json.loads(stored["position"].tobytes())
                 files.check_version(record, FORMAT_VERSION, self._checkpoint, errors.TrainingError)
                 arrays = [stored[f"arr_{index}"] for index in range(len(stored) - 1)]
-                return Position.from_json(record), arrays
+                return msgspec.convert(record, Position), arrays
         except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
             path = os.path.join(self.root, _CHECKPOINT)
             raise errors.TrainingError(

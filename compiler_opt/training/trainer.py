@@ -31,7 +31,7 @@ from compiler_opt.training import (
 from compiler_opt.training.algorithms import interface
 from compiler_opt.training.contents import Contents
 from compiler_opt.training.context import Context
-from compiler_opt.training.position import Position
+from compiler_opt.training.position import Position, Purpose
 from compiler_opt.training.settings import RunSettings
 
 
@@ -102,7 +102,7 @@ def train(
         context.on_chief(lambda: directory.open(settings.as_gin))
         checkpoint = directory.load()
         context.on_chief(lambda: None)  # All have looked before the chief writes one.
-        position = Position(name, contents.identity if contents else None)
+        position = Position(Purpose(name, contents.identity if contents else None))
         position.measure = workspaces[0].code_fingerprint if measure else ""
         # A run that is under way keeps its split, or it would be judged on what it has learned.
         position.originals = checkpoint[0].originals if checkpoint else held_out.originals(modules)
@@ -141,7 +141,7 @@ class _Run:
                 self._record(figures)
             return
         stored, state = checkpoint
-        if (stored.algorithm, stored.snapshot) != (self.position.algorithm, self.position.snapshot):
+        if stored.purpose != self.position.purpose:
             raise errors.TrainingError(
                 f"{directory.root} holds a run of another agent or on another snapshot. "
                 + directory.advice_to_move_on

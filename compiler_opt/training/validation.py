@@ -8,12 +8,12 @@ import statistics
 from collections.abc import Sequence
 
 from compiler_opt import progress
+from compiler_opt.compiling import compiled, overruling, survivors
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import loading
 from compiler_opt.rl import evaluation, problem_runner
 from compiler_opt.rl.workspace import Workspace
-from compiler_opt.size import compiled
-from compiler_opt.tuning import overruling, survivors, trials
+from compiler_opt.tuning import module_program, unit_state
 from compiler_opt.tuning import program as programs
 
 
@@ -32,7 +32,11 @@ def survey(workspace: Workspace, executor: executors.Executor) -> programs.Progr
     if binaries and not is_linked(workspace):
         progress.say(f"warning: {workspace.corpus.path}'s binary is gone; counting object bytes.")
         return None
-    return programs.Program(workspace, executor, binaries) if binaries else None
+    if not binaries:
+        return None
+    program = module_program.ModuleProgram(workspace, binaries)
+    program.compile_plain(executor)
+    return program
 
 
 def _under(
@@ -40,15 +44,15 @@ def _under(
     file_paths: Sequence[str],
     policy_path: str,
     plain_size: int,
-) -> trials.ModuleState | None:
+) -> unit_state.UnitState | None:
     """As the launcher compiles without guards. None where it would keep the plain object."""
     if (policy := loading.load(policy_path)).max_survivor_cost is None:
         with runner.compile(file_paths, runner.advisor(file_paths, policy_path)) as done:
-            return trials.ModuleState(compiled.CompiledModule({}, done.pieces()))
-    unit = overruling.ChannelUnit.under(runner, file_paths, policy_path)
-    if lost := survivors.calls(policy, code := unit.compile({})):
-        code = unit.compile({call.callee_key: overruling.HEURISTIC for call in lost})
-    return trials.ModuleState(code) if code.object_size < plain_size else None
+            return unit_state.UnitState(compiled.CompiledModule({}, done.pieces()))
+    unit = runner.channel_unit(file_paths, policy_path)
+    if lost := survivors.calls(policy, code := unit.measure({})):
+        code = unit.measure({call.callee_rule: overruling.HEURISTIC for call in lost})
+    return unit_state.UnitState(code) if code.object_size < plain_size else None
 
 
 class Validation:
@@ -87,7 +91,7 @@ class Validation:
             states = dict(stage.run(tasks.items(), name=str))
         stage.check(workspace.compiling.max_failure_share)
         for name in tasks:
-            program.follow(
-                name, states.get(name) or trials.ModuleState(program.targets[name].plain)
+            program.set_state(
+                name, states.get(name) or unit_state.UnitState(program.targets[name].plain)
             )
         return program.default_size, program.default_size - program.saved

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from compiler_opt import errors, progress
-from compiler_opt.llvm import demangle, objects
+from compiler_opt.llvm import demangle
 from compiler_opt.llvm.objects.parts import STRONG, Image
 from compiler_opt.size import binary_match, link_model
 from compiler_opt.tuning import checkpoint
@@ -15,11 +15,9 @@ _TOLERATED_SHARE = 0.01
 
 
 def plain_image(
-    saved: checkpoint.Checkpoint, path: str, modules: Mapping[str, link_model.Pieces]
+    saved: checkpoint.Checkpoint, path: str, image: Image, modules: Mapping[str, link_model.Pieces]
 ) -> Image:
     """The binary's image, or the one that an earlier run saw, if only that fits the corpus."""
-    image = objects.image(path)
-    image.require_symbols(path)
     match = binary_match.compare(image, modules)
     if not match.different:
         if match.compared:

@@ -5,24 +5,26 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from compiler_opt.tuning import flip_traces, flips, overruling, ranking, trials
+from compiler_opt.tuning import flip_history, flip_traces, flips, ranking
+from compiler_opt.tuning.climb import Proposals
+from compiler_opt.tuning.unit_climb import Job, UnitClimb
+from compiler_opt.tuning.unit_state import UnitState
 
 
-def explore(
-    job: trials.ModuleJob, compiles: int, seed: int
-) -> tuple[trials.ModuleState, list[bytes]]:
+def explore(job: Job, compiles: int, seed: int) -> tuple[UnitState, list[bytes]]:
     """Returns the module under the policy, with no flip kept, and a trace for each compile."""
-    unit = overruling.ChannelUnit.under(job.runner, job.file_paths, job.policy_path)
+    unit = job.runner.channel_unit(job.file_paths, job.policy_path)
     # A policy sees nothing that a guard looks at, so refusals would only confuse it.
-    runner = trials.TrialRunner(dataclasses.replace(job, guards=None), seed, unit)
-    state, traces = runner.state, []
-    state.rules, state.code = {}, runner.compile({})
-    breakdown = job.size_model.weigh(state.code.pieces)
-    rank = functools.partial(map, ranking.uncertainty)
-    for _ in range(compiles - 1):
-        if not (candidates := runner.open_flips(state.code, breakdown, rank)):
-            break
-        chosen = flips.independent(ranking.shuffled(candidates, runner.random))
-        if measured := runner.measure(chosen, {}, state.code):
-            traces += flip_traces.encode(runner, measured.effects, unit.last)
-    return state, traces
+    climb = UnitClimb(dataclasses.replace(job, unit=unit, guards=None), compiles, seed)
+    code, traces = climb.compile({}), list[bytes]()
+    breakdown, rank = job.size_model.weigh(code.pieces), functools.partial(map, ranking.uncertainty)
+
+    def proposals() -> Proposals[None]:
+        while climb.has_room(1) and (some := flip_history.open_flips(climb, code, breakdown, rank)):
+            chosen = flips.independent(ranking.shuffled(some, climb.random))
+            trial = yield flips.applied(chosen, {})
+            effects = flip_history.credit_flips(climb, chosen, code, trial)
+            traces.extend(flip_traces.encode(climb, effects, code, unit.last))
+
+    climb.take(proposals())
+    return climb.state.with_code_of(UnitState(code)), traces

@@ -10,15 +10,13 @@ from collections.abc import Set
 from compiler_opt.data.snapshot import options, writer
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.rl import collector
-from compiler_opt.rl import workspace as workspaces
-from compiler_opt.tuning import exploration, trials
+from compiler_opt.tuning import exploration, unit_state
 from compiler_opt.tuning import program as programs
 
 COMPILES_PER_MODULE = 5
 
 
 def write(
-    workspace: workspaces.Workspace,
     executor: executors.Executor,
     program: programs.Program,
     names: Set[str],
@@ -32,7 +30,7 @@ def write(
     """A rule's trial shows no features, so the flips to learn from are measured apart."""
 
     def task(name: str) -> executors.Task:
-        state = trials.ModuleState(program.targets[name].plain)
+        state = unit_state.UnitState(program.targets[name].plain)
         job = dataclasses.replace(program.job(name, policy_path), state=state)
         return functools.partial(exploration.explore, job, COMPILES_PER_MODULE, seed)
 
@@ -46,5 +44,5 @@ def write(
             for trace in traces:
                 run.add(trace)
         if run.elements:
-            features = collector.features(workspace)
-            run.commit({"made_by": "tune", **workspace.describe(), "features": features})
+            features = collector.features(program.workspace)
+            run.commit({"made_by": "tune", **program.workspace.describe(), "features": features})

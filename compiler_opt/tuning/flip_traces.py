@@ -13,11 +13,13 @@ from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
+from compiler_opt.compiling import compiled, overruling
 from compiler_opt.data import trace as traces
+from compiler_opt.plans.setting import Setting
 from compiler_opt.policies import inputs
 from compiler_opt.problems import inlining
-from compiler_opt.size import compiled, credit, link_model
-from compiler_opt.tuning import flips, overruling, trials
+from compiler_opt.size import credit, link_model
+from compiler_opt.tuning import flips, unit_climb
 
 _MAX_STEPS_PER_FLIP = 4
 _UNFLIPPED_PER_STEP = 1.5
@@ -25,34 +27,33 @@ _LISTS = (traces.REWARD, traces.OBJECT_REWARD, traces.SHARED_REWARD)
 
 
 def encode(
-    runner: trials.TrialRunner,
+    climb: unit_climb.UnitClimb,
     effects: Sequence[credit.Effect[flips.Flip]],
+    before: compiled.CompiledModule,
     observed: overruling.Observed,
 ) -> list[bytes]:
     """Returns one trace, or none if no flip was measured alone."""
-    before, episode = runner.state.code, observed.episode
-    rewards = _rewards(effects, before, observed, runner.size_model)
+    job, episode = climb.job, observed.episode
+    rewards = _rewards(effects, before, observed, job.size_model)
     if not rewards:
         return []
-    flipped = {flip.key for effect in effects for flip in effect.flips}
+    flipped = {flip.setting for effect in effects for flip in effect.flips}
     others = [
         index
         for index, (_, call) in enumerate(observed.order)
-        if call.call_key not in flipped and call.callee_key not in flipped
+        if call.site_rule not in flipped and call.callee_rule not in flipped
     ]
     count = min(len(others), int(_UNFLIPPED_PER_STEP * len(rewards)))
-    rewards |= dict.fromkeys(runner.random.sample(others, count), np.zeros(len(_LISTS)))
+    rewards |= dict.fromkeys(climb.random.sample(others, count), np.zeros(len(_LISTS)))
     rows = sorted(rewards)
     whole = traces.from_episode(episode, inlining.INLINING)
     features = np.hstack([whole[spec.name] for spec in episode.header.features])
     whole[traces.HISTORY] = inputs.running_mean(inputs.squash(features))
     trace = {name: values[rows] for name, values in whole.items()}
     trace.update(zip(_LISTS, np.array([rewards[row] for row in rows]).T, strict=True))
-    trace[traces.IS_C] = np.full(len(rows), runner.job.runner.is_c(runner.job.file_paths))
-    trace[traces.IS_LINK] = np.full(len(rows), runner.job.runner.is_link)
-    context = traces.context(
-        runner.size_model.module, before.object_size, observed.code.object_size
-    )
+    trace[traces.IS_C] = np.full(len(rows), job.runner.is_c(job.file_paths))
+    trace[traces.IS_LINK] = np.full(len(rows), job.runner.is_link)
+    context = traces.context(job.size_model.module, before.object_size, observed.code.object_size)
     return [traces.encode(trace, context)]
 
 
@@ -63,10 +64,10 @@ def _rewards(
     size_model: link_model.SizeModel,
 ) -> dict[int, np.ndarray]:
     """By decision, its share of the bytes that its flip saved, as each of `_LISTS` counts them."""
-    alone = {effect.flips[0].key: effect for effect in effects if len(effect.flips) == 1}
-    steps: dict[str, list[int]] = {}
+    alone = {effect.flips[0].setting: effect for effect in effects if len(effect.flips) == 1}
+    steps: dict[Setting, list[int]] = {}
     for index, (_, call) in enumerate(observed.order):
-        for key in (call.call_key, call.callee_key):
+        for key in (call.site_rule, call.callee_rule):
             if key in alone and alone[key].flips[0].answer == call.inlined:
                 steps.setdefault(key, []).append(index)
     rewards: dict[int, np.ndarray] = {}

@@ -8,57 +8,63 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 
+from compiler_opt.compiling import compiled
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.plans import rules as plan_rules
-from compiler_opt.size import compiled, link_model
+from compiler_opt.plans.setting import ON, Setting, Settings
+from compiler_opt.size import link_model
 
-# By the key of some calls (see compiled.Call), a rule as plans/rules.py has them.
-Rules = Mapping[str, int]
 _THRESHOLDS = 3  # For one callee, at the widest gaps between its calls' costs.
 _Sites = list[tuple[str, compiled.Call]]  # (caller, call)
 
 
 @dataclasses.dataclass
 class Flip:
-    """A rule that could be tried."""
+    """A value for a setting that could be tried. One with no sites is judged by a whole compile."""
 
-    key: str
-    rule: int
-    sites: _Sites  # The decisions that it would change.
-    footprint: set[str]  # The functions whose size it can change.
-    copies: int  # How many copies of the call reach the binary.
+    setting: Setting
+    value: int = ON
+    sites: _Sites = dataclasses.field(default_factory=list)  # The decisions that it would change.
+    footprint: set[str] = dataclasses.field(default_factory=set)  # The functions it can change.
+    copies: int = 0  # How many copies of the call reach the binary.
     expected_gain: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.value} {self.setting}"
 
     @property
     def answer(self) -> int:
-        return int(self.rule != plan_rules.NEVER)
+        return int(self.value != plan_rules.NEVER)
 
     @property
     def is_for_callee(self) -> bool:
         """Whether it covers every call to its callee."""
-        return self.key == self.sites[0][1].callee_key and abs(self.rule) == plan_rules.ALWAYS
+        return self.setting == self.sites[0][1].callee_rule and abs(self.value) == plan_rules.ALWAYS
 
     @property
     def depends_on(self) -> set[str]:
         """Functions that no other flip may change, though others may depend on them too."""
         return {name for caller, call in self.sites for name in (caller, call.callee)}
 
-    def apply(self, rules: dict[str, int]) -> None:
-        """Sets its rule, or hands the callee back to the heuristic if it had the opposite one."""
-        if rules.get(self.key) == -self.rule:
-            del rules[self.key]
+    def apply(self, settings: dict[Setting, int]) -> None:
+        """Sets its value, or hands the callee back to the heuristic if it had the opposite one."""
+        if settings.get(self.setting) == -self.value:
+            del settings[self.setting]
         else:
-            rules[self.key] = self.rule
+            settings[self.setting] = self.value
 
-    def situation(self, pieces: Mapping[str, Piece]) -> str:
+    def neighbourhood(self, pieces: Mapping[str, Piece]) -> str:
         """Names this flip among its present neighbours. If they change, it is worth another try."""
         sizes = sorted((name, pieces[name].size) for name in self.footprint if name in pieces)
         return f"{zlib.crc32(repr(sizes).encode(errors='replace')):x}"
 
 
-def without_sites(key: str, rule: int = plan_rules.ALWAYS) -> Flip:
-    """For an option, or a rule that is judged by a whole compile."""
-    return Flip(key, rule, [], set(), 0)
+def applied(chosen: Iterable[Flip], settings: Settings) -> dict[Setting, int]:
+    """Some settings with flips on top."""
+    changed = dict(settings)
+    for flip in chosen:
+        flip.apply(changed)
+    return changed
 
 
 def possible(code: compiled.CompiledModule, breakdown: link_model.SizeBreakdown) -> list[Flip]:
@@ -74,17 +80,17 @@ def possible(code: compiled.CompiledModule, breakdown: link_model.SizeBreakdown)
     return result
 
 
-def _groups(code: compiled.CompiledModule) -> Iterator[tuple[str, int, _Sites]]:
+def _groups(code: compiled.CompiledModule) -> Iterator[tuple[Setting, int, _Sites]]:
     """For each callee, its calls together, and those parts of them that a rule can pick out."""
-    groups: dict[tuple[str, int], _Sites] = {}
+    groups: dict[tuple[Setting, int], _Sites] = {}
     for caller, calls in code.calls.items():
         for call in calls:
-            for key in dict.fromkeys((call.callee_key, call.call_key)):
+            for key in dict.fromkeys((call.callee_rule, call.site_rule)):
                 groups.setdefault((key, call.inlined), []).append((caller, call))
     for (key, inlined), sites in groups.items():
         call, rule = sites[0][1], plan_rules.NEVER if inlined else plan_rules.ALWAYS
-        if key != call.callee_key:
-            if len(sites) < len(groups[call.callee_key, inlined]):
+        if key != call.callee_rule:
+            if len(sites) < len(groups[call.callee_rule, inlined]):
                 yield key, rule, sites
         elif plan_rules.can_name(call.callee):
             yield key, rule, sites
@@ -93,20 +99,24 @@ def _groups(code: compiled.CompiledModule) -> Iterator[tuple[str, int, _Sites]]:
             gaps = sorted(
                 itertools.pairwise(costs), key=lambda p: (abs(p[0]) + 20) / (p[1] + 20 or 1)
             )
-            for low, _ in gaps[:_THRESHOLDS] if not inlined and key == call.call_key else ():
+            for low, _ in gaps[:_THRESHOLDS] if not inlined and key == call.site_rule else ():
                 if 0 <= low < plan_rules.ALWAYS // 10:
                     yield key, low + 1, [site for site in sites if site[1].cost <= low]
 
 
 def independent(candidates: Iterable[Flip], limit: float = math.inf) -> list[Flip]:
     """Takes flips in turn, leaving out each that could change what an earlier one measures."""
-    chosen: dict[str, Flip] = {}
+    chosen: dict[Setting, Flip] = {}
     taken: set[str] = set()
     relied_on: set[str] = set()
     for flip in candidates:
         if taken.isdisjoint(flip.footprint) and relied_on.isdisjoint(flip.footprint):
-            if len(chosen) < limit and taken.isdisjoint(flip.depends_on) and flip.key not in chosen:
-                chosen[flip.key] = flip
+            if (
+                len(chosen) < limit
+                and taken.isdisjoint(flip.depends_on)
+                and flip.setting not in chosen
+            ):
+                chosen[flip.setting] = flip
                 taken |= flip.footprint
                 relied_on |= flip.depends_on
     return list(chosen.values())

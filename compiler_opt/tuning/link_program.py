@@ -1,59 +1,72 @@
-"""A corpus's LTO links as they stand. Each is a target, and its size is that of a real link."""
+"""A program under LTO. Each link is a unit, and its size is real."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
 
-from compiler_opt import errors, progress
+from compiler_opt import errors, identity, progress
+from compiler_opt.compiling import compiled, link_unit, module_unit
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data import links as recorded
 from compiler_opt.execution import executors, fan_out
-from compiler_opt.guards import recursion, screen
-from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import link_inputs, process
 from compiler_opt.llvm.options import SECOND_PASS
-from compiler_opt.plans import index, plan
-from compiler_opt.plans.rules import BEFORE
-from compiler_opt.rl import workspace as workspaces
-from compiler_opt.size import compiled, link_model
-from compiler_opt.tuning import link_unit, trials, units
-from compiler_opt.tuning import program as programs
+from compiler_opt.plans import index, plan, setting
+from compiler_opt.plans.setting import Scope
+from compiler_opt.rl.workspace import Workspace
+from compiler_opt.size import link_model
+from compiler_opt.tuning import checkpoint
+from compiler_opt.tuning.module_program import ModuleProgram
+from compiler_opt.tuning.moves.alone import Alone
+from compiler_opt.tuning.moves.options import Options
+from compiler_opt.tuning.moves.packed_flips import PackedFlips
+from compiler_opt.tuning.program import Program, Target
+from compiler_opt.tuning.unit_climb import Job
+from compiler_opt.tuning.unit_state import UnitState
 
 
-def name_of(link: recorded.RecordedLink) -> str:
+def program_for(workspace: Workspace, binaries: Sequence[str], sees_all: bool = True) -> Program:
+    """Of links if the corpus has any, and else of modules."""
+    if workspace.corpus.links:
+        return LinkProgram(workspace, binaries)
+    return ModuleProgram(workspace, binaries, sees_all)
+
+
+def _name_of(link: recorded.RecordedLink) -> str:
     """How a plan knows a link: by the base name of what it makes."""
     return os.path.basename(link.binary)
 
 
-def chosen_links(corpus: corpora.Corpus, binaries: Sequence[str]) -> list[recorded.RecordedLink]:
+def _chosen_links(corpus: corpora.Corpus, binaries: Sequence[str]) -> list[recorded.RecordedLink]:
     """The corpus's LTO links for some binaries, or all if none is named."""
     names = set(map(os.path.basename, binaries))
-    found = [link for link in corpus.links if not names or name_of(link) in names]
-    if corpus.links and (unknown := names - set(map(name_of, found))):
+    chosen = [link for link in corpus.links if not names or _name_of(link) in names]
+    if unknown := names - set(map(_name_of, chosen)):
         raise errors.CorpusError(
             f"the corpus has no LTO link for {min(unknown)}. Give it to extract as a --binary, or "
             "tune it into a plan of its own."
         )
-    if len(set(map(name_of, found))) < len(found):
+    if len(set(map(_name_of, chosen))) < len(chosen):
         raise errors.CorpusError("two binaries have one name. Extract and tune each by itself.")
-    return found
+    return chosen
 
 
 @dataclasses.dataclass
 class _Baseline:
     unit: link_unit.LinkUnit
-    state: trials.ModuleState
+    state: UnitState
     size_model: link_model.SizeModel
 
 
 def _baseline(unit: link_unit.LinkUnit) -> _Baseline:
-    unit, name = unit.with_linked_modules(), name_of(unit.link)
+    unit, name = unit.with_linked_modules(), _name_of(unit.link)
     code, image, data_size = unit.run({})
-    code.linked, started = (image.text_size, image.text_size), time.monotonic()
+    code.linked, started = compiled.LinkedSize(image.text_size, image.text_size), time.monotonic()
     unit = dataclasses.replace(unit, plain_data_size=data_size, callees=unit.live_callees(code))
     # Rules need the pipeline to be spelled out, and lld then runs it without the link's summary,
     # which whole-program devirtualisation and control-flow integrity use. So try it first.
@@ -70,82 +83,64 @@ def _baseline(unit: link_unit.LinkUnit) -> _Baseline:
         pass
     seconds = time.monotonic() - started
     for paths in unit.modules.values():
-        code.never_return += units.ModuleUnit(unit.compiler, paths).never_return()
+        code.never_return += module_unit.ModuleUnit(unit.compiler, paths).never_return()
     model = link_model.ProgramModel({name: image}, {name: code.pieces})
-    state = trials.ModuleState(code, compiles=1, seconds_per_compile=seconds)
+    state = UnitState(code, compiles=1, seconds_per_compile=seconds)
     return _Baseline(unit, state, model.size_model(name, set()))
 
 
-class LinkProgram(programs.Program):
+def _flashed(code: compiled.CompiledModule) -> int:
+    return code.linked.flashed
+
+
+class LinkProgram(Program):
     """Rules go before the link only if there is one link, since a module may be in several."""
 
-    is_measured = True
+    most_workers, takes_policy = math.inf, False
 
-    def __init__(
+    def __init__(self, workspace: Workspace, binaries: Sequence[str]) -> None:
+        super().__init__(workspace, binaries)
+        self._links = {_name_of(link): link for link in _chosen_links(workspace.corpus, binaries)}
+
+    def keys(self) -> dict[str, str]:
+        modules = sorted(map(self.workspace.key, self.workspace.corpus.modules))
+        return {n: identity.fingerprint(link.digest(), modules) for n, link in self._links.items()}
+
+    def compile_plain(
         self,
-        workspace: workspaces.Workspace,
         executor: executors.Executor,
-        links: Sequence[recorded.RecordedLink],
+        saved: checkpoint.Checkpoint | None = None,
+        deadline: float = math.inf,
     ) -> None:
-        self.corpus, self._runner = workspace.corpus, workspace.problem_runner()
-        paths = {module.name: module.file_paths for module in self.corpus.modules}
-        tasks = {}
-        for link in links:
-            modules = {name: paths[name] for name in link.modules if len(self.corpus.links) == 1}
+        corpus, compiler = self.workspace.corpus, self.workspace.problem_runner().compiler
+        paths, tasks = {module.name: module.file_paths for module in corpus.modules}, {}
+        for name, link in self._links.items():
+            modules = {module: paths[module] for module in link.modules if len(corpus.links) == 1}
             plain = link_unit.without_plan(link)
-            unit = link_unit.LinkUnit(
-                plain, self._runner.compiler, modules, has_ruled_inputs=plain is not link
-            )
-            tasks[name_of(link)] = functools.partial(_baseline, unit)
+            unit = link_unit.LinkUnit(plain, compiler, modules, has_ruled_inputs=plain is not link)
+            tasks[name] = functools.partial(_baseline, unit)
         with fan_out.FanOut(executor, "baseline", len(tasks), unit="links") as stage:
             self._baselines: dict[str, _Baseline] = dict(stage.run(tasks.items(), name=str))
         if stage.failures:
             raise errors.Error("a recorded link cannot be run again. Extract the corpus again.")
-        self.failures, self.targets, self.compiles = [], {}, len(tasks)
         for name in tasks:
-            found = self._baselines[name]
-            twins = [corpora.Module(name, self.corpus.path)]
-            self.targets[name] = programs.ModuleProgress(twins, found.state.code, found.state)
-            if not found.unit.passes:
+            state = self._baselines[name].state
+            self.targets[name] = Target([corpora.Module(name, corpus.path)], state.code, state)
+            if not self._baselines[name].unit.passes:
                 progress.say(
                     f"warning: the link of {name} changes when its passes are spelled out, as with "
                     "-fwhole-program-vtables or CFI, so it gets no rules of its own."
                 )
-        self.default_size = sum(target.plain.linked[0] for target in self.targets.values())
-
-    def install_guards(
-        self, how: guard_settings.Guards, keep: Sequence[str], known: screen.Known
-    ) -> None:
-        for name, target in self.targets.items():
-            recursive, deep = (
-                recursion.recursive_functions({name: target.plain}, through_errors=through)[name]
-                for through in (True, False)
-            )
-            target.guards = screen.Screen(
-                target.plain,
-                recursive,
-                tuple(keep),
-                how.enabled,
-                how.frame_allowance_bytes,
-                recursive_on_error=recursive - deep,
-                is_linked=True,
-                known=known,
-            )
-
-    @property
-    def is_linked(self) -> bool:
-        return True
+        self.compiles = len(tasks)
+        self.default_size = sum(target.plain.linked.text for target in self.targets.values())
 
     @property
     def size(self) -> int:
-        return sum(target.state.code.linked[1] for target in self.targets.values())
+        return sum(_flashed(target.state.code) for target in self.targets.values())
 
     @property
     def saved(self) -> int:
-        return self.default_size - sum(t.state.code.linked[0] for t in self.targets.values())
-
-    def counts(self, name: str) -> bool:
-        return name in self.targets
+        return self.default_size - sum(t.state.code.linked.text for t in self.targets.values())
 
     def lost_exports(self) -> set[str]:
         return {
@@ -155,39 +150,41 @@ class LinkProgram(programs.Program):
             if name not in target.state.code.pieces
         }
 
-    def _job(self, name: str, policy_path: str) -> trials.ModuleJob:
-        found = self._baselines[name]
-        state = self.targets[name].state
-        return trials.ModuleJob(self._runner, (), found.size_model, state, "", unit=found.unit)
-
-    def _options(self, name: str) -> Sequence[str]:
-        can_add_passes = self.llvm_options and self._baselines[name].unit.passes
-        return [*self.llvm_options, *[SECOND_PASS] * bool(can_add_passes)]
-
-    def _replace(self, name: str, code: compiled.CompiledModule) -> None:
-        pass  # Each state has its own real size.
+    def job(self, name: str, policy_path: str = "") -> Job:
+        baseline, options = self._baselines[name], self.llvm_options
+        return Job(
+            baseline.unit,
+            baseline.size_model,
+            self.targets[name].state,
+            guards=self.targets[name].guards,
+            dropped=self.dropped,
+            llvm_options=[*options, SECOND_PASS] if options and baseline.unit.passes else options,
+            objective=_flashed,
+            moves=(Options, Alone, PackedFlips),
+            traits={"in a link": 1},
+        )
 
     def planned(self, name: str, plans: Mapping[str, plan.ModulePlan]) -> plan.ModulePlan:
         own = plans.get(plan.link_key(name)) or plan.ModulePlan(self._entry(name))
-        rules, saved = dict(own.rules), dict(own.saved)
+        settings, saved = dict(own.settings), dict(own.saved)
         for module in self._baselines[name].unit.modules:
-            rules |= {BEFORE + symbol: rule for symbol, rule in plans[module].rules.items()}
-            saved |= {BEFORE + symbol: count for symbol, count in plans[module].saved.items()}
-        return plan.ModulePlan(own.entry, rules, saved)
+            settings |= setting.with_scope(plans[module].settings, Scope.BEFORE_LINK)
+            saved |= setting.with_scope(plans[module].saved, Scope.BEFORE_LINK)
+        return plan.ModulePlan(own.entry, settings, saved)
 
     def plans(self, earlier: Mapping[str, plan.ModulePlan]) -> dict[str, plan.ModulePlan]:
-        found = {}
+        parts = {}
         for name, target in self.targets.items():
-            rules, saved = target.state.rules, target.state.saved
-            key, own = plan.link_key(name), {k: r for k, r in rules.items() if k[0] != BEFORE}
-            file = earlier[key].entry.rules if key in earlier else ""
-            found[key] = plan.ModulePlan(self._entry(name)._replace(rules=file), own, saved)
-            before = {key[1:]: rule for key, rule in rules.items() if key[0] == BEFORE}
-            for module, callees in self._baselines[name].unit.callees.items():
-                mine = {symbol: before[symbol] for symbol in before.keys() & callees}
-                worth = {symbol: saved.get(BEFORE + symbol, 0) for symbol in mine}
-                found[module] = plan.ModulePlan(earlier[module].entry, mine, worth)
-        return found
+            state, unit, key = target.state, self._baselines[name].unit, plan.link_key(name)
+            entry = self._entry(name)._replace(
+                rules=earlier[key].entry.rules if key in earlier else ""
+            )
+            own = setting.in_scope(state.settings, Scope.UNIT)
+            parts[key] = plan.ModulePlan(entry, own, state.saved)
+            for module in unit.callees:
+                before = (unit.for_module(module, each) for each in (state.settings, state.saved))
+                parts[module] = plan.ModulePlan(earlier[module].entry, *before)
+        return parts
 
     def _entry(self, name: str) -> index.Entry:
         unit = self._baselines[name].unit

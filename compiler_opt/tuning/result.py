@@ -7,8 +7,8 @@ from typing import Any
 
 from compiler_opt import results
 from compiler_opt.llvm.objects.parts import WEAK
-from compiler_opt.llvm.options import is_option
 from compiler_opt.plans import rules
+from compiler_opt.plans.setting import Setting
 from compiler_opt.size import witnesses
 from compiler_opt.tuning import program as programs
 from compiler_opt.tuning import search
@@ -18,103 +18,48 @@ _MAX_ROWS = 300
 
 def describe(
     program: programs.Program,
-    found: search.Search,
+    searched: search.Search,
     dropped: Sequence[str],
     settings: dict[str, Any],
 ) -> results.PlanResult:
     """The result as the model predicts it."""
-    modules: list[results.TunedModule] = []
-    functions: list[results.FunctionSizes] = []
-    frames: list[results.FunctionSizes] = []
-    decisions: list[results.Decision] = []
-    options: list[results.ChosenOption] = []
-    refusals: list[results.RefusedRule] = []
+    size = program.default_size - program.saved
+    out = results.PlanResult(
+        program.default_size,
+        size,
+        size,
+        counts="linked" if program.counts_binaries else "object",
+        measured=program.is_measured,
+        compiles=program.compiles,
+        interrupted=searched.interrupted,
+        settings=settings,
+        failures=program.failures,
+        curve=searched.curve,
+        dropped_by_tests=list(dropped),
+        exports=results.Exports(sorted(program.lost_exports())),
+        witnesses=_witnesses(program),
+    )
     for name, target in program.targets.items():
-        state = target.state
-        modules += [
-            {
-                "name": twin.name,
-                "default_size": target.plain.object_size,
-                "policy_size": state.code.object_size,
-                "compiles": state.compiles,
-                "linked": program.counts(name),
-            }
-            for twin in target.twins
-        ]
-        if state.rules and program.counts(name):
-            sides = target.plain, state.code
-            functions += _changes(name, *({n: p.size for n, p in s.pieces.items()} for s in sides))
-            frames += _changes(name, *(side.frames for side in sides))
-        decisions += _decisions(target)
-        options += [
-            {"option": key, "saved": state.saved.get(key, 0), "module": name}
-            for key in filter(is_option, state.rules)
-        ]
-        refusals += [
-            {
-                "guard": refusal.guard,
-                "callee": callee.removeprefix(rules.BEFORE),
-                "function": refusal.name,
-                "reason": refusal.detail,
-                "cost": refusal.cost,
-                "module": name,
-            }
-            for callee, refusal in state.refusals.items()
-            if callee not in state.rules
-        ]
-    default_size = program.default_size
-    return {
-        "format_version": results.FORMAT_VERSION,
-        "kind": "plan",
-        "counts": "linked" if program.is_linked else "object",
-        "measured": program.is_measured,
-        "default_size": default_size,
-        "policy_size": default_size - program.saved,
-        "predicted_size": default_size - program.saved,
-        "compiles": program.compiles,
-        "interrupted": found.interrupted,
-        "settings": settings,
-        "curve": found.curve,
-        "modules": sorted(modules, key=lambda row: row["name"]),
-        "rules": len(decisions),
-        "options": sorted(options, key=lambda row: (-row["saved"], row["option"], row["module"])),
-        "decisions": sorted(decisions, key=lambda row: (-row["saved"], row["callee"]))[:_MAX_ROWS],
-        "functions": _largest(functions),
-        "frames": _largest(frames),
-        "witnesses": _witnesses(program),
-        "refusals": sorted(refusals, key=lambda row: (-row["cost"], row["callee"], row["module"])),
-        "dropped_by_tests": list(dropped),
-        "exports": {"gone": sorted(program.lost_exports()), "new": []},
-        "failures": program.failures,
-    }
-
-
-def without_search() -> results.PlanResult:
-    """For a plan that has only build flags. The caller fills in its sizes."""
-    return {
-        "format_version": results.FORMAT_VERSION,
-        "kind": "plan",
-        "counts": "linked",
-        "measured": True,
-        "default_size": 0,
-        "policy_size": 0,
-        "predicted_size": 0,
-        "compiles": 0,
-        "interrupted": False,
-        "settings": {},
-        "curve": [],
-        "modules": [],
-        "rules": 0,
-        "options": [],
-        "decisions": [],
-        "functions": [],
-        "frames": [],
-        "witnesses": {},
-        "refusals": [],
-        "dropped_by_tests": [],
-        "exports": {"gone": [], "new": []},
-        "failures": [],
-    }
+        state, sides = target.state, (target.plain, target.state.code)
+        row = sides[0].object_size, sides[1].object_size, state.compiles, program.counts(name)
+        out.modules += [results.TunedModule(twin.name, *row) for twin in target.twins]
+        if state.settings and program.counts(name):
+            out.functions += _changes(
+                name, *({n: p.size for n, p in s.pieces.items()} for s in sides)
+            )
+            out.frames += _changes(name, *(side.frames for side in sides))
+        out.decisions += _decisions(target)
+        options = (key for key in state.settings if key.llvm_option)
+        out.options += [results.ChosenOption(k.name, state.saved.get(k, 0), name) for k in options]
+        refused = (key for key in state.refusals if key not in state.settings)
+        out.refusals += [results.RefusedRule(k.name, *state.refusals[k], name) for k in refused]
+    out.modules.sort(key=lambda row: row.name)
+    out.options.sort(key=lambda row: (-row.saved, row.option, row.module))
+    out.refusals.sort(key=lambda row: (-row.cost, row.callee, row.module))
+    out.rules = len(out.decisions)
+    out.decisions = sorted(out.decisions, key=lambda row: (-row.saved, row.callee))[:_MAX_ROWS]
+    out.functions, out.frames = _largest(out.functions), _largest(out.frames)
+    return out
 
 
 def _changes(
@@ -122,14 +67,14 @@ def _changes(
 ) -> list[results.FunctionSizes]:
     sizes = ((name, old.get(name, 0), new.get(name, 0)) for name in {*old, *new})
     return [
-        {"name": name, "module": module, "default_size": before, "policy_size": after}
+        results.FunctionSizes(name, before, after, module)
         for name, before, after in sizes
         if before != after and not name.startswith(".")
     ]
 
 
 def _largest(rows: list[results.FunctionSizes]) -> list[results.FunctionSizes]:
-    rows.sort(key=lambda row: (row["policy_size"] - row["default_size"], row["name"]))
+    rows.sort(key=lambda row: (row.policy_size - row.default_size, row.name))
     return rows[:_MAX_ROWS] + rows[_MAX_ROWS:][-_MAX_ROWS:]
 
 
@@ -137,31 +82,31 @@ def _witnesses(program: programs.Program) -> dict[str, list[int]]:
     """From objects, for want of a binary. Which copy of a weak symbol is linked is not known."""
     plain, tuned = dict[str, int](), dict[str, int]()
     for name, target in program.targets.items():
-        if target.state.rules and program.counts(name):
+        if target.state.settings and program.counts(name):
             for sizes, code in ((plain, target.plain), (tuned, target.state.code)):
                 sizes |= {
                     symbol: piece.symbol_size
                     for symbol, piece in code.pieces.items()
-                    if piece.linkage != WEAK or code.linked[0]
+                    if piece.linkage != WEAK or code.linked.text
                 }
     return witnesses.choose(tuned, plain)
 
 
-def _decisions(target: programs.ModuleProgress) -> list[results.Decision]:
+def _decisions(target: programs.Target) -> list[results.Decision]:
     state = target.state
-    callers: dict[str, set[str]] = {}
-    for caller, calls in state.code.calls.items() if state.rules else ():
+    callers: dict[Setting, set[str]] = {}
+    for caller, calls in state.code.calls.items() if state.settings else ():
         for call in calls:
-            callers.setdefault(call.callee_key, set()).add(caller)
+            callers.setdefault(call.callee_rule, set()).add(caller)
     return [
-        {
-            "callee": callee.removeprefix(rules.BEFORE),
-            "caller": min(found) if len(found) == 1 else f"{len(found)} callers",
-            "inline": rule != rules.NEVER,
-            "rule": rules.describe(rule),
-            "saved": state.saved.get(callee, 0),
-            "module": target.module.name,
-        }
-        for callee, rule in state.rules.items()
-        if (found := callers.get(callee))
+        results.Decision(
+            key.name,
+            min(callers[key]) if len(callers[key]) == 1 else f"{len(callers[key])} callers",
+            rule != rules.NEVER,
+            rules.describe(rule),
+            state.saved.get(key, 0),
+            target.module.name,
+        )
+        for key, rule in state.settings.items()
+        if key in callers
     ]

@@ -1,4 +1,4 @@
-"""Searches a whole corpus: spends the budget in rounds, on the modules with most to gain."""
+"""Searches a whole corpus: spends the budget in rounds, on the units with most to gain."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from compiler_opt import results
 from compiler_opt.execution import executors, fan_out
-from compiler_opt.tuning import module_search, settings, starts, trials
+from compiler_opt.tuning import deals, rounds, settings, starts
 from compiler_opt.tuning import program as programs
+from compiler_opt.tuning.unit_state import UnitState
 
 # The plan is written after each round, so a large corpus has large rounds.
 _LEAST_ROUND, _ROUNDS_PER_PASS = 256, 4
@@ -31,7 +32,7 @@ class Budget:
 
 
 class Search:
-    """Rounds are applied in a fixed order, so the result does not depend on the workers."""
+    """Rounds are applied in a fixed order, whichever worker is quicker."""
 
     def __init__(
         self,
@@ -52,7 +53,7 @@ class Search:
         self._sizes = {name: program.targets[name].module.size() for name in self._names}
         self._deadline = budget.deadline(started)
         self._started = started - (curve[-1]["seconds"] if curve else 0)
-        self._tried_deals: set[str] = set()
+        self._deals = deals.Deals(program)
         self._rounds_given: set[tuple[str, int]] = set()  # A name, and its compiles at the time.
         self.interrupted, self.curve = False, list(curve)
         if not curve or curve[-1]["saved"] != program.saved:
@@ -64,15 +65,16 @@ class Search:
         total = limit and limit * len(self._names)
         done = sum(program.targets[name].state.compiles for name in self._names)
         with fan_out.FanOut(self._executor, "tune", total, done=done, unit="compiles") as stage:
-            if untried := self._untried_by_policy():
-                program.adopt_best(self._run(untried, self._policy_start, stage))
+            if tasks := self._policy_starts():
+                program.keep_best_subset(self._run(tasks, stage))
                 self._note_progress()
                 yield
             while time.monotonic() < self._deadline and (names := self._next_round()):
-                for name, state in self._run(names, self._round, stage).items():
-                    program.adopt({name: state})
+                self._round(names, stage)
                 if time.monotonic() < self._deadline:
-                    self._make_deals(stage)
+                    program.keep_if_smaller(
+                        self._run(self._deals.tasks(self._compiles_left), stage)
+                    )
                 self._note_progress()
                 yield
 
@@ -88,21 +90,17 @@ class Search:
             return 0
         return (self._budget.compiles_per_module or math.inf) - target.state.compiles
 
-    def _untried_by_policy(self) -> list[str]:
-        targets = self._program.targets
-        return [
-            name
-            for name in (self._names if self._policy_path else ())
-            if targets[name].state.preferences is None and targets[name].plain.calls
-            if self._compiles_left(name) >= 2
-        ]
+    def _policy_starts(self) -> dict[str, executors.Task]:
+        tasks = dict[str, executors.Task]()
+        for name in self._names if self._policy_path else ():
+            target, left = self._program.targets[name], self._compiles_left(name)
+            if target.state.preferences is None and target.plain.calls and left >= 2:
+                job = self._program.job(name, self._policy_path)
+                compiles = int(min(left, _COMPILES_FOR_POLICY))
+                tasks[name] = functools.partial(starts.from_policy, job, compiles)
+        return tasks
 
-    def _policy_start(self, name: str) -> executors.Task:
-        compiles = int(min(self._compiles_left(name), _COMPILES_FOR_POLICY))
-        job = self._program.job(name, self._policy_path)
-        return functools.partial(starts.from_policy, job, compiles)
-
-    def _next_round(self, most: int | None = None) -> list[str]:
+    def _next_round(self) -> list[str]:
         """Leaves out any whose last round compiled nothing, since another would do the same."""
         targets = self._program.targets
 
@@ -120,61 +118,54 @@ class Search:
         count = max(_LEAST_ROUND, len(self._names) // _ROUNDS_PER_PASS)
         if self._budget.seconds is not None and active and math.isfinite(rate(active[0])):
             count = min(count, max(len(active) // 2, 4 * self._executor.num_workers))
-        names = active[:count][:most]
+        names = active[:count]
         self._rounds_given.update((name, targets[name].state.compiles) for name in names)
         return names
 
-    def _round(self, name: str) -> executors.Task:
-        job, usual = self._program.job(name), self._options.compiles_per_round
-        left = self._compiles_left(name)
-        left -= left > 2 and bool(job.state.drop_costs)  # One is kept for deals.
-        compiles = int(left if left < usual * 1.5 else usual)
-        return module_search.Round(job, self._options, self._seed, compiles, self._ends_at())
-
-    def _ends_at(self) -> float:
-        return time.time() + self._deadline - time.monotonic()
-
-    def _make_deals(self, stage: fan_out.FanOut) -> None:
-        """Drops the shared functions that go only if every module stops calling them."""
-        program, targets = self._program, self._program.targets
-        deals: dict[str, dict[str, int]] = {}
-        priced = {callee for target in targets.values() for callee in target.state.drop_costs}
-        for callee in sorted(priced - self._tried_deals):
-            users = sorted(program.model.users(callee))
-            price = sum(targets[user].state.drop_costs.get(callee, math.inf) for user in users)
-            gain = program.model.cost(callee) - price
-            if users and gain > 0 and min(map(self._compiles_left, users)) >= 1:
-                self._tried_deals.add(callee)
-                for user in users:
-                    deals.setdefault(user, {})[callee] = int(gain) // len(users)
-
-        def task(name: str) -> executors.Task:
-            return functools.partial(starts.from_deal, program.job(name), deals[name])
-
-        if deals:
-            program.adopt(self._run(deals, task, stage))
+    def _round(self, names: Sequence[str], stage: fan_out.FanOut) -> None:
+        """Where there are fewer units than workers, several may share one unit's moves."""
+        program, usual = self._program, self._options.compiles_per_round
+        workers = min(self._executor.num_workers // len(names), program.most_workers)
+        ends_at, tasks = time.time() + self._deadline - time.monotonic(), {}
+        for name in names:
+            job, left = program.job(name), self._compiles_left(name)
+            shares = int(max(min(workers, (left - 1) / 2), 1))
+            if shares > 1 or left > 2 and job.state.drop_costs:
+                left -= 1  # To try the shares' gains together, or for deals.
+            compiles = int(left / shares if left / shares < usual * 1.5 else usual)
+            task = functools.partial(rounds.run, job, compiles, self._seed, self._options, ends_at)
+            tasks[name] = [functools.partial(task, (index, shares)) for index in range(shares)]
+        together = dict[str, executors.Task]()
+        for name, states in self._run_shares(tasks, stage).items():
+            base = program.targets[name].state
+            program.keep_if_smaller({name: rounds.best_share(base, states)})
+            changed, saved = rounds.all_changes(base, states)
+            if states[1:] and changed != program.targets[name].state.settings:
+                job = program.job(name)
+                together[name] = functools.partial(starts.from_settings, job, changed, saved, 1)
+        for name, state in self._run(together, stage).items():
+            program.keep_if_smaller({name: state})
 
     def _run(
-        self, names: Iterable[str], task: Callable[[str], executors.Task], stage: fan_out.FanOut
-    ) -> dict[str, trials.ModuleState]:
-        """Returns, in a fixed order, the results that came before the search had to stop."""
-        order = sorted(names, key=lambda name: (-self._sizes[name], name))
-        found = self._gather((((name, 0), task(name)) for name in order), order, stage)
-        return {name: found[name, 0] for name in order if (name, 0) in found}
+        self, tasks: Mapping[str, executors.Task], stage: fan_out.FanOut
+    ) -> dict[str, UnitState]:
+        done = self._run_shares({name: [task] for name, task in tasks.items()}, stage)
+        return {name: state for name, (state,) in done.items()}
 
-    def _gather(
-        self,
-        tasks: Iterable[tuple[tuple[str, int], executors.Task]],
-        names: Iterable[str],
-        stage: fan_out.FanOut,
-    ) -> dict[tuple[str, int], trials.ModuleState]:
-        """Runs tasks, each known by one of some targets' names and a number."""
+    def _run_shares(
+        self, tasks: Mapping[str, Sequence[executors.Task]], stage: fan_out.FanOut
+    ) -> dict[str, list[UnitState]]:
+        """Returns, in a fixed order, the results that came before the search had to stop."""
+        if not tasks or self.interrupted:
+            return {}
+        names = sorted(tasks, key=lambda name: (-self._sizes[name], name))
+        numbered = {(name, at): task for name in names for at, task in enumerate(tasks[name])}
         targets, known, saved = self._program.targets, len(stage.failures), self._program.saved
         # A compile that is under way when the time is up holds its whole round's gains.
         slowest = max(targets[name].state.seconds_per_compile for name in names)
         end = self._deadline + _GRACE_SECONDS + 4 * slowest
 
-        def advance(key: tuple[str, int], state: trials.ModuleState) -> tuple[int, str]:
+        def advance(key: tuple[str, int], state: UnitState) -> tuple[int, str]:
             nonlocal saved
             saved += state.gain
             return state.compiles - targets[key[0]].state.compiles, f"{saved:,} bytes saved"
@@ -182,7 +173,7 @@ class Search:
         states = {}
         try:
             for key, state in stage.run(
-                tasks, name=lambda key: key[0], deadline=lambda: end, advance=advance
+                numbered.items(), name=lambda key: key[0], deadline=lambda: end, advance=advance
             ):
                 states[key] = state
         except KeyboardInterrupt:
@@ -190,4 +181,7 @@ class Search:
         for failure in stage.failures[known:]:
             targets[failure["name"]].failed = True
             self._program.failures.append(failure)
-        return states
+        done: dict[str, list[UnitState]] = {}
+        for key in filter(states.__contains__, numbered):
+            done.setdefault(key[0], []).append(states[key])
+        return done

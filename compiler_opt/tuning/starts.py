@@ -1,93 +1,78 @@
-"""Where a module's search can start from. A worker runs these, and each obeys the guards."""
+"""Where a unit's search can start from. A worker runs these, and each obeys the guards."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
-from collections.abc import Mapping, Set
+from collections.abc import Set
 
-from compiler_opt import errors
-from compiler_opt.plans import replay
-from compiler_opt.plans import rules as plan_rules
+from compiler_opt.compiling import compiled, overruling, survivors
+from compiler_opt.plans.setting import Settings
 from compiler_opt.policies import loading
-from compiler_opt.size import compiled, credit
-from compiler_opt.tuning import flips, overruling, survivors, trials
+from compiler_opt.size import credit
+from compiler_opt.tuning import flips
+from compiler_opt.tuning.climb import TrialError
+from compiler_opt.tuning.moves import given
+from compiler_opt.tuning.unit_climb import Job, UnitClimb
+from compiler_opt.tuning.unit_state import UnitState
 
-# Each drops some rules, so few are needed. The budget does not limit them: rules would be lost.
-_COMPILES_TO_SETTLE = 12
-
-
-def from_rules(
-    job: trials.ModuleJob,
-    rules: flips.Rules,
-    saved: Mapping[str, int],
-    compiles: int = _COMPILES_TO_SETTLE,
-) -> trials.ModuleState:
-    """The module under the rules, better or not. It stays as it was if they cannot be compiled."""
-    runner = trials.TrialRunner(job)
-    state = runner.state
-    state.saved = {**state.saved, **saved}
-    if settled := runner.settle(rules, compiles):
-        state.rules, state.code = settled
-    return state
+# Each drops some settings, so few are needed. The budget does not limit them: rules would be lost.
+_COMPILES_FOR_GUARDS = 12
 
 
-def from_policy(job: trials.ModuleJob, compiles: int) -> trials.ModuleState:
+def from_settings(
+    job: Job, settings: Settings, saved: Settings, compiles: int = _COMPILES_FOR_GUARDS
+) -> UnitState:
+    """The unit under the settings, better or not. It stays as it was if they cannot be compiled."""
+    climb = UnitClimb(job, compiles)
+    climb.cost = math.inf
+    climb.state.saved |= saved
+    climb.take(given.within_guards(climb, settings))
+    return climb.result()
+
+
+def from_policy(job: Job, compiles: int) -> UnitState:
     """The module under the rules that come closest to a policy's decisions."""
-    unit = overruling.ChannelUnit.under(job.runner, job.file_paths, job.policy_path)
-    runner = trials.TrialRunner(job, unit=unit)
-    code = runner.attempt({})
-    scores: dict[str, list[float]] = {}
-    for _, call in unit.last.order if code else ():
-        scores.setdefault(call.callee, []).append(call.preference)
-    runner.state.preferences = {name: round(statistics.fmean(s), 2) for name, s in scores.items()}
-    if code is None or job.state.rules:
-        return runner.state
-    lost = {call.callee for call in survivors.calls(loading.load(job.policy_path), code)}
-    return _imitate(dataclasses.replace(job, state=runner.state), code, compiles - 1, lost)
-
-
-def from_answers(job: trials.ModuleJob, answers: replay.Answers) -> trials.ModuleState:
-    """The module under the rules that come closest to a version 1 plan's decisions."""
-    unit = overruling.ChannelUnit(job.runner, job.file_paths, answers.advisor)
-    runner = trials.TrialRunner(job, unit=unit)
+    unit = job.runner.channel_unit(job.file_paths, job.policy_path)
+    climb = UnitClimb(dataclasses.replace(job, unit=unit))
+    climb.state.preferences, scores = {}, dict[str, list[float]]()
     try:
-        code = runner.compile({})
-    except errors.PlanError:
-        return runner.state  # The code has changed, so the answers were of no use any more.
-    if replay.Answers.of(unit.last.episode) != answers:
-        return runner.state
-    return _imitate(dataclasses.replace(job, state=runner.state), code, _COMPILES_TO_SETTLE)
+        code = climb.measure({})
+    except TrialError:
+        return climb.result()
+    for _, call in unit.last.order:
+        scores.setdefault(call.callee, []).append(call.preference)
+    climb.state.preferences = {name: round(statistics.fmean(s), 2) for name, s in scores.items()}
+    if job.state.settings:
+        return climb.result()
+    lost = {call.callee for call in survivors.calls(loading.load(job.policy_path), code)}
+    return imitating(dataclasses.replace(job, state=climb.result()), code, compiles - 1, lost)
 
 
-def _imitate(
-    job: trials.ModuleJob,
+def imitating(
+    job: Job,
     code: compiled.CompiledModule,
-    compiles: int,
+    compiles: int = _COMPILES_FOR_GUARDS,
     left_out: Set[str] = frozenset(),
-) -> trials.ModuleState:
+) -> UnitState:
+    """The module under the rules that come closest to a compile over the channel."""
     plain, weigh = job.state.code, job.size_model.weigh
     live, hosts = weigh(code.pieces).live, compiled.hosts(code)
-    wanted = overruling.as_rules(code)
     in_live_code = {
         call.callee
         for caller, calls in code.calls.items()
         if any(live.get(host) for host in hosts.get(caller, ()))
         for call in calls
     } - left_out
-    state = from_rules(
-        job, {key: wanted[key] for key in wanted if key in in_live_code}, {}, compiles
-    )
+    wanted = {
+        k: rule for k, rule in overruling.as_rules(code).items() if k.function in in_live_code
+    }
+    state = from_settings(job, wanted, {}, compiles)
     # Rules that touch the same functions cannot be told apart, so they share their bytes.
-    tried = [flips.without_sites(key, rule) for key, rule in state.rules.items()]
+    tried = [flips.Flip(key, rule) for key, rule in state.settings.items()]
     breakdowns = weigh(plain.pieces), weigh(state.code.pieces)
     for effect in credit.split(tried, plain, state.code, breakdowns):
         for flip in effect.flips:
-            state.saved[flip.key] = max(effect.gain, 0) // len(effect.flips)
+            state.saved[flip.setting] = max(effect.gain, 0) // len(effect.flips)
     return state
-
-
-def from_deal(job: trials.ModuleJob, callees: Mapping[str, int]) -> trials.ModuleState:
-    """The module with every call to some functions inlined. Each comes with its share of a gain."""
-    rules = job.state.rules | dict.fromkeys(callees, plan_rules.ALWAYS)
-    return from_rules(job, rules, callees, compiles=1)

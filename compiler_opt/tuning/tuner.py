@@ -8,7 +8,7 @@ import functools
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Container, Mapping, Sequence, Set
 
 from compiler_opt import errors, files, identity, progress, results
 from compiler_opt.builds import build_run, user_build
@@ -20,28 +20,26 @@ from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import cc1, objects
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import probe
-from compiler_opt.plans.rules import BEFORE
+from compiler_opt.plans.setting import Setting, Settings
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.size import linked, witnesses
 from compiler_opt.tuning import (
-    binaries,
     blame,
     checkpoint,
     flip_snapshot,
     link_program,
-    link_search,
+    migration,
     plan_directory,
     result,
     search,
     settings,
     starts,
-    trials,
     verification,
 )
-from compiler_opt.tuning import program as programs
+from compiler_opt.tuning.unit_state import Refusal, UnitState
 
 _HOSTED = re.compile("linux|apple|bsd|windows|wasi|fuchsia")
-_States = Mapping[str, trials.ModuleState]
+_States = Mapping[str, UnitState]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +78,6 @@ def tune(
     if request.snapshot_path:
         workspace.support.require_default()
     corpus = workspace.corpus
-    if corpus.links and (request.policy_path or request.snapshot_path or request.module_filter):
-        raise errors.Error(
-            "an LTO link is searched whole and by rules alone, so --policy_path, --snapshot_path "
-            "and --module_filter do not apply. Leave them out."
-        )
     if not corpus.links and (corpus.origin.get("lto") or corpus.modules[0].has_thinlto):
         progress.say(
             "warning: this build inlines at the link (-flto), which the corpus does not have. "
@@ -92,12 +85,12 @@ def tune(
         )
     directory = plan_directory.PlanDirectory(request.output_path, workspace.corpus, request.keep)
     with contextlib.closing(directory), build_run.scratch_directory() as scratch:
-        if directory.flags and not request.built:
+        if directory.head.flags and not request.built:
             raise errors.PlanError(
                 f"the plan in {directory.path} has build flags, which only `shrink` builds with. "
                 "Run shrink again, or choose another --output_path."
             )
-        kept_names.check_patterns(directory.keep, "In plan.json, the pattern to keep")
+        kept_names.check_patterns(directory.head.keep, "In plan.json, the pattern to keep")
         return _Tuner(workspace, executor, request, directory).run(scratch)
 
 
@@ -110,72 +103,71 @@ class _Tuner:
         directory: plan_directory.PlanDirectory,
     ) -> None:
         self._executor, self._request, self._directory = executor, request, directory
-        self._links = link_program.chosen_links(workspace.corpus, request.binaries)
-        self._policy = (
-            "" if self._links else request.policy_path or _default_policy(workspace, request.tuning)
-        )
-        self._policy_directory = self._policy and workspace.checked_policy(self._policy)
         self._binaries = [os.path.abspath(path) for path in request.binaries]
         corpus = workspace.corpus
-        self._chosen = {m.name for m in corpora.load(corpus.path, request.module_filter).modules}
-        left = {m.name for m in corpus.modules if corpus.source_of(m) in request.left_sources}
-        self._chosen, self._left = self._chosen - left, left
+        wanted = {m.name for m in corpora.load(corpus.path, request.module_filter).modules}
+        self._left = {m.name for m in corpus.modules if corpus.source_of(m) in request.left_sources}
+        self._unsearched = ({m.name for m in corpus.modules} - wanted) | self._left
         # What the plan already does elsewhere is part of the figures.
-        wanted = self._chosen | left
-        seen = [m for m in corpus.modules if m.name in wanted or directory.has_rules(m.name)]
-        self._sees_all = len(seen) == len(corpus.modules)
+        seen = [m for m in corpus.modules if m.name in wanted or directory.has_settings(m.name)]
         self._workspace = dataclasses.replace(
             workspace, corpus=dataclasses.replace(corpus, modules=tuple(seen))
         )
-        how = request.guarding
-        names = sorted(map(os.path.basename, self._binaries))
-        objective = identity.fingerprint(
-            names, directory.keep, how.enabled, how.frame_allowance_bytes
+        self._program = program = link_program.program_for(
+            self._workspace, self._binaries, len(seen) == len(corpus.modules)
         )
-        keys = {module.name: workspace.key(module) for module in seen}
-        if self._links:
-            modules = sorted(keys.values())
-            keys = {
-                link_program.name_of(link): identity.fingerprint(link.digest(), modules)
-                for link in self._links
-            }
-            self._chosen = set(keys)
-        self._saved = checkpoint.Checkpoint(directory.path, objective, keys)
+        self._policy = ""
+        if program.takes_policy:
+            self._policy = request.policy_path or _default_policy(workspace, request.tuning)
+        elif request.policy_path or request.snapshot_path or request.module_filter:
+            raise errors.Error(
+                "an LTO link is searched whole and by rules alone, so --policy_path, "
+                "--snapshot_path and --module_filter do not apply. Leave them out."
+            )
+        self._policy_directory = self._policy and workspace.checked_policy(self._policy)
+        how, names = request.guarding, sorted(map(os.path.basename, self._binaries))
+        objective = identity.fingerprint(
+            names, directory.head.keep, how.enabled, how.frame_allowance_bytes
+        )
+        self._saved = checkpoint.Checkpoint(directory.path, objective, program.keys())
+        directory.head = directory.head._replace(compiler=workspace.compiler.version)
 
     def run(self, scratch: str) -> results.PlanResult:
-        request, plain = self._request, self._request.built
-        stored, curve = self._saved.load(), self._saved.load_curve()
+        request, plain, program = self._request, self._request.built, self._program
         if request.build_command:
             seconds = request.tuning.build_deadline_seconds
             user = user_build.UserBuild(
                 request.build_command, request.test_command, self._binaries, seconds
             )
-            plain = verification.baseline(user, scratch, request.guarding, self._directory.keep)
+            plain = verification.baseline(
+                user, scratch, request.guarding, self._directory.head.keep
+            )
         build = plain.build.user if plain else None
         started = time.monotonic()
-        self._program = program = self._plain_program(stored, request.budget.deadline(started))
-        if build and self._links and build.size() != program.default_size:
+        program.compile_plain(self._executor, self._saved, request.budget.deadline(started))
+        if build and program.is_measured and build.size() != program.default_size:
             raise errors.Error(
                 f"--build_command gives {build.size():,} bytes, and the corpus's link "
                 f"{program.default_size:,}. Build without a plan, and extract again."
             )
         if not any(target.plain.calls for target in program.targets.values()):
             progress.say("warning: no module has a call to decide. Is it built with -Oz or -Os?")
-        known = (
-            plain.build.known(plain.terms.without_rules)
-            if plain
-            else without_link.known(self._binaries)
-        )
-        program.install_guards(request.guarding, self._directory.keep, known)
-        program.dropped = frozenset(self._directory.dropped)
+        # Only an ELF link can be read. Any other is guarded as it would be with no build.
+        sees_links = plain is not None and bool(plain.build.named)
+        known = without_link.known(self._binaries)
+        if plain and sees_links:
+            known = plain.build.known(plain.terms.without_rules)
+        program.install_guards(request.guarding, self._directory.head.keep, known)
+        program.dropped = frozenset(self._directory.head.dropped)
         if request.tuning.llvm_options:
             program.llvm_options = llvm_options.supported(self._workspace.compiler)
         chosen = {
-            n for n, t in program.targets.items() if any(m.name in self._chosen for m in t.twins)
+            n
+            for n, t in program.targets.items()
+            if any(m.name not in self._unsearched for m in t.twins)
         }
         if request.snapshot_path:
             flip_snapshot.write(
-                self._workspace,
                 self._executor,
                 program,
                 chosen,
@@ -185,24 +177,24 @@ class _Tuner:
                 seed=request.seed,
                 deadline=(started + request.budget.deadline(started)) / 2,
             )
-        self._start(stored)
+        self._start()
         start, start_saved = {n: t.state for n, t in program.targets.items()}, program.saved
-        self._search = (link_search.LinkSearch if self._links else search.Search)(
+        self._search = search.Search(
             program,
             self._executor,
             request.budget,
             request.tuning,
             started,
             chosen=chosen,
-            curve=curve,
+            curve=self._saved.curve,
             policy_path=self._policy_directory,
             seed=request.seed,
         )
-        if curve:
+        if self._saved.curve:
             progress.say(f"Resuming after {program.compiles} compiles.")
         for _ in self._search.rounds():
             self._write()
-        while not plain and (violations := self._stack_violations()):
+        while not sees_links and (violations := self._stack_violations()):
             self._refuse(violations)
         outcome = self._write()
         if plain and not self._search.interrupted:
@@ -214,54 +206,37 @@ class _Tuner:
                 raise
         return outcome
 
-    def _plain_program(
-        self, stored: Mapping[str, checkpoint.Stored], deadline: float
-    ) -> programs.Program:
-        if self._links:
-            return link_program.LinkProgram(self._workspace, self._executor, self._links)
-        for path in self._binaries:
-            objects.image(path).require_symbols(path)
-        return programs.Program(
-            self._workspace,
-            self._executor,
-            self._binaries,
-            {name: found.plain for name, found in stored.items()},
-            deadline,
-            read_image=functools.partial(binaries.plain_image, self._saved),
-            sees_all=self._sees_all,
-        )
-
-    def _start(self, stored: Mapping[str, checkpoint.Stored]) -> None:
-        """Puts each module under the plan's rules, which its users may have edited."""
+    def _start(self) -> None:
+        """Puts each unit under the plan's settings, which its users may have edited."""
         program, directory = self._program, self._directory
         states, tasks = {}, dict[str, executors.Task]()
-        for name, target in program.targets.items():
-            if name in self._left:
-                continue
-            planned, found = program.planned(name, directory.modules), stored.get(name)
-            if found and found.state.rules == planned.rules and name not in directory.answers:
-                state = found.state if found.is_current else target.state.with_code_of(found.state)
-                is_allowed = not state.rules or all(map(program.job(name).allows, state.rules))
-                if is_allowed and target.guards and not target.guards.check(state.code):
-                    states[name] = state
-                    continue
+        for name in (name for name in program.targets if name not in self._left):
+            planned, stored = program.planned(name, directory.modules), self._saved.stored.get(name)
             if name in directory.answers:
                 self._workspace.support.require_default()
                 answers = directory.answers[name]
-                tasks[name] = functools.partial(starts.from_answers, program.job(name), answers)
-            elif planned.rules:
-                job = program.job(name)
-                tasks[name] = functools.partial(
-                    starts.from_rules, job, planned.rules, planned.saved
-                )
+                tasks[name] = functools.partial(migration.from_answers, program.job(name), answers)
+            elif stored and stored.state.settings == planned.settings and self._holds(name, stored):
+                is_current = stored.objective == self._saved.objective
+                fresh = program.targets[name].state.with_code_of(stored.state)
+                states[name] = stored.state if is_current else fresh
+            elif planned.settings:
+                tasks[name] = self._under(name, planned.settings, planned.saved)
         if directory.answers:
-            progress.say(
-                "Turning the version 1 plan into rules. It stays in "
-                f"{os.path.join(directory.path, plan_directory.VERSION_1)}."
-            )
-        program.adopt_best(states | self._run(tasks))
+            aside = os.path.join(directory.path, migration.VERSION_1)
+            progress.say(f"Turning the version 1 plan into rules. Its files go to {aside}.")
+        program.keep_best_subset(states | self._run(tasks))
 
-    def _run(self, tasks: Mapping[str, executors.Task]) -> dict[str, trials.ModuleState]:
+    def _holds(self, name: str, stored: checkpoint.Stored) -> bool:
+        """Whether an earlier run's result is still allowed."""
+        settings, guards = stored.state.settings, self._program.targets[name].guards
+        is_allowed = not settings or all(map(self._program.job(name).allows, settings))
+        return is_allowed and not (guards and guards.check(stored.state.code))
+
+    def _under(self, name: str, settings: Settings, saved: Settings) -> executors.Task:
+        return functools.partial(starts.from_settings, self._program.job(name), settings, saved)
+
+    def _run(self, tasks: Mapping[str, executors.Task]) -> dict[str, UnitState]:
         with fan_out.FanOut(self._executor, "compile the plan", len(tasks)) as stage:
             states = dict(stage.run(tasks.items(), name=str))
         if stage.failures:
@@ -270,8 +245,7 @@ class _Tuner:
 
     def _write(self) -> results.PlanResult:
         request, program = self._request, self._program
-        changes = program.plans(self._directory.modules)
-        self._directory.write(self._workspace.compiler.version, changes)
+        self._directory.write(program.plans(self._directory.modules))
         for target in program.targets.values():
             for module in target.twins:
                 self._saved.save(module.name, target.plain, target.state)
@@ -283,14 +257,11 @@ class _Tuner:
             "seed": request.seed,
             "max_compiles_per_module": request.budget.compiles_per_module,
             "time_budget_seconds": request.budget.seconds,
-            "guards": "on" if request.guarding.enabled else "off",
-            "frame_allowance_bytes": request.guarding.frame_allowance_bytes,
-            "stack_allowance_bytes": request.guarding.stack_allowance_bytes,
-            "stack_allowance_share": request.guarding.stack_allowance_share,
-            "keep": self._directory.keep,
+            **request.guarding.describe(),
+            "keep": self._directory.head.keep,
         }
-        outcome = result.describe(program, self._search, self._directory.dropped, described)
-        files.write_json(os.path.join(self._directory.path, results.PLAN_RESULT), outcome)
+        outcome = result.describe(program, self._search, self._directory.head.dropped, described)
+        outcome.write(self._directory.path)
         return outcome
 
     def _drop(self, symbol: str) -> None:
@@ -302,7 +273,7 @@ class _Tuner:
     def _stack_violations(self) -> list[comparison.Violation]:
         """For want of a build, from the compiles."""
         targets, limits = self._program.targets, self._request.guarding
-        if not limits.enabled or not any(target.state.rules for target in targets.values()):
+        if not limits.enabled or not any(target.state.settings for target in targets.values()):
             return []
         plain = {name: t.plain for name, t in targets.items() if self._program.counts(name)}
         tuned = {name: targets[name].state.code for name in plain}
@@ -311,36 +282,31 @@ class _Tuner:
         return list(without_link.stack_violations(plain, tuned, limits, is_hosted))
 
     def _refuse(self, violations: Sequence[comparison.Violation]) -> None:
-        program, tasks = self._program, dict[str, executors.Task]()
         progress.say(f"With the plan, {violations[0]}. Taking out the rules at fault.")
-        for name, blamed in blame.rules_at_fault(program, violations).items():
-            state = program.targets[name].state
+        targets, at_fault = self._program.targets, blame.rules_at_fault(self._program, violations)
+        for name, blamed in at_fault.items():
+            state = targets[name].state
             for key, violation in blamed.items():
                 why = violation.guard, violation.name, violation.detail
-                state.refusals[key] = trials.Refusal(*why, state.saved.get(key, 0))
-            rules = {key: rule for key, rule in state.rules.items() if key not in blamed}
-            program.follow(
-                name, state.with_code_of(trials.ModuleState(program.targets[name].plain))
-            )
-            if rules:
-                job = program.job(name)
-                tasks[name] = functools.partial(starts.from_rules, job, rules, state.saved)
-        for name, state in self._run(tasks).items():
-            program.follow(name, state)
-        self._write()
+                state.refusals[key] = Refusal(*why, state.saved.get(key, 0))
+        self._restore({name: target.state for name, target in targets.items()}, at_fault)
 
-    def _restore(self, states: _States) -> None:
-        """Makes the plan that of some states, less any rule that has been dropped since."""
+    def _restore(self, states: _States, refused: Mapping[str, Container[Setting]] = {}) -> None:
+        """Makes the plan that of some states, less the settings that are refused or dropped."""
         program, tasks = self._program, dict[str, executors.Task]()
         for name, target in program.targets.items():
-            wanted = states.get(name) or trials.ModuleState(target.plain)
-            if is_stale := any(key.removeprefix(BEFORE) in program.dropped for key in wanted.rules):
-                wanted, rules, saved = trials.ModuleState(target.plain), wanted.rules, wanted.saved
-            program.follow(name, target.state.with_code_of(wanted))
-            if is_stale:
-                tasks[name] = functools.partial(starts.from_rules, program.job(name), rules, saved)
+            wanted = states.get(name) or UnitState(target.plain)
+            kept = {
+                key: value
+                for key, value in wanted.settings.items()
+                if key.name not in program.dropped and key not in refused.get(name, ())
+            }
+            start = wanted if kept == wanted.settings else UnitState(target.plain)
+            program.set_state(name, target.state.with_code_of(start))
+            if kept != start.settings:
+                tasks[name] = self._under(name, kept, wanted.saved)
         for name, state in self._run(tasks).items():
-            program.follow(name, state)
+            program.set_state(name, state)
         self._write()
 
     def _verify(
@@ -354,10 +320,7 @@ class _Tuner:
         plain_data = build.data_size()
 
         def measure() -> int:
-            compiler = self._workspace.compiler.version
-            verification.build_until_passing(
-                baseline, self._directory, compiler, self._refuse, self._drop
-            )
+            verification.build_until_passing(baseline, self._directory, self._refuse, self._drop)
             # Data is flashed too, so text that only moved there is no saving.
             return build.size() + max(build.data_size() - plain_data, 0)
 
@@ -368,12 +331,12 @@ class _Tuner:
                 "with it as without. It must recompile everything (--clean-first), with "
                 "compiler-opt-cc as its launcher, and under LTO as that of its links too."
             )
-        found = {name: target.state for name, target in program.targets.items()}
-        is_new = any(found[name].rules != state.rules for name, state in start.items())
+        searched = {name: target.state for name, target in program.targets.items()}
+        is_new = any(searched[name].settings != state.settings for name, state in start.items())
         if is_new and start_saved and size > default_size - start_saved:
             self._restore(start)
             if measure() > size:
-                self._restore(found)
+                self._restore(searched)
             else:
                 progress.say("warning: the search did not beat the earlier plan, which stays.")
             size = measure()
@@ -382,12 +345,12 @@ class _Tuner:
             self._restore({})
             measure()
         outcome, after = self._write(), linked.contents(self._binaries)
-        outcome["sections"] = linked.section_rows(before, after)
-        outcome["witnesses"] = witnesses.choose(after.symbols, before.symbols)
+        outcome.sections = linked.section_rows(before, after)
+        outcome.witnesses = witnesses.choose(after.symbols, before.symbols)
         now = {name for path in self._binaries for name in objects.image(path).exported}
-        outcome["exports"] = {"gone": sorted(exports - now), "new": sorted(now - exports)}
-        outcome["measured"], outcome["policy_size"] = True, build.size()
-        files.write_json(os.path.join(self._directory.path, results.PLAN_RESULT), outcome)
+        outcome.exports = results.Exports(sorted(exports - now), sorted(now - exports))
+        outcome.measured, outcome.policy_size = True, build.size()
+        outcome.write(self._directory.path)
         return outcome
 
 

@@ -40,7 +40,6 @@ def baseline(
 def build_until_passing(
     plain: Baseline,
     directory: plan_directory.PlanDirectory,
-    compiler: str,
     refuse: Callable[[Sequence[Violation]], None],
     drop: Callable[[str], None],
 ) -> None:
@@ -61,7 +60,7 @@ def build_until_passing(
 
     while any(outcome := attempt(directory.path, "the plan", is_guarded=True)):
         failure, violations = outcome
-        if not (symbols := directory.symbols()):
+        if not (symbols := directory.names()):
             raise errors.Error(f"with a plan that has no rules, {failure or violations[0]}")
         if violations:
             refuse(violations)
@@ -71,7 +70,7 @@ def build_until_passing(
         while failing - passing > 1:
             middle = (passing + failing) // 2
             with tempfile.TemporaryDirectory(prefix="compiler-opt-") as part:
-                directory.write_part(part, compiler, symbols[:middle])
+                directory.write_part(part, set(symbols[:middle]))
                 what = f"the rules for {middle} of {len(symbols)} functions"
                 if attempt(part, what, is_guarded=False)[0]:
                     failing = middle

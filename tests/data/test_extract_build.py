@@ -7,11 +7,11 @@ import shutil
 
 import pytest
 
-from compiler_opt import errors
+from compiler_opt import errors, extract
 from compiler_opt.builds import link_watch
-from compiler_opt.data import corpus, extract
+from compiler_opt.compiling import module_compiler
+from compiler_opt.data import corpus
 from compiler_opt.llvm import objects, toolchain
-from compiler_opt.rl import module_compiler
 from tests import helpers
 
 _SOURCES = {

@@ -10,7 +10,7 @@ import pytest
 
 from compiler_opt import errors
 from compiler_opt.data import corpus
-from compiler_opt.data.extract import compile_database
+from compiler_opt.extract import compile_database
 from compiler_opt.llvm import objects, toolchain
 from compiler_opt.testing import fakes
 from tests import helpers

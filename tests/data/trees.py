@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 
-from compiler_opt import errors, files
-from compiler_opt.data import corpus, extract
+from compiler_opt import errors, extract, files
+from compiler_opt.compiling import module_compiler
+from compiler_opt.data import corpus
 from compiler_opt.llvm import cc1, toolchain
-from compiler_opt.rl import module_compiler
 from tests import helpers
 
 SOURCE = """

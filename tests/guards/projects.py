@@ -7,7 +7,7 @@ import subprocess
 from compiler_opt.builds import user_build
 from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import objects
-from compiler_opt.shrinking import flag_search, reach, repairs, trial_builds
+from compiler_opt.shrinking import reach, repairs, terms, trial_builds
 from tests import helpers
 
 CORTEX_M = "--target=thumbv7em-none-eabi -mcpu=cortex-m4 -mfloat-abi=soft -ffreestanding"
@@ -106,7 +106,7 @@ class Trial:
         """With the repairs so far. Returns the violations."""
         self.plan = self.builds.plan_of(self.flags, self.reach.scope(self.made))
         built = self.builds.with_flags(self.flags, self.plan)
-        return self.builds.violations(built, flag_search.terms_of(self.flags, self.made, ()))
+        return self.builds.violations(built, terms.of(self.flags, self.made, ()))
 
     def repair(self, violations):
         """Until none is left. Returns what was done, in words."""
@@ -115,6 +115,6 @@ class Trial:
             chosen, hopeless = repairer.choose(violations, self.made, is_hurried=False)
             assert not hopeless
             self.made |= chosen.keys()
-            done += [row["repair"] for row in repairer.describe(chosen)]
+            done += [row.repair for row in repairer.describe(chosen)]
             violations = self.build()
         return done

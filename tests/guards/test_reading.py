@@ -8,11 +8,11 @@ import pytest
 
 from compiler_opt import errors
 from compiler_opt.builds import user_build
+from compiler_opt.compiling import compiled
 from compiler_opt.guards import guarded_build, kept_names, screen, scripts
 from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import remarks
 from compiler_opt.llvm.objects.parts import Piece
-from compiler_opt.size import compiled
 from tests import helpers
 from tests.shrinking.projects import linux_only
 

@@ -89,7 +89,7 @@ def rewrite(path, change):
 
 
 FAULTS = {
-    "format version 9": lambda m: helpers.edit(m.root / "plan/plan.json", 'n": 2', 'n": 9'),
+    "format version 9": lambda m: helpers.edit(m.root / "plan/plan.json", 'n": 3', 'n": 9'),
     "not valid JSON": lambda m: helpers.edit(m.root / "plan/plan.json", "{", "<<<<<<< HEAD\n{"),
     "is damaged": lambda m: helpers.edit(m.root / "plan/plan.json", '"rules/', '"../rules/'),
     "line 3": lambda m: rewrite(m.rules, lambda b: b.replace(b"000\n", b"000 \n")),

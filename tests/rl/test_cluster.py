@@ -4,14 +4,13 @@ import subprocess
 
 import pytest
 
-from compiler_opt import errors
-from compiler_opt.data import corpus, extract
+from compiler_opt import errors, extract
+from compiler_opt.data import corpus
 from compiler_opt.execution import cluster
 from compiler_opt.llvm import objects
 from compiler_opt.testing import fakes
-from tests import helpers
+from tests import dask_cluster, helpers
 from tests.data import trees
-from tools.benchmark import scaling
 
 
 def test_collect_evaluate_and_tune_give_what_a_local_run_gives(address, project, tmp_path):
@@ -47,7 +46,7 @@ def test_workers_use_their_own_copies_and_one_may_die(tmp_path, fake_clang):
     )
     env = {"FAKE_CLANG_GATE": str(gate), "FAKE_CLANG_LOG": str(log)}
     log.touch()
-    with scaling.dask_cluster(tmp_path / "cluster", [env, env]) as (address, workers):
+    with dask_cluster.start(tmp_path / "cluster", [env, env]) as (address, workers):
         words = helpers.command(
             "collect", data_path=data, output_path=tmp_path / "remote", scheduler_address=address
         )
@@ -66,7 +65,7 @@ def test_workers_use_their_own_copies_and_one_may_die(tmp_path, fake_clang):
 
 def test_a_worker_with_another_compiler_is_refused_by_name(tmp_path, fake_clang):
     data = fakes.write_corpus(tmp_path / "c", fake_clang, {"a": "ok"})
-    with scaling.dask_cluster(tmp_path / "cluster", [{"FAKE_CLANG_VERSION": "21.0.0"}]) as (
+    with dask_cluster.start(tmp_path / "cluster", [{"FAKE_CLANG_VERSION": "21.0.0"}]) as (
         address,
         _,
     ):
@@ -82,7 +81,7 @@ def test_a_worker_with_another_release_is_refused_by_name(tmp_path, fake_clang):
     (tmp_path / "old/compiler_opt").mkdir(parents=True)
     (tmp_path / "old/compiler_opt/__init__.py").write_text("__version__ = '0.0.1'")
     workers = [{}, {"PYTHONPATH": str(tmp_path / "old")}]
-    with scaling.dask_cluster(tmp_path / "cluster", workers) as (address, _):
+    with dask_cluster.start(tmp_path / "cluster", workers) as (address, _):
         error = helpers.error_of(
             "collect", data_path=data, output_path=tmp_path / "s", scheduler_address=address
         )
@@ -120,7 +119,7 @@ def test_a_link_is_sent_to_a_worker_that_has_the_same_lld(tmp_path):
     theirs.symlink_to(link.linker)
     worker = {"COMPILER_OPT_LLD": str(theirs), "PYTHONPATH": os.getcwd()}
     with (
-        scaling.dask_cluster(tmp_path / "cluster", [worker]) as (address, _),
+        dask_cluster.start(tmp_path / "cluster", [worker]) as (address, _),
         cluster.DaskExecutor(address) as executor,
     ):
         directory, digest, size = executor.submit(_relink, link, output).result()

@@ -1,7 +1,8 @@
 import math
 import types
 
-from compiler_opt.shrinking import configuration, flag_search, workshop
+from compiler_opt import results
+from compiler_opt.shrinking import build_unit, configuration, flag_search
 
 
 class Builds:
@@ -23,14 +24,14 @@ class Builds:
     def footprint(self):
         sizes = {(): 100, ("Oz", "lto"): 97}
         chosen = tuple(name for name in self.flags if name in ("Oz", "lto", "thin-lto"))
-        return {"text": sizes.get(chosen, 102), "data": 0, "stripped": None}
+        return results.Footprint(sizes.get(chosen, 102), 0, None)
 
 
 def test_flags_that_lose_alone_and_win_together_are_found(tmp_path, monkeypatch):
     shipped = types.SimpleNamespace(present=("Os", "lld"), barred={})
     monkeypatch.setattr(configuration, "of", lambda reach: shipped)
-    reach = types.SimpleNamespace(outside_symbols={}, scope=lambda repairs: None)
-    memory = workshop.Trials(str(tmp_path), "key")
-    search = flag_search.FlagSearch(Builds(), reach, memory, (), 0, math.inf)
-    search.run()
-    assert (search.best, search.footprint["text"]) == (("Oz", "lto"), 97)
+    reach = types.SimpleNamespace(outside_symbols={}, choices={}, scope=lambda repairs: None)
+    unit = build_unit.BuildUnit(builds := Builds(), reach, str(tmp_path), "key")
+    climb = build_unit.BuildClimb(unit, builds.footprint(), (), has_tests=True)
+    climb.run([flag_search.FlagSteps(climb, builds, reach, 0, math.inf)])
+    assert (climb.best.flags, climb.cost) == (("Oz", "lto"), 97)

@@ -109,7 +109,7 @@ def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied, shrunk)
 
 def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flags(copied, project):
     before = copied.plan_files()
-    done = copied.shrink(time_budget="0.1s")
+    done = copied.shrink(time_budget="0.1s", test_command="true")
     assert "no time left to search" in done.stderr
     assert "is still the smallest, so it stays" in done.stdout
     assert copied.plan_files() == before

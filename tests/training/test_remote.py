@@ -39,7 +39,7 @@ def test_a_run_at_a_url_resumes_and_ends_as_a_local_one(tmp_path, fake_clang, mo
     ppo = settings.Ppo(steps_per_round=3, straggler_patience=None, snapshots_kept=1)
     url = f"ram://{tmp_path.name}/run"
     for root, rounds in (("local", 2), (url, 1), (url + "/", 2)):
-        how = settings.RunSettings(settings.Train("ppo", rounds, jit_compile=False), ppo=ppo)
+        how = settings.RunSettings(settings.Train("ppo", rounds=rounds, jit_compile=False), ppo=ppo)
         log = trainer.train(strategy.create(), root, how, **flags)
     assert [point["round"] for point in log["curve"]] == [0, 1, 2]
     assert {path.name for path in tmp_path.iterdir()} == {"c", "warm", "local"}

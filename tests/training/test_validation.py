@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
+from compiler_opt.compiling import compiled
 from compiler_opt.data import corpus
 from compiler_opt.execution import executors
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects.parts import WEAK, Piece
 from compiler_opt.policies import storage
 from compiler_opt.rl.workspace import Workspace
-from compiler_opt.size import compiled
 from compiler_opt.training import validation
 from compiler_opt.tuning import flip_traces
 from tests import helpers

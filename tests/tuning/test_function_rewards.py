@@ -2,8 +2,7 @@ import pytest
 
 from compiler_opt.data import corpus
 from compiler_opt.data.tf_import import tf
-from compiler_opt.rl import inlining_runner
-from compiler_opt.tuning import function_rewards, overruling
+from compiler_opt.rl import function_rewards, inlining_runner
 from tests import helpers
 
 
@@ -13,8 +12,8 @@ def test_a_decision_gets_the_bytes_of_its_own_functions(project, tmp_path):
     policy = helpers.threshold_policy(tmp_path, 9999)
     trace, plain = function_rewards.collect(runner, module.file_paths, policy, module.name, None)
     rewards = helpers.column(tf.train.SequenceExample.FromString(trace), "reward")
-    unit = overruling.ChannelUnit.under(runner, module.file_paths, policy)
-    unit.compile({})
+    unit = runner.channel_unit(module.file_paths, policy)
+    unit.measure({})
     observed = unit.last
     ((index, call),) = (
         (index, call)

@@ -9,12 +9,10 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
+from compiler_opt.compiling import compiled, module_compiler, module_unit
 from compiler_opt.data import corpus
 from compiler_opt.guards import recursion, screen
 from compiler_opt.llvm import objects, toolchain
-from compiler_opt.rl import module_compiler
-from compiler_opt.size import compiled
-from compiler_opt.tuning import units
 from tests import helpers
 
 HOST = f"{platform.machine()}-linux-gnu"
@@ -163,7 +161,7 @@ def test_a_function_may_join_only_a_cycle_through_an_error_handler(tmp_path, com
     Program(tmp_path, compiler, ARM, sources)
     helpers.tool("extract", input=tmp_path, output_dir=tmp_path / "corpus")
     (module,) = corpus.load(str(tmp_path / "corpus"), "^a").modules
-    unit = units.ModuleUnit(module_compiler.ModuleCompiler(compiler.path), module.file_paths)
+    unit = module_unit.ModuleUnit(module_compiler.ModuleCompiler(compiler.path), module.file_paths)
     assert unit.never_return() == ["_Z4failj"] * joins
     code["a.cc"].never_return = ["fail"] * joins
     cycles = [recursion.recursive_functions(code, through_errors=t)["a.cc"] for t in (True, False)]

@@ -44,11 +44,13 @@ def test_options_that_pay_are_found_and_applied_with_their_own_release_only(tune
     assert built(root, older, root / "plan") == built(root, older, "")
 
 
-@pytest.mark.parametrize("flags", [{"keep": "loop3"}, {"gin": ["Tune.llvm_options=False"]}])
-def test_a_kept_function_or_a_setting_takes_them_out(tuned, tmp_path, flags):
+def test_a_setting_takes_them_out_and_a_kept_function_does_not(tuned, tmp_path):
     root, words, result = tuned
     helpers.run(["cp", "-r", root / "plan", tmp_path])
-    helpers.tool("tune", data_path=root / "corpus", output_path=tmp_path / "plan", **flags)
+    flags = {"data_path": root / "corpus", "output_path": tmp_path / "plan"}
+    helpers.tool("tune", keep="loop3", max_compiles_per_module=1, **flags)
+    assert built(root, words, tmp_path / "plan") == result["policy_size"]
+    helpers.tool("tune", gin=["Tune.llvm_options=False"], **flags)
     assert built(root, words, tmp_path / "plan") == result["default_size"]
 
 

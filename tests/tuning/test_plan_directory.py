@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from compiler_opt.llvm import objects
+from compiler_opt.plans import index, placement, plan
+from compiler_opt.plans.kinds.inlining_rule import InliningRule
 from compiler_opt.testing import fakes
 from tests import helpers
 
@@ -150,10 +152,8 @@ def test_a_full_disk_stops_the_search_and_costs_no_flip(first, tuned):
 def test_unreadable_state_is_an_error_that_loses_nothing(first, tuned, name, change):
     path = max(tuned.root.glob(f"plan/.search/{name}.json"), key=lambda p: p.stat().st_size)
     record = helpers.read_json(path)
-    renamed = {
-        key.replace("trials", "tries").replace("curve", "line"): v for key, v in record.items()
-    }
-    texts = {"cut": "{", "renamed": json.dumps(renamed), "newer": '{"format_version": 9}'}
+    renamed = json.dumps(record).replace('"trials"', '"tries"').replace('"curve"', '"line"')
+    texts = {"cut": "{", "renamed": renamed, "newer": '{"format_version": 9}'}
     path.write_text(texts[change])
     error = tuned.tune(ok=False).stderr
     assert (path.name in error, "Delete" in error) == (True, True)
@@ -184,3 +184,14 @@ def test_a_source_with_an_odd_name_is_tuned_and_gets_its_rules(tmp_path, compile
     result = helpers.read_json(tmp_path / "plan/result.json")
     size = objects.text_size(str(project.build_dir / words[-1]))
     assert size == result["policy_size"] < result["default_size"]
+
+
+def test_a_module_outside_the_corpus_keeps_its_rules_only_while_its_source_is_there(tmp_path):
+    for name in ("a.c", "b.c", "c.c"):
+        (tmp_path / name).touch()
+    paths = {f"{n}.o": placement.Paths(f"{tmp_path}/{n}.c", f"{tmp_path}/{n}.o") for n in "ab"}
+    earlier = [
+        plan.ModulePlan(index.Entry(f"{name}.o", f"{name}.c"), {InliningRule("f"): 1})
+        for name in ("a", "b", "c", "gone")
+    ]
+    assert [each.entry.source for each in placement.place(paths, earlier).others] == ["c.c"]

@@ -1,11 +1,11 @@
 import pytest
 
+from compiler_opt.compiling import compiled
 from compiler_opt.data import corpus
 from compiler_opt.execution import executors
+from compiler_opt.plans.kinds.inlining_rule import InliningRule
 from compiler_opt.rl import workspace as workspaces
-from compiler_opt.size import compiled
-from compiler_opt.tuning import program as programs
-from compiler_opt.tuning import trials
+from compiler_opt.tuning import module_program, unit_state
 
 SHARED = "_Z6sharedi"
 
@@ -20,15 +20,18 @@ def without_shared(target, growth):
         for name, piece in target.plain.pieces.items()
         if name != SHARED
     }
-    return trials.ModuleState(compiled.CompiledModule({}, pieces), rules={SHARED: 1})
+    return unit_state.UnitState(compiled.CompiledModule({}, pieces), {InliningRule(SHARED): 1})
 
 
 @pytest.mark.parametrize(("growth", "pays"), [(10, True), (500, False)])
 def test_a_policy_is_taken_where_only_all_modules_together_gain(project, growth, pays):
     env = workspaces.Workspace(corpus.load(str(project.corpus)), project.compiler)
-    surveyed = programs.Program(env, executors.InlineExecutor(), [str(project.binary)])
+    surveyed = module_program.ModuleProgram(env, [str(project.binary)])
+    surveyed.compile_plain(executors.InlineExecutor())
     users, cost = sorted(surveyed.model.users(SHARED)), surveyed.model.cost(SHARED)
     assert len(users) == 2
-    surveyed.adopt_best({name: without_shared(surveyed.targets[name], growth) for name in users})
+    surveyed.keep_best_subset(
+        {name: without_shared(surveyed.targets[name], growth) for name in users}
+    )
     assert surveyed.saved == (cost - 2 * growth if pays else 0)
-    assert [bool(surveyed.targets[name].state.rules) for name in users] == [pays, pays]
+    assert [bool(surveyed.targets[name].state.settings) for name in users] == [pays, pays]

@@ -1,21 +1,33 @@
 """The search's own parts, each of which a whole run could do without and still save bytes."""
 
 import itertools
-import math
 import pathlib
 import random
 import time
 import types
 
+from compiler_opt.compiling import compiled
 from compiler_opt.data import corpus
 from compiler_opt.execution import executors
 from compiler_opt.llvm import options
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.plans import rules
+from compiler_opt.plans.kinds.llvm_option import LlvmOption
 from compiler_opt.rl import workspace as workspaces
-from compiler_opt.size import compiled, link_model
-from compiler_opt.tuning import flips, module_search, prospects, ranking, search, settings, trials
-from compiler_opt.tuning import program as programs
+from compiler_opt.size import link_model
+from compiler_opt.tuning import (
+    candidate_features,
+    flips,
+    module_program,
+    ranking,
+    rounds,
+    search,
+    settings,
+    unit_climb,
+    unit_state,
+)
+from compiler_opt.tuning.moves.options import Options
+from compiler_opt.tuning.moves.packed_flips import PackedFlips
 from tests import helpers
 
 
@@ -23,20 +35,20 @@ def refused(**callers):
     """A module in which each caller has calls to (callee, its size, the call's cost)."""
     code = compiled.CompiledModule({}, {})
     for caller, calls in callers.items():
-        code.calls[caller] = [compiled.named_call(name, 0, cost) for name, _, cost in calls]
+        code.calls[caller] = [compiled.Call(name, 0, 0, cost) for name, _, cost in calls]
         code.pieces[caller] = Piece(100, "strong", tuple(name for name, *_ in calls))
         code.pieces |= {n: Piece(size + 30, "weak", (), symbol_size=size) for n, size, _ in calls}
     return code
 
 
-def prospects_of(code):
+def features_of(code):
     size_model = link_model.SizeModel("module", None, {})
-    job = trials.ModuleJob(None, (), size_model, trials.ModuleState(code), "")
-    return prospects.Prospects(job, {}, code)
+    climb = unit_climb.UnitClimb(unit_climb.Job(None, size_model, unit_state.UnitState(code)))
+    return candidate_features.CandidateFeatures(climb, {}, code)
 
 
 def ranked(code):
-    among = prospects_of(code)
+    among = features_of(code)
     found = flips.possible(code, among.breakdown)
     gains = ranking.expected_gains(ranking.FLIPS, [among.describe(flip) for flip in found])
     for flip, gain in zip(found, gains, strict=True):
@@ -46,7 +58,7 @@ def ranked(code):
 
 def test_a_callee_that_would_go_is_tried_before_one_that_would_be_copied():
     code = refused(a=[("copied", 200, 300)] * 6, b=[("single", 200, 300)])
-    assert [flip.key for flip in ranked(code)] == ["single", "copied"]
+    assert [flip.setting.name for flip in ranked(code)] == ["single", "copied"]
 
 
 def test_the_ranking_was_fitted_to_the_descriptions_that_it_gets():
@@ -54,16 +66,16 @@ def test_the_ranking_was_fitted_to_the_descriptions_that_it_gets():
     names = [*options.REASONS, options.SECOND_PASS]
     tried = {
         ranking.FLIPS: ranked(code),
-        ranking.OPTIONS: list(map(flips.without_sites, names)),
+        ranking.OPTIONS: [flips.Flip(LlvmOption(name)) for name in names],
     }
     for kind, found in tried.items():
-        described = set().union(*map(prospects_of(code).describe, found))
+        described = set().union(*map(features_of(code).describe, found))
         assert described == set(helpers.read_json(pathlib.Path(ranking.PATH))[kind]["inputs"])
 
 
 def test_a_threshold_picks_out_the_cheap_calls_to_a_callee():
     code = refused(a=[("f", 200, 300)], b=[("f", 200, 20)], c=[("f", 200, 280)])
-    found = {flip.rule: [caller for caller, _ in flip.sites] for flip in ranked(code)}
+    found = {flip.value: [caller for caller, _ in flip.sites] for flip in ranked(code)}
     assert found == {rules.ALWAYS: ["a", "b", "c"], 21: ["b"], 281: ["b", "c"]}
 
 
@@ -71,19 +83,22 @@ def test_a_round_compiles_when_an_option_is_worth_more_than_only_some_draws_of_f
     code = refused(a=[("f", 200, 300), ("g", 200, 300)])  # A compile can try only one.
     gains = {ranking.FLIPS: [100, 101], ranking.OPTIONS: [100.5]}
     monkeypatch.setattr(ranking, "expected_gains", lambda kind, rows: gains[kind][: len(rows)])
-    job = trials.ModuleJob(
-        *(None, (), link_model.SizeModel("module", None, {}), trials.ModuleState(code), ""),
+    job = unit_climb.Job(
+        types.SimpleNamespace(measure=lambda *_: code),
+        link_model.SizeModel("module", None, {}),
+        unit_state.UnitState(code),
         llvm_options=list(options.REASONS)[:1],
-        unit=types.SimpleNamespace(compile=lambda *_: code),
+        moves=(Options, PackedFlips),
     )
     for seed in range(50):
-        assert module_search.Round(job, settings.Tune(), seed, 2, math.inf)().compiles, seed
+        assert rounds.run(job, 2, seed).compiles, seed
 
 
 def test_a_search_ends_though_its_rounds_promise_gains_and_compile_nothing(project, monkeypatch):
-    monkeypatch.setattr(module_search.Round, "__call__", lambda task: task.job.state)
+    monkeypatch.setattr(rounds, "run", lambda job, *_: job.state)
     env = workspaces.Workspace(corpus.load(str(project.corpus)), project.compiler)
-    program = programs.Program(env, executor := executors.InlineExecutor(), [str(project.binary)])
+    program = module_program.ModuleProgram(env, [str(project.binary)])
+    program.compile_plain(executor := executors.InlineExecutor())
     searching = search.Search(
         *(program, executor, search.Budget(60), settings.Tune(), time.monotonic()),
         chosen=set(program.targets),

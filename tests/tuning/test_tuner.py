@@ -212,5 +212,8 @@ def test_mistakes_name_their_cause(project, tmp_path):
     assert "not a regular expression" in helpers.error_of("tune", keep="(", **flags)
     flags["binary"] = project.binary
     assert "no space" in helpers.error_of("tune", build_command="echo no space; false", **flags)
-    assert "as its launcher" in helpers.error_of("tune", build_command="true", **flags)
+    assert "as it was" in helpers.error_of("tune", build_command="true", **flags)
+    link = shlex.join([*project.commands()[-1][:-1], str(tmp_path / "app")])
+    flags |= {"binary": tmp_path / "app", "cwd": project.build_dir, "max_compiles_per_module": 4}
+    assert "as its launcher" in helpers.error_of("tune", build_command=link, **flags)
     assert os.path.exists(tmp_path / "plan/plan.json")

@@ -12,50 +12,28 @@ import pathlib
 from tools.benchmark import bench
 
 # Each section's module. Later ones may use what earlier ones found.
-SECTIONS = {
-    "collect": "collecting",
-    "collect_problems": "collecting",
-    "store": "scaling",
-    "scale": "scaling",
-    "cluster": "scaling",
-    "tune": "tuning",
-    "rivals": "tuning",
-    "builds": "builds",
-    "firmware": "firmware",
-    "full_lto": "best_builds",
-    "thin_lto": "best_builds",
-    "no_lto": "best_builds",
+FIGURES = {
     "shrink": "shrinking",
     "shared_library": "shrinking",
+    "full_lto": "best_builds",
+    "no_lto": "best_builds",
     "launcher": "plans",
-    "edits": "plans",
-    "caches": "plans",
-    "clang_19": "plans",
-    "search_scale": "search_scale",
-    "clone": "learning",
-    "ppo": "learning",
-    "ppo_by_function": "learning",
-    "imitation": "learning",
-    "es": "learning",
-    "dqn": "learning",
+    "collect": "collecting",
+    "blind": "unseen",
+    "algorithms": "learning",
+    "registers": "registers",
+    "pictures": "pictures",
+}
+# These fit the shipped networks again, so `all` leaves them out.
+REFITS = {
     "builtin": "shipped",
     "embedded": "shipped",
-    "blind": "unseen",
+    "priority": "registers",
     "install": "shipped",
     "lessons": "ranker",
     "ranker": "ranker",
-    "validation": "unseen",
-    "curves": "unseen",
-    "ranking": "tuning",
-    "head_start": "tuning",
-    "priority": "registers",
-    "eviction": "registers",
-    "registers_unseen": "registers",
-    "registers_on_plans": "registers",
-    "rebuilt_eviction": "registers",
-    "gym": "environments",
-    "pictures": "pictures",
 }
+SECTIONS = FIGURES | REFITS
 
 
 def main() -> None:
@@ -68,8 +46,7 @@ def main() -> None:
     work = pathlib.Path(arguments.work).resolve()
     work.mkdir(parents=True, exist_ok=True)
     os.environ["COMPILER_OPT_CACHE"] = str(work / "cache")
-    everything = [name for name in SECTIONS if name not in ("install", "ranker")]
-    for name in everything if "all" in arguments.sections else arguments.sections:
+    for name in FIGURES if "all" in arguments.sections else arguments.sections:
         section = getattr(importlib.import_module(f"tools.benchmark.{SECTIONS[name]}"), name)
         print(f"== {name}\n{inspect.getdoc(section)}", flush=True)
         figures = section(bench.Bench(work, arguments.minutes, arguments.only))

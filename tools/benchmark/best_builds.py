@@ -9,9 +9,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tools.benchmark import bench, firmware, packages, projects, tuning
-
-_MINUTES = 10
+from tools.benchmark import bench, firmware, packages, projects, rebuilding
 
 
 def programs(on: bench.Bench, *, has_lto: bool) -> list[projects.Checkout]:
@@ -27,8 +25,6 @@ def programs(on: bench.Bench, *, has_lto: bool) -> list[projects.Checkout]:
 
 def _prepared(on: bench.Bench, flags: str) -> list[projects.Checkout]:
     found = programs(on, has_lto=bool(flags))
-    if flags == "-flto=thin":
-        found = [checkout for checkout in found if checkout.name != "firmware"]
     return [(checkout.variant(flags) if flags else checkout).prepare() for checkout in found]
 
 
@@ -44,18 +40,18 @@ def one_by_one(
     return rows | {"C++ geometric mean": bench.percent(1, statistics.geometric_mean(cpp or [1]))}
 
 
-def _tuned(on: bench.Bench, flags: str) -> dict[str, Any]:
+def _tuned(on: bench.Bench, flags: str, minutes: float) -> dict[str, Any]:
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
         shutil.rmtree(plan := checkout.root / "plan-timed", ignore_errors=True)
         paths = (f"--data_path={checkout.corpus}", f"--output_path={plan}")
-        projects.run(projects.tool("tune", *paths, f"--time_budget={on.minutes or _MINUTES}m"))
+        projects.run(projects.tool("tune", *paths, f"--time_budget={minutes}m"))
         result = json.loads((plan / "result.json").read_text())
-        build, plain = tuning.rebuild(checkout, plan.name), checkout.baseline
+        build, plain = rebuilding.rebuild(checkout, plan.name), checkout.baseline
         row = {
             "bytes": checkout.linked_size(plain),
             "linked %": bench.percent(checkout.linked_size(plain), checkout.linked_size(build)),
             "predicted %": bench.percent(result["default_size"], result["policy_size"]),
-            "minutes": on.minutes or _MINUTES,
+            "minutes": minutes,
             "trials": result["compiles"],
             "behaves the same": checkout.behaviour(build) == checkout.behaviour(plain),
             "curve": [
@@ -72,16 +68,11 @@ def _tuned(on: bench.Bench, flags: str) -> dict[str, Any]:
 
 
 def full_lto(on: bench.Bench) -> dict[str, Any]:
-    """`tune` with its defaults for --minutes, 10 unless given, on each project built with -Oz
+    """`tune` with its defaults for --minutes, 4 unless given, on each project built with -Oz
     -flto; then the project's own build through the launcher. Savings are of llvm-size's text."""
-    return _tuned(on, "-flto")
-
-
-def thin_lto(on: bench.Bench) -> dict[str, Any]:
-    """As `full_lto`, against -Oz -flto=thin."""
-    return _tuned(on, "-flto=thin")
+    return _tuned(on, "-flto", on.minutes or 4)
 
 
 def no_lto(on: bench.Bench) -> dict[str, Any]:
-    """As `full_lto`, against -Oz."""
-    return _tuned(on, "")
+    """As `full_lto`, against -Oz, for 2 minutes unless given."""
+    return _tuned(on, "", on.minutes or 2)

@@ -94,26 +94,6 @@ def _forget_default_sizes() -> None:
         path.unlink()
 
 
-def collect_problems(on: bench.Bench) -> dict[str, Any]:
-    """As the ratios of `collect`, for register allocation under the policies of `priority` and
-    `eviction`, with the plain sizes known. A corpus's first run compiles it plainly too, and is
-    timed once."""
-    plainly, figures = _plainly(on, on.scratch("object.o")), {}
-
-    def collecting(problem: str) -> float:
-        policy = f"--policy_path={on.work / problem}"
-        return cpu_seconds(
-            lambda: projects.run(collect_command(on.corpus, on.scratch(problem), policy))
-        )
-
-    _forget_default_sizes()
-    first = collecting("priority")
-    turns = [(collecting("priority"), cpu_seconds(plainly), collecting("eviction")) for _ in "123"]
-    for problem, column in (("priority", 0), ("eviction", 2)):
-        figures[f"{problem} CPU ratios"] = sorted(round(t[column] / t[1], 3) for t in turns)
-    return figures | {"the first run, of priority": round(first / turns[0][1], 3)}
-
-
 def costs(on: bench.Bench, output: pathlib.Path) -> dict[str, Any]:
     """`collect`'s time. It leaves the plain objects, as `_plainly` does."""
     plainly, workers = _plainly(on, output), []

@@ -6,10 +6,9 @@ import json
 import pathlib
 import shlex
 import tempfile
-from typing import Any
 
 from compiler_opt.llvm.objects import elf_file
-from tools.benchmark import bench, packages, projects
+from tools.benchmark import packages, projects
 
 _SOURCES = pathlib.Path(__file__).with_name("firmware_sources")
 _LIBRARIES = ("mbedtls", "lwip", "lz4")
@@ -109,19 +108,3 @@ class Firmware(projects.Checkout):
         """Text, and the data that start-up copies to RAM."""
         text, data = projects.run([projects.LLVM_SIZE, *self.programs(build)]).split()[6:8]
         return int(text) + int(data)
-
-
-def firmware(on: bench.Bench) -> dict[str, Any]:
-    """The firmware as built with and without -flto. It passes its own checks under QEMU, which
-    counts its instructions."""
-    figures, plain = {}, Firmware(on.work)
-    for label, checkout in {"-Oz": plain, "-Oz -flto": plain.variant("-flto")}.items():
-        build = checkout.prepare().baseline
-        figures[label] = {
-            "text": checkout.linked_size(build),
-            "flashed": checkout.flashed_size(build),
-            "largest frame": checkout.largest_frame(build),
-            "instructions": checkout.instructions(build),
-            "by workload": checkout.workloads(build),
-        }
-    return figures

@@ -10,9 +10,20 @@ import shutil
 from typing import Any
 
 from compiler_opt.data import corpus
+from compiler_opt.policies import storage
 from compiler_opt.rl import collector
 from compiler_opt.training import held_out, settings
 from tools.benchmark import bench, packages, projects
+
+_MAX_CURVE_POINTS = 4
+# For each label: its config, its rounds, and more settings.
+RUNS: dict[str, tuple[Any, ...]] = {
+    "imitation": ("imitation", 5),
+    "PPO": ("ppo", 40),
+    "PPO, rewards by function": ("ppo", 20, "Ppo.reward='function'"),
+    "DQN, rewards by function": ("dqn", 20, "Dqn.reward='function'"),
+    "evolution strategies": ("es", 30),
+}
 
 
 def length(on: bench.Bench, rounds: int) -> str:
@@ -44,9 +55,8 @@ def _corpora(on: bench.Bench) -> list[str]:
     return [f"--data_path={checkout.corpus}" for checkout in on.checkouts(packages.BENCHMARK)]
 
 
-def clone(on: bench.Bench) -> dict[str, Any]:
-    """Clones the heuristic from the benchmark corpus's snapshot, without inlining_default.
-    Agreement and size are on the modules that training held out."""
+def _clone(on: bench.Bench) -> dict[str, Any]:
+    """Agreement and size are on the modules that training held out."""
     snapshot, root = on.scratch("heuristic"), on.work / "clone"
     projects.run(projects.tool("collect", f"--data_path={on.corpus}", f"--output_path={snapshot}"))
     log = train(root, "bc", f"--snapshot_path={snapshot}")
@@ -60,36 +70,27 @@ def clone(on: bench.Bench) -> dict[str, Any]:
     }
 
 
-def _from_clone(on: bench.Bench, name: str, config: str, *flags: str) -> dict[str, Any]:
-    start = f"--policy_path={on.work / 'clone/policy'}"
-    log = train(on.work / name, config, *_corpora(on), start, *flags)
-    return {"seconds": log["wall_seconds"], "held-out modules": held_out_curve(log)}
+def _on_unseen(on: bench.Bench, root: pathlib.Path) -> list[list[float]]:
+    """For some of the policies that were in turn a run's best."""
+    cpp = on.checkouts(packages.named("ninja-build libjsoncpp unittest++ libsquish"))
+    bests, curve = sorted((root / "earlier").iterdir()), []
+    last, gaps = len(bests) - 1, _MAX_CURVE_POINTS - 1
+    for path in sorted({bests[last * point // gaps] for point in range(gaps + 1)}):
+        results = [on.evaluate(checkout.corpus, path) for checkout in cpp]
+        sizes = (sum(result[key] for result in results) for key in ("default_size", "policy_size"))
+        curve.append([storage.load(str(path)).provenance["compiles"], bench.percent(*sizes)])
+    return curve
 
 
-def ppo(on: bench.Bench) -> dict[str, Any]:
-    """PPO with whole-module rewards on the five projects, warm-started from `clone`.
-    It gives [compiles, % of object text saved] on held-out modules, which pick the best round."""
-    return _from_clone(on, "ppo", "ppo", length(on, 40))
-
-
-def ppo_by_function(on: bench.Bench) -> dict[str, Any]:
-    """As `ppo`, with a reward for each function and half the rounds."""
-    return _from_clone(
-        on, "ppo_by_function", "ppo", length(on, 20), "--gin_bindings=Ppo.reward='function'"
-    )
-
-
-def imitation(on: bench.Bench) -> dict[str, Any]:
-    """As `ppo`, by five rounds of imitation, which needs no clone."""
-    log = train(on.work / "imitation", "imitation", *_corpora(on), length(on, 5))
-    return {"seconds": log["wall_seconds"], "held-out modules": held_out_curve(log)}
-
-
-def es(on: bench.Bench) -> dict[str, Any]:
-    """As `ppo`, by evolution strategies."""
-    return _from_clone(on, "es", "es", length(on, 30))
-
-
-def dqn(on: bench.Bench) -> dict[str, Any]:
-    """As `ppo_by_function`, by DQN."""
-    return _from_clone(on, "dqn", "dqn", length(on, 20), "--gin_bindings=Dqn.reward='function'")
+def algorithms(on: bench.Bench) -> dict[str, Any]:
+    """Clones the heuristic on the five projects, and trains each algorithm but imitation from that
+    clone. It gives [compiles, % of object text saved] on held-out modules, which pick the best
+    round, and on four C++ projects that none was trained on."""
+    figures = {"clone": _clone(on)}
+    for label, (config, rounds, *bindings) in RUNS.items():
+        flags = [*_corpora(on), length(on, rounds), *(f"--gin_bindings={b}" for b in bindings)]
+        if config != "imitation":
+            flags.append(f"--policy_path={on.work / 'clone/policy'}")
+        log = train(root := on.work / "runs" / label, config, *flags)
+        figures[label] = {"held-out modules": held_out_curve(log), "unseen": _on_unseen(on, root)}
+    return figures

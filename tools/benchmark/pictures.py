@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib import figure
 
-from tools.benchmark import bench, unseen
+from tools.benchmark import bench, learning
 
 _DOCS = pathlib.Path(__file__).parents[2] / "docs"
 
@@ -31,16 +31,16 @@ def _draw_tuning(on: bench.Bench) -> None:
 
 def _draw_learning(on: bench.Bench) -> None:
     chart, axes = _chart("compiles spent on training", "object text saved on unseen C++, %")
-    for run, label in unseen.RUNS.items():
-        axes.plot(*zip(*on.figures("curves")[run], strict=True), "o-", label=label)
+    for label in learning.RUNS:
+        axes.plot(*zip(*on.figures("algorithms")[label]["unseen"], strict=True), "o-", label=label)
     chart.legend(frameon=False, loc="outside right center")
     chart.savefig(_DOCS / "learning.png")
 
 
 def pictures(on: bench.Bench) -> dict[str, Any]:
-    """Draws docs/tuning.png from `full_lto` and docs/learning.png from `curves`, if those ran."""
+    """Draws docs/tuning.png from `full_lto` and docs/learning.png from `algorithms`."""
     drawn = []
-    for section, draw in (("full_lto", _draw_tuning), ("curves", _draw_learning)):
+    for section, draw in (("full_lto", _draw_tuning), ("algorithms", _draw_learning)):
         if (on.work / f"{section}.json").exists():
             draw(on)
             drawn.append(section)

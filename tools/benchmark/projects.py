@@ -15,9 +15,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from compiler_opt.data import corpus
-from compiler_opt.data.extract import loaders
 from compiler_opt.data.snapshot import records
+from compiler_opt.extract import loaders
 from compiler_opt.llvm import objects
 from tools.benchmark.packages import WHOLE_LIBRARY, Project
 
@@ -109,10 +108,10 @@ class Checkout:
         other.baseline, other.corpus = other.root / "build", other.root / "corpus"
         return other
 
-    def prepare(self: _Checkout, release: int = RELEASE) -> _Checkout:
+    def prepare(self: _Checkout) -> _Checkout:
         self.fetch()
         if not (self.corpus / "corpus_description.json").exists():
-            self.configure(self.baseline, release=release)
+            self.configure(self.baseline)
             binaries = [f"--binary={path}" for path in self.programs(self.baseline)]
             run(tool("extract", *self._extract_flags(), f"--output_dir={self.corpus}", *binaries))
         return self
@@ -154,22 +153,18 @@ class Checkout:
         *,
         launcher: bool = False,
         plan: pathlib.Path | None = None,
-        cache: bool = False,
-        flags: str = "",
-        release: int = RELEASE,
     ) -> None:
-        """Starts a build afresh. `plan` goes in through plan.cmake, and `cache` is ccache."""
-        cc, cxx = f"clang-{release}", f"clang++-{release}"
-        front = [LAUNCHER] * launcher + ["ccache"] * cache
+        """Starts a build afresh. `plan` goes in through plan.cmake."""
+        front = [LAUNCHER] if launcher else []
         shutil.rmtree(build, ignore_errors=True)
-        flags = "-w" if self.is_advised else f"{COMPILE_FLAGS} {self.flags} {flags}"
+        flags = "-w" if self.is_advised else f"{COMPILE_FLAGS} {self.flags}"
         link_flags = "" if self.is_advised else LINK_FLAGS
         if self.name == "lua5.4":
             # An LTO link needs the compile flags, which CMake would give it unasked.
             link_flags = f"{flags} {link_flags}" if self.flags else link_flags
-            flags += " -Os" * self.is_advised
+            flags += " -Os" if self.is_advised else ""
             shutil.copytree(self.source / "src", build)
-            compiler = " ".join([*front, cc])
+            compiler = " ".join([*front, CC])
             (build / "make-arguments").write_text(
                 f"CC={compiler} -std=gnu99\nCFLAGS={flags} -DLUA_COMPAT_5_3 -DLUA_USE_LINUX\n"
                 f"CMCFLAGS=\nMYLDFLAGS={link_flags}\nSYSLIBS=-ldl"
@@ -185,11 +180,11 @@ class Checkout:
             # Or jsoncpp would put ccache in the launcher's place.
             "CCACHE_EXECUTABLE": "",
         }
-        for language, compiler in (("C", cc), ("CXX", cxx)):
+        for language, compiler in (("C", CC), ("CXX", CXX)):
             settings[f"CMAKE_{language}_COMPILER"] = compiler
             settings[f"CMAKE_{language}_FLAGS"] = f"{flags} -DNDEBUG"
             settings[f"CMAKE_{language}_COMPILER_LAUNCHER"] = ";".join(front)
-            settings[f"CMAKE_{language}_LINKER_LAUNCHER"] = LAUNCHER * launcher
+            settings[f"CMAKE_{language}_LINKER_LAUNCHER"] = ";".join(front)
         if plan:
             settings["CMAKE_PROJECT_INCLUDE"] = str(plan / "plan.cmake")
         defines = [f"-D{key}={value}" for key, value in settings.items()]
@@ -266,12 +261,6 @@ class Checkout:
 
     def linked_size(self, build: pathlib.Path) -> int:
         return sum(objects.text_size(str(path), LLVM_SIZE) for path in self.programs(build))
-
-    def object_size(self, build: pathlib.Path) -> int:
-        """Of the objects in a build that the corpus has modules for."""
-        data = corpus.load(str(self.corpus))
-        names = (os.path.relpath(str(data.output_of(m)), self.baseline) for m in data.modules)
-        return sum(objects.text_size(str(build / name)) for name in names)
 
     def require_same_behaviour(self, build: pathlib.Path) -> None:
         if self.behaviour(build) != self.behaviour(self.baseline):

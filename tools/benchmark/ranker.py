@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import json
 import math
@@ -13,28 +14,24 @@ from typing import Any
 
 import numpy as np
 
+from compiler_opt.compiling.compiled import CompiledModule
 from compiler_opt.execution import executors
 from compiler_opt.guards import screen
 from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import rules
+from compiler_opt.plans.kinds.llvm_option import LlvmOption
+from compiler_opt.plans.setting import Setting
 from compiler_opt.policies import loading
-from compiler_opt.size import compiled
+from compiler_opt.size import credit
 from compiler_opt.tools import setup
-from compiler_opt.tuning import (
-    flips,
-    link_program,
-    module_search,
-    program,
-    prospects,
-    ranking,
-    settings,
-    starts,
-    trials,
-)
+from compiler_opt.tuning import flips, link_program, ranking, settings, starts
+from compiler_opt.tuning.candidate_features import CandidateFeatures, Description
+from compiler_opt.tuning.climb import TrialError
+from compiler_opt.tuning.moves.packed_flips import PackedFlips
+from compiler_opt.tuning.unit_climb import Job, UnitClimb
 from tools.benchmark import bench, projects, shipped
 
-Lesson = tuple[str, prospects.Description, float]  # Its kind, the trial, and the bytes it saved.
+Lesson = tuple[str, Description, float]  # Its kind, the trial, and the bytes it saved.
 _MODULES_PER_BUILD = 8
 # For a module and for a link: compiles of flips, and options tried.
 _EFFORT = {False: (7, 3), True: (8, 6)}
@@ -45,59 +42,56 @@ _HIDDEN = {ranking.FLIPS: (32,), ranking.OPTIONS: ()}
 _WEIGHT_DECAY = {ranking.FLIPS: 1e-2, ranking.OPTIONS: 1e-3}
 
 
-class _Recorder(trials.TrialRunner):
+class _Recorder(PackedFlips):
     """Keeps each measured flip. Flips that were credited together share the gain."""
 
-    def __init__(self, job: trials.ModuleJob) -> None:
-        super().__init__(job)
+    def __init__(self, climb: UnitClimb) -> None:
+        super().__init__(climb)
         self.lessons: list[Lesson] = []
 
-    def measure(
-        self, chosen: Sequence[flips.Flip], rules: flips.Rules, before: compiled.CompiledModule
-    ) -> trials.Measurement | None:
-        among = prospects.Prospects(self.job, rules, before)
-        measured = super().measure(chosen, rules, before)
-        for effect in measured.effects if measured else ():
-            gain = effect.gain / among.binaries / max(len(effect.flips), 1)
-            self.lessons += [(ranking.FLIPS, among.describe(flip), gain) for flip in effect.flips]
-        return measured
-
-    def try_option(self, option: str) -> None:
-        state = self.state
-        if code := self.attempt({**state.rules, option: rules.ALWAYS}):
-            among = prospects.Prospects(self.job, state.rules, state.code)
-            gain = 0 if self.violations(code) else self.size(state.code) - self.size(code)
-            description = among.describe(flips.without_sites(option))
-            self.lessons.append((ranking.OPTIONS, description, gain / among.binaries))
+    def learn(
+        self,
+        effects: Sequence[credit.Effect[flips.Flip]],
+        violations: Sequence[screen.Violation],
+        winners: dict[Setting, int],
+        before: CompiledModule,
+    ) -> None:
+        features = CandidateFeatures(self._climb, winners, before)
+        for effect in effects:
+            gain = effect.gain / features.binaries / max(len(effect.flips), 1)
+            self.lessons += [(ranking.FLIPS, features.describe(f), gain) for f in effect.flips]
+        super().learn(effects, violations, winners, before)
 
 
-def _lessons(job: trials.ModuleJob, seed: int) -> list[Lesson]:
+def _lessons(job: Job, seed: int) -> list[Lesson]:
     """Searches in a random order, so that no earlier ranking shapes the data."""
-    compiles, options = _EFFORT[job.unit is not None]
-    chosen = random.Random(seed).sample(job.llvm_options, options)
+    compiles, options = _EFFORT[bool(job.traits)]
     if job.policy_path and job.state.code.calls:
         job = dataclasses.replace(job, state=starts.from_policy(job, 3))
-    job = dataclasses.replace(job, llvm_options=())
-    task = module_search.Round(job, settings.Tune(ranked=False), seed, compiles, math.inf)
-    module_search.Climber(task, recorder := _Recorder(job)).run()
-    for option in chosen:
-        recorder.try_option(option)
+    climb = UnitClimb(job, compiles, seed, settings.Tune(ranked=False))
+    climb.run([recorder := _Recorder(climb)])
+    features = CandidateFeatures(climb, climb.settings, climb.measurement)
+    for name in random.Random(seed).sample(job.llvm_options, options):
+        with contextlib.suppress(TrialError):
+            trying = flips.applied([option := flips.Flip(LlvmOption(name))], climb.settings)
+            code = climb.measure(trying)
+            gain = 0 if climb.violations(trying, code) else climb.cost - climb.objective(code)
+            lesson = ranking.OPTIONS, features.describe(option), gain / features.binaries
+            recorder.lessons.append(lesson)
     return recorder.lessons
 
 
 def _measure(checkout: projects.Checkout, executor: executors.Executor) -> list[Lesson]:
     workspace, generator = setup.open_corpus(str(checkout.corpus)), random.Random(checkout.name)
-    if links := workspace.corpus.links:
-        found: program.Program = link_program.LinkProgram(workspace, executor, links)
-    else:
-        found = program.Program(workspace, executor, workspace.corpus.origin["binaries"])
-    found.install_guards(Guards(), (), screen.Known())
-    found.llvm_options = llvm_options.supported(workspace.compiler)
-    names = sorted(filter(found.counts, found.targets))
-    policies = [""] if links else ["", *[loading.resolve(loading.BUILTIN)] * 3]
+    program = link_program.program_for(workspace, workspace.corpus.origin["binaries"])
+    program.compile_plain(executor)
+    program.install_guards(Guards(), (), screen.Known())
+    program.llvm_options = llvm_options.supported(workspace.compiler)
+    names = sorted(filter(program.counts, program.targets))
+    policies = ["", *[loading.resolve(loading.BUILTIN)] * 3] if program.takes_policy else [""]
     tasks = [
         executor.submit(
-            _lessons, found.job(name, generator.choice(policies)), generator.getrandbits(32)
+            _lessons, program.job(name, generator.choice(policies)), generator.getrandbits(32)
         )
         for name in generator.sample(names, min(len(names), _MODULES_PER_BUILD))
     ]
@@ -113,7 +107,7 @@ def lessons(on: bench.Bench) -> dict[str, Any]:
         checkouts = shipped.training_builds(on)
         found = list(pool.map(lambda checkout: _measure(checkout, executor), checkouts))
     by_build = {str(c.root.relative_to(on.work)): f for c, f in zip(checkouts, found, strict=True)}
-    (on.work / "trials.json").write_text(json.dumps(by_build))
+    (on.work / "unit_climb.json").write_text(json.dumps(by_build))
     return {kind: sum(lesson[0] == kind for f in found for lesson in f) for kind in _HIDDEN}
 
 
@@ -150,7 +144,7 @@ def fit(kind: str, found: Sequence[Lesson]) -> dict[str, Any]:
 def ranker(on: bench.Bench) -> dict[str, Any]:
     """Fits the ranking to `lessons`, and writes it over the package's."""
     counts = on.figures("lessons")
-    by_build = json.loads((on.work / "trials.json").read_text())
+    by_build = json.loads((on.work / "unit_climb.json").read_text())
     found = [lesson for build in by_build.values() for lesson in build]
     stored = {kind: fit(kind, found) for kind in _HIDDEN}
     provenance = {"command": "python -m tools.benchmark lessons ranker", "trials": counts}

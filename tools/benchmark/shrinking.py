@@ -13,7 +13,7 @@ from typing import Any
 from compiler_opt.llvm import objects
 from tools.benchmark import bench, best_builds, firmware, packages, projects
 
-_MINUTES = 15
+_MINUTES = 4
 _RE2 = packages.Project("re2", "-DBUILD_SHARED_LIBS=ON", "re2", ["libre2.so.9.0.0"])
 # Its other six take minutes.
 _RE2_TESTS = """charclass compile filtered_re2 mimics_pcre parse possible_match re2 re2_arg regexp
@@ -64,7 +64,7 @@ def _start(checkout: projects.Checkout) -> None:
 
 
 def shrink(on: bench.Bench) -> dict[str, Any]:
-    """`shrink` for --minutes, 15 unless given, on each project configured as MinSizeRel, or with
+    """`shrink` for --minutes, 4 unless given, on each project configured as MinSizeRel, or with
     -Os, and the system's linker. Its test is that the programs behave as they did. Sizes are as
     shipped, and then with the free flags, the options and the rules. The saving is ours alone.
     The firmware's stack is also measured, by painting it."""

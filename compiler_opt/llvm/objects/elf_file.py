@@ -17,6 +17,8 @@ _DYNAMIC, _SYMTAB_SHNDX, _NEEDED = 6, 18, 1
 
 
 class Header(NamedTuple):
+    """A section's."""
+
     name_offset: int
     type: int
     flags: int
@@ -33,6 +35,8 @@ class Header(NamedTuple):
 
 
 class Symbol(NamedTuple):
+    """A row of a symbol table."""
+
     name: str
     value: int
     size: int

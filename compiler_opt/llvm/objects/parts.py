@@ -25,7 +25,8 @@ class Piece(NamedTuple):
     section: str = ""  # For code, the section that the source asked for, if it did.
 
 
-class Image(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Image:
     """A linked binary."""
 
     text_size: int

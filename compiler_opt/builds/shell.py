@@ -1,0 +1,34 @@
+"""Runs a shell command of the user's: the build, or its tests."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from compiler_opt.llvm import process
+
+_SHOWN_BYTES = 4000
+
+
+class Failure(NamedTuple):
+    """How a command ended, as in "exited with status 1", and the last that it printed."""
+
+    ending: str
+    printed: str
+
+
+def run(command: str, variables: Mapping[str, str], seconds: float | None) -> Failure | None:
+    """With more in its environment."""
+    # Through a file, since a server that the build starts would hold a pipe open.
+    with tempfile.NamedTemporaryFile(prefix="compiler-opt-") as log:
+        shell = ["/bin/sh", "-c", 'exec /bin/sh -c "$0" >"$1" 2>&1', command, log.name]
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        try:
+            process.run(["env", *settings, *shell], process.Limits(seconds, None))
+        except process.ToolError as error:
+            log.seek(max(os.path.getsize(log.name) - _SHOWN_BYTES, 0))
+            printed = log.read().decode(errors="replace").rstrip()
+            return Failure(error.reason.partition(" ")[2], printed)
+    return None

@@ -1,0 +1,1 @@
+"""What `check` finds out about a binary and its plan."""

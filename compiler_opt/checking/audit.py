@@ -1,0 +1,62 @@
+"""Compiles today's code under a plan, to see which rules still apply and which guards break."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from compiler_opt import errors
+from compiler_opt.execution import executors, fan_out
+from compiler_opt.guards import screen
+from compiler_opt.guards import settings as guard_settings
+from compiler_opt.plans import index
+from compiler_opt.plans.setting import Settings
+from compiler_opt.rl import workspace as workspaces
+from compiler_opt.tuning import link_program, plan_directory, unit_climb
+
+
+class Audit(NamedTuple):
+    """The functions that have rules, as those that are still called there and the rest."""
+
+    applying: set[str]
+    stale: set[str]
+    violations: list[screen.Violation]
+
+
+def audit(
+    workspace: workspaces.Workspace,
+    executor: executors.Executor,
+    plan_path: str,
+    binaries: Sequence[str],
+    guarding: guard_settings.Guards,
+    known: screen.Known,
+) -> Audit:
+    """Writes nothing. The corpus must have the plan's build flags."""
+    plan, names = index.read(plan_path), set(map(os.path.basename, binaries))
+    plan = plan._replace(links=[entry for entry in plan.links if entry.object in names])
+    contents = plan_directory.read(plan_path, plan, workspace.corpus)
+    program = link_program.program_for(workspace, binaries)
+    program.compile_plain(executor)
+    program.install_guards(guarding, plan.keep, known)
+    tasks = {
+        name: functools.partial(_try, program.job(name), settings)
+        for name in program.targets
+        if (settings := program.planned(name, contents.modules).settings)
+    }
+    with fan_out.FanOut(executor, "check the plan", len(tasks)) as stage:
+        outcomes = dict(stage.run(tasks.items(), name=str))
+    if stage.failures or program.failures:
+        raise errors.Error("some modules could not be compiled, so the guards were not checked.")
+    applying = set[str]().union(*(called for called, _ in outcomes.values()))
+    named = {function for part in contents.stored for function in part.rules}
+    violations = [violation for name in tasks for violation in outcomes[name][1]]
+    return Audit(applying, named - applying, violations)
+
+
+def _try(job: unit_climb.Job, settings: Settings) -> tuple[set[str], list[screen.Violation]]:
+    climb = unit_climb.UnitClimb(job)
+    sides = (code := climb.compile(settings), job.state.code)
+    called = {call.callee for side in sides for calls in side.calls.values() for call in calls}
+    return {key.function for key in settings} & called, climb.violations(settings, code)

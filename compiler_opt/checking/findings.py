@@ -1,0 +1,122 @@
+"""What `check` finds out about a binary. The keys of a finding are its JSON."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from compiler_opt import errors, results
+from compiler_opt.builds import interposer
+from compiler_opt.checking import audit
+from compiler_opt.guards import comparison, guarded_build, screen
+from compiler_opt.llvm import demangle, objects
+from compiler_opt.plans import index
+from compiler_opt.shrinking import terms
+from compiler_opt.size import linked, witnesses
+
+FORMAT_VERSION = 1
+# By exit status. Where several apply, the lowest but 0 is the verdict.
+VERDICTS = ("ok", "too large", "could not check", "plan broken")
+OK, TOO_LARGE, COULD_NOT_CHECK, PLAN_BROKEN = range(4)
+
+
+class Findings:
+    """`record` is the JSON, and `status` the verdict so far."""
+
+    def __init__(self, binary: str) -> None:
+        self._binary, self._statuses = binary, set[int]()
+        self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "binary": binary}
+        self.record |= {"verdict": VERDICTS[OK], "problems": []}
+
+    @property
+    def status(self) -> int:
+        return min(self._statuses, default=OK)
+
+    def fail(self, status: int, problem: str) -> None:
+        """Notes a reason to fail."""
+        self._statuses.add(status)
+        self.record["problems"].append(problem)
+        self.record["verdict"] = VERDICTS[self.status]
+
+    def weigh(self, max_size: int | None) -> None:
+        """Comes first."""
+        self.record |= _size(self._binary) | {"max_size": max_size}
+        if max_size is not None and (excess := self.record["size"] - max_size) > 0:
+            self.fail(TOO_LARGE, f"{self._binary} is {excess:,} bytes over --max_size.")
+
+    def compare(self, baseline: str) -> None:
+        """Functions are listed only if neither binary is stripped."""
+        self.record["baseline"] = {"binary": baseline, **_size(baseline)}
+        if (growth := self.record["size"] - self.record["baseline"]["size"]) > 0:
+            self.fail(TOO_LARGE, f"{self._binary} is {growth:,} bytes larger than {baseline}.")
+        old, new = (linked.contents([path]).symbols for path in (baseline, self._binary))
+        grown = [name for name in new if new[name] > old.get(name, 0)]
+        rows = [
+            {"name": demangle.demangle(n), "symbol": n, "before": old.get(n, 0), "after": new[n]}
+            for n in sorted(grown, key=lambda name: (old.get(name, 0) - new[name], name))
+        ]
+        self.record["grew"] = rows if old and new else None
+
+    def look_for_plan(self, path: str) -> None:
+        """Tells from the binary's symbols whether it was built with a plan."""
+        objects.image(self._binary).require_symbols(self._binary)
+        result = results.PlanResult.read(path)
+        votes = witnesses.count(result.witnesses, linked.contents([self._binary]).symbols)
+        sizes = result.policy_size, result.default_size
+        used = votes.with_plan > votes.without if votes.with_plan != votes.without else None
+        if not sum(votes):  # The plan changes no function, as when it only has the linker fold.
+            with_plan, without = (abs(self.record["text"] - size) for size in sizes)
+            used = with_plan <= without
+        self.record["plan"] = {"path": path, "used": used, "witnesses": votes._asdict()}
+        self.record["plan"] |= {"rules": None, "stale_rules": None, "broken_guards": None}
+        if used is None:
+            self.fail(
+                COULD_NOT_CHECK,
+                f"{self._binary} is like neither the plan's build nor the one without it. Is the "
+                "plan for this program? If so, shrink or tune it again.",
+            )
+        elif not used:
+            self.fail(PLAN_BROKEN, f"{self._binary} was not built with the plan in {path}.")
+
+    def add_audit(self, found: audit.Audit) -> None:
+        """Follows `look_for_plan`."""
+        stale = sorted(map(demangle.demangle, found.stale))
+        self.record["plan"] |= {"rules": len(found.applying) + len(stale), "stale_rules": stale}
+        self.add_violations(found.violations)
+
+    def add_violations(self, found: Iterable[screen.Violation | comparison.Violation]) -> None:
+        """Likewise."""
+        broken = self.record["plan"]["broken_guards"] = self.record["plan"]["broken_guards"] or []
+        for each in found:
+            name = demangle.demangle(each.name)
+            broken.append({"guard": each.guard, "function": name, "reason": each.detail})
+            if each.guard == guarded_build.CANNOT_SEE:
+                self.fail(COULD_NOT_CHECK, f"{name} {each.detail}.")
+            else:
+                problem = f"the plan now breaks the {each.guard} guard: {name} {each.detail}."
+                self.fail(PLAN_BROKEN, f"{problem} Shrink or tune again.")
+
+
+def steering() -> dict[str, str]:
+    """The variables by which the user gave the build its plan, if they did."""
+    return {name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")}
+
+
+def build_both_ways(
+    build: guarded_build.GuardedBuild, plan: index.Index
+) -> tuple[list[comparison.Violation], screen.Known]:
+    """Runs a build with its plan taken out, and then as it is given."""
+    build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
+    build.read_shipped()
+    built = build.build(None, "with the plan", steering())
+    violations = build.violations(built, terms.stored(plan, build))
+    is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
+    return violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
+
+
+def _size(path: str) -> dict[str, int]:
+    if not os.path.isfile(path):
+        raise errors.Error(f"{path} is not a file. Build first, or correct the path.")
+    size = linked.footprint([path])
+    return {"size": size.flashed, "text": size.text, "data": size.data}

@@ -1,0 +1,1 @@
+"""One module or link, compiled under settings or an advisor."""

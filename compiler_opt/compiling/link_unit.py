@@ -1,0 +1,159 @@
+"""A trial under LTO: a whole link, with settings before it and in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from compiler_opt import files
+from compiler_opt.compiling import compiled, module_compiler, module_unit
+from compiler_opt.data import links
+from compiler_opt.llvm import link_output, lld, objects, process, remarks
+from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm.objects.parts import Image
+from compiler_opt.plans import rules as plan_rules
+from compiler_opt.plans import setting
+from compiler_opt.plans.setting import Scope, Setting, Settings
+
+_VARIANTS_KEPT = 3
+
+
+class _Prelinked(NamedTuple):
+    bitcode: bytes
+    code: compiled.CompiledModule
+
+
+# In each worker, by link and module: the plain object, and those of the latest rules.
+_prelinked: dict[tuple[str, str], dict[frozenset[tuple[Setting, int]], _Prelinked]] = {}
+
+
+def passes_for(link: links.RecordedLink) -> str:
+    """The link's own pipeline, with the pass that reads rules in front."""
+    return f"forceattrs,{lld.own_passes(link.lto, link.arguments())}"
+
+
+def without_plan(link: links.RecordedLink) -> links.RecordedLink:
+    """Takes out the flags that a plan added, if the link was recorded under one."""
+    options = tuple(filter(lambda option: not _is_a_plans(" ".join(option)), link.options))
+    if any(word.endswith(":noinline") for option in options for word in option):
+        options += ((f"--lto-newpm-passes={passes_for(link)}",),)  # A repair needs them.
+    has_plan = any(llvm_options.MARK in word or ",default<O2>" in word for word in link.arguments())
+    return dataclasses.replace(link, options=options) if has_plan else link
+
+
+def _is_a_plans(option: str) -> bool:
+    marks = (llvm_options.MARK, "-forceattrs-csv-path=", "-inline-cost-full", "passes=forceattrs,")
+    return any(mark in option for mark in marks) or option.endswith(tuple(llvm_options.REASONS))
+
+
+@dataclasses.dataclass(frozen=True)
+class LinkUnit:
+    """`modules` has the file paths of those that may get rules before the link."""
+
+    link: links.RecordedLink
+    compiler: module_compiler.ModuleCompiler
+    modules: Mapping[str, Sequence[str]]
+    passes: str = ""  # Empty if the link itself cannot take rules.
+    plain_data_size: int = 0
+    has_ruled_inputs: bool = False  # Then every module is compiled again, even with no rules.
+    # For each module, the functions whose rules before the link it gets.
+    callees: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+
+    def measure(self, settings: Settings, seconds: float | None = None) -> compiled.CompiledModule:
+        return self.run(settings, seconds)[0]
+
+    def with_linked_modules(self) -> LinkUnit:
+        """Leaves out the members of archives that the link does not take."""
+        with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
+            command = [*self.link.command(), "--trace", "--lto-O0", "-o", f"{directory}/binary"]
+            done = process.run(command, self.compiler.limits, self.link.directory)
+        taken = os.fsdecode(bytes(done.stdout)).split("\n")
+        kept = {n: paths for n, paths in self.modules.items() if self.link.modules[n] in taken}
+        return dataclasses.replace(self, modules=kept)
+
+    def live_callees(self, plain: compiled.CompiledModule) -> dict[str, frozenset[str]]:
+        """What each module calls from code that reaches the binary. No other need be recompiled."""
+        live = compiled.hosts(plain)
+        return {
+            name: frozenset(
+                call.callee
+                for caller, calls in self._prelink(name, {}).code.calls.items()
+                if caller in live
+                for call in calls
+            )
+            for name in self.modules
+        }
+
+    def run(
+        self, settings: Settings, seconds: float | None = None, *, spelled_out: bool = False
+    ) -> tuple[compiled.CompiledModule, Image, int]:
+        """The code that the link made, the binary, and the bytes of its initialised data.
+
+        `spelled_out` names the passes, as rules in the link do, even if there are none.
+        """
+        limits = self.compiler.limits._replace(seconds=seconds and seconds + 60)
+        with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
+            replaced, parts, has_before = dict[str, str](), [], False
+            for name in self.modules:
+                own = self.for_module(name, settings)
+                bitcode, code = self._prelink(name, own)
+                parts.append(code)
+                has_before |= bool(own)
+                if own or self.has_ruled_inputs:
+                    replaced[name] = os.path.join(directory, f"{len(replaced)}.bc")
+                    files.write_atomically(replaced[name], bitcode)
+            in_link = setting.in_scope(settings, Scope.UNIT)
+            path, content, chosen = module_unit.write_settings(directory, in_link)
+            flags = plan_rules.link_flags(path, content, chosen, self.passes, has_before)
+            flags += [f"--lto-newpm-passes={self.passes}"] if spelled_out else []
+            flags += [*link_output.flags(directory), "-o", f"{directory}/binary"]
+            process.run([*self.link.command(replaced), *flags], limits, self.link.directory)
+            code = _read(directory, parts, is_plain=not settings)
+            image, data_size = objects.image(flags[-1]), objects.data_size(flags[-1])
+        growth = max(data_size - self.plain_data_size, 0)
+        code.linked = compiled.LinkedSize(image.text_size, image.text_size + growth)
+        return code, image, data_size
+
+    def for_module(self, name: str, settings: Settings) -> dict[Setting, int]:
+        """Those that a module gets before the link."""
+        callees = self.callees.get(name, ())
+        own = {key: value for key, value in settings.items() if key.function in callees}
+        return setting.in_scope(own, Scope.BEFORE_LINK)
+
+    def _prelink(self, name: str, settings: Settings) -> _Prelinked:
+        variants = _prelinked.setdefault((self.link.directory, name), {})
+        if (variant := variants.pop(key := frozenset(settings.items()), None)) is None:
+            with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
+                command = self.compiler.prelink_command(self.modules[name], self.link.lto)
+                command += [*remarks.flags(f"{directory}/records"), "-o", f"{directory}/o"]
+                command += plan_rules.flags(*module_unit.write_settings(directory, settings))
+                process.run(command, self.compiler.limits)
+                records = link_output.records(directory)
+                code = compiled.from_records({}, records, is_plain=not settings)
+                for calls in code.calls.values():
+                    calls[:] = (call._replace(scope=Scope.BEFORE_LINK) for call in calls)
+                variant = _Prelinked(files.read_bytes(f"{directory}/o"), code)
+        variants[key] = variant
+        for old in [*filter(None, variants)][:-_VARIANTS_KEPT]:
+            del variants[old]
+        return variant
+
+
+def _read(
+    directory: str, before: Sequence[compiled.CompiledModule], is_plain: bool
+) -> compiled.CompiledModule:
+    """All the link's objects and records as one module, with the calls decided before it."""
+    pieces, records = link_output.pieces(directory), link_output.records(directory)
+    code = compiled.from_records(pieces, records, is_plain=is_plain)
+    seen = set()  # Each module has its own copy of an inline function.
+    for part in before:
+        for caller, calls in part.calls.items():
+            if (key := (caller, *calls)) not in seen:
+                seen.add(key)
+                code.calls.setdefault(caller, []).extend(calls)
+        for caller, callees in part.callees.items() if is_plain else ():
+            code.callees[caller] = list(dict.fromkeys([*code.callees.get(caller, ()), *callees]))
+    return code

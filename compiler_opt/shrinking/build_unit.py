@@ -1,0 +1,165 @@
+"""The whole build as a unit. A stored trial holds while the shipped build is the same."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from compiler_opt import errors, files, identity, records, results
+from compiler_opt.builds import build_run
+from compiler_opt.guards import guarded_build
+from compiler_opt.guards.comparison import Repair, Violation
+from compiler_opt.plans import build_flags, index
+from compiler_opt.plans.kinds.build_flag import BuildFlag
+from compiler_opt.plans.setting import ON, Scope, Setting, Settings
+from compiler_opt.shrinking import reach as reaches
+from compiler_opt.shrinking import terms, trial_builds
+from compiler_opt.tuning import climb
+
+TESTS, RISK = "tests", "risk"  # As guards.
+# Raise it when a guard or a repair changes, so that no earlier verdict is taken for a new one.
+_FORMAT_VERSION = 2
+
+
+class _Repaired(Setting):
+    kind = "repair"
+
+    def __init__(self, repair: Repair) -> None:
+        super().__init__(ascii(tuple(repair)), Scope.BUILD)
+        self.repair = repair
+
+
+class _Accepted(Setting):
+    kind = "accepted"
+
+
+class BuildSettings(NamedTuple):
+    """Flags, the repairs to their scope, and the violations that the user has overruled."""
+
+    flags: tuple[str, ...] = ()
+    repairs: frozenset[Repair] = frozenset()
+    accepted: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, settings: Iterable[Setting]) -> BuildSettings:
+        return cls(
+            build_flags.combined((k.name for k in settings if isinstance(k, BuildFlag)), ()),
+            frozenset(key.repair for key in settings if isinstance(key, _Repaired)),
+            frozenset(key.name for key in settings if isinstance(key, _Accepted)),
+        )
+
+    def settings(self) -> Settings:
+        flags = (BuildFlag(name, Scope.BUILD) for name in self.flags)
+        accepted = (_Accepted(text, Scope.BUILD) for text in self.accepted)
+        return dict.fromkeys([*flags, *map(_Repaired, self.repairs), *accepted], ON)
+
+
+class BuildMeasurement(msgspec.Struct):
+    """The guards and the tests are None until they have run."""
+
+    size: results.Footprint
+    violations: list[Violation] | None = None
+    test_failure: str | None = None
+
+
+class BuildUnit:
+    """`key` stands for all that a verdict depends on, other than the settings."""
+
+    def __init__(
+        self, builds: trial_builds.TrialBuilds, reach: reaches.Reach, plan_path: str, key: str
+    ) -> None:
+        self._builds, self._reach, self._key = builds, reach, key
+        self._directory = os.path.join(plan_path, index.SEARCH_STATE, "flags")
+        self._tree: tuple[str, str, guarded_build.Built] | None = None  # Its record, plan and run.
+
+    def _path(self, chosen: BuildSettings) -> str:
+        name = identity.fingerprint(chosen.flags, sorted(map(tuple, chosen.repairs)))[:24]
+        return os.path.join(self._directory, f"{name}.json")
+
+    def stored(self, chosen: BuildSettings) -> BuildMeasurement | None:
+        if not os.path.lexists(path := self._path(chosen)):
+            return None
+        try:
+            record = files.read_json(path, errors.PlanError)
+            files.check_version(record, _FORMAT_VERSION, path, errors.PlanError)
+            if record.get("digest") != identity.fingerprint(record.get("trial")):
+                raise errors.PlanError(f"{path} is damaged.")
+        except errors.PlanError as error:
+            raise errors.PlanError(f"{error}\nDelete it to try those flags again.") from None
+        if (record["format_version"], record.get("key")) != (_FORMAT_VERSION, self._key):
+            return None
+        return records.convert(record["trial"], BuildMeasurement, path, errors.PlanError)
+
+    def _store(self, chosen: BuildSettings, measurement: BuildMeasurement) -> BuildMeasurement:
+        trial = json.loads(json.dumps(records.plain(measurement)))
+        head = {"format_version": _FORMAT_VERSION, "key": self._key}
+        files.write_json(
+            self._path(chosen), head | {"digest": identity.fingerprint(trial), "trial": trial}
+        )
+        return measurement
+
+    def forget(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _build(self, chosen: BuildSettings) -> tuple[str, guarded_build.Built]:
+        """Unless the tree is built so already."""
+        if not self._tree or self._tree[0] != self._path(chosen):
+            if self._tree:
+                self._tree[2].discard()
+            self._tree, builds = None, self._builds
+            plan = builds.plan_of(chosen.flags, self._reach.scope(chosen.repairs))
+            built = builds.with_flags(chosen.flags, plan, ", repaired" if chosen.repairs else "")
+            self._tree = self._path(chosen), plan, built
+        return self._tree[1:]
+
+    def measure(self, settings: Settings, seconds: float | None = None) -> BuildMeasurement:
+        if measurement := self.stored(chosen := BuildSettings.of(settings)):
+            return measurement
+        try:
+            self._build(chosen)
+        except build_run.BuildError as error:  # Not stored, since the machine may be at fault.
+            raise climb.TrialError(str(error)) from None
+        return self._store(chosen, BuildMeasurement(self._builds.footprint()))
+
+    def violations(self, chosen: BuildSettings, measurement: BuildMeasurement) -> list[Violation]:
+        """The tests run only if the guards hold."""
+        if measurement.violations is None:
+            told = terms.of(chosen.flags, chosen.repairs, ())
+            measurement.violations = [
+                v._replace(units={*v.units}, remedies=[*map(set, v.remedies)], functions=set())
+                for v in self._builds.violations(self._build(chosen)[1], told)
+            ]
+        broken = [each for each in measurement.violations if str(each) not in chosen.accepted]
+        if not broken and measurement.test_failure is None:
+            plan = self._build(chosen)[0]
+            measurement.test_failure = self._builds.user.confirmed_failure(plan) or ""
+        self._store(chosen, measurement)
+        failure = measurement.test_failure
+        return broken or ([Violation(TESTS, "", failure)] if failure else [])
+
+
+class BuildClimb(climb.Climb[BuildMeasurement]):
+    """Starts from the shipped build. `allowed` has the names that --allow was given."""
+
+    unit: BuildUnit
+
+    def __init__(
+        self, unit: BuildUnit, shipped: results.Footprint, allowed: Collection[str], has_tests: bool
+    ) -> None:
+        super().__init__(unit, lambda built: built.size.flashed, {}, BuildMeasurement(shipped))
+        self.allowed, self.has_tests = allowed, has_tests
+
+    @property
+    def best(self) -> BuildSettings:
+        return BuildSettings.of(self.settings)
+
+    def violations(self, settings: Settings, measurement: BuildMeasurement) -> list[Violation]:
+        chosen = BuildSettings.of(settings)
+        if risk := terms.risk(chosen.flags, self.allowed, self.has_tests):
+            return [Violation(RISK, "", risk)]
+        return self.unit.violations(chosen, measurement)

@@ -1,0 +1,36 @@
+"""Tries LLVM's options, each in a compile of its own."""
+
+from __future__ import annotations
+
+from compiler_opt.plans.kinds.llvm_option import LlvmOption
+from compiler_opt.tuning import flips, ranking
+from compiler_opt.tuning.candidate_features import CandidateFeatures
+from compiler_opt.tuning.climb import Move, Proposals
+from compiler_opt.tuning.moves import alone
+from compiler_opt.tuning.unit_climb import UnitClimb
+
+_LEAST_GAIN = 0.25  # In bytes, for an option to be worth a compile.
+_LEAST_BYTES = 100  # The ranking overrates them for a unit of a few instructions.
+
+
+class Options(Move):
+    """The most promising first."""
+
+    def __init__(self, climb: UnitClimb) -> None:
+        self._climb, (index, count) = climb, climb.share
+        names = climb.job.llvm_options[index::count] if climb.cost >= _LEAST_BYTES else ()
+        features = CandidateFeatures(climb, climb.settings, climb.measurement)
+        ranked = features.best_first(ranking.OPTIONS, [flips.Flip(LlvmOption(n)) for n in names])
+        self._ranked = [option for option in ranked if option.expected_gain >= _LEAST_GAIN]
+
+    def _open(self) -> list[flips.Flip]:
+        climb = self._climb
+        return alone.untried(climb, (f for f in self._ranked if f.setting not in climb.settings))
+
+    def promise(self) -> float:
+        return max((option.expected_gain for option in self._open()), default=0)
+
+    def turn(self, rival: float) -> Proposals[None]:
+        for option in self._open():
+            if option.expected_gain > rival and self._climb.has_room(1):
+                yield from alone.try_alone(self._climb, option)

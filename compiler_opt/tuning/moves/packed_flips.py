@@ -1,0 +1,87 @@
+"""Packs many flips into one compile, and tries new ones on top of those that won."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compiler_opt.compiling.compiled import CompiledModule
+from compiler_opt.guards import screen
+from compiler_opt.plans.setting import Setting, Settings
+from compiler_opt.size import credit
+from compiler_opt.tuning import flip_history, flips, ranking
+from compiler_opt.tuning.candidate_features import CandidateFeatures
+from compiler_opt.tuning.climb import Move, Proposals
+from compiler_opt.tuning.moves import given
+from compiler_opt.tuning.unit_climb import UnitClimb
+
+
+def _total(chosen: Sequence[flips.Flip]) -> float:
+    return sum(flip.expected_gain for flip in chosen)
+
+
+class PackedFlips(Move):
+    """The winners were not all in one compile, so a last one confirms them."""
+
+    def __init__(self, climb: UnitClimb) -> None:
+        self._climb = climb
+        self._drawn: tuple[CompiledModule | None, list[flips.Flip]] = (None, [])
+
+    def _choose(self, settings: Settings, code: CompiledModule) -> list[flips.Flip]:
+        climb, features = self._climb, CandidateFeatures(self._climb, settings, code)
+        candidates = flip_history.open_flips(
+            climb, code, features.breakdown, lambda some: features.gains(ranking.FLIPS, some)
+        )
+        order = ranking.best_first if climb.tuning.ranked else ranking.shuffled
+        mine = order([flip for flip in candidates if climb.is_mine(flip.setting)], climb.random)
+        return flips.independent(mine, climb.tuning.flips_per_compile)
+
+    def promise(self) -> float:
+        # The turn uses this very draw. With a new one, moves could give way to each other for ever.
+        if self._drawn[0] is not (code := self._climb.measurement):
+            self._drawn = code, self._choose(self._climb.settings, code)
+        return _total(self._drawn[1])
+
+    def turn(self, rival: float) -> Proposals[None]:
+        climb, start = self._climb, self._climb.settings
+        self.promise()
+        winners, estimate, chosen = dict(start), climb.measurement, self._drawn[1]
+        while chosen and _total(chosen) >= rival and climb.has_room(2):
+            trial = yield flips.applied(chosen, winners)
+            effects = flip_history.credit_flips(climb, chosen, estimate, trial)
+            self.learn(effects, trial.violations, winners, estimate)
+            losers = [effect for effect in effects if effect.flips and effect.gain <= 0]
+            estimate = credit.merge(estimate, trial.measurement or estimate, losers)
+            self._drawn = None, []
+            chosen = self._choose(winners, estimate) if climb.has_room(2) else []
+        if winners not in (start, climb.settings):
+            yield from given.within_guards(climb, winners)
+        for key in winners.keys() - climb.settings.keys():
+            for value in (winners[key], -winners[key]):
+                climb.state.trials.pop(str(flips.Flip(key, value)), None)  # It is news again.
+
+    def learn(
+        self,
+        effects: Sequence[credit.Effect[flips.Flip]],
+        violations: Sequence[screen.Violation],
+        winners: dict[Setting, int],
+        before: CompiledModule,
+    ) -> None:
+        """Adds to the winners, which gave the code `before`."""
+        climb, state = self._climb, self._climb.state
+        for effect in effects:
+            for flip in effect.flips:
+                if effect.gain > 0:
+                    flip.apply(winners)
+                    state.saved[flip.setting] = effect.gain // len(effect.flips)
+                elif flip.answer and flip.is_for_callee and len(effect.flips) == 1:
+                    is_refused = any(each.blame([flip.setting]) for each in violations)
+                    if climb.job.size_model.other_users.get(flip.setting.name) and not is_refused:
+                        state.drop_costs[flip.setting.name] = -effect.gain
+        tried = [flip.setting for effect in effects for flip in effect.flips]
+        losers = [effect for effect in effects if effect.flips and effect.gain <= 0]
+        for violation in violations:
+            if not violation.blame(tried) and not any(violation.name in e.names for e in losers):
+                # Earlier winners were within a guard one by one, and are not together.
+                for key in violation.blame(winners):
+                    climb.refuse(key, violation, state.saved.get(key, 0))
+                    del winners[key]

@@ -1,0 +1,121 @@
+"""The search in one module or link, within a number of compiles. A worker runs this."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import random
+import re
+import signal
+import time
+import zlib
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+from compiler_opt import errors
+from compiler_opt.compiling.compiled import CompiledModule
+from compiler_opt.compiling.unit import Unit
+from compiler_opt.guards import screen
+from compiler_opt.llvm import process
+from compiler_opt.plans.setting import Setting, Settings
+from compiler_opt.size import link_model
+from compiler_opt.tuning import climb
+from compiler_opt.tuning.settings import Tune
+from compiler_opt.tuning.unit_state import Refusal, UnitState
+
+_OUT_OF_ROOM = re.compile("No space left|quota exceeded|File too large|IO failure on output")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """All that a worker is told about a unit."""
+
+    unit: Unit[CompiledModule]
+    size_model: link_model.SizeModel
+    state: UnitState
+    # To compile a module under a policy.
+    runner: Any = None
+    file_paths: Sequence[str] = ()
+    policy_path: str = ""
+    guards: screen.Screen | None = None
+    dropped: Set[str] = frozenset()  # The names of the settings that failed the user's tests.
+    llvm_options: Sequence[str] = ()  # Those that may be set.
+    objective: climb.Objective[CompiledModule] | None = None  # By default, the size model's.
+    moves: Sequence[Callable[[UnitClimb], climb.Move]] = ()
+    traits: Mapping[str, float] = dataclasses.field(default_factory=dict)  # For the ranking.
+
+    def allows(self, key: Setting) -> bool:
+        """Whether a setting may be used at all."""
+        return key.name not in self.dropped and key.llvm_option in ("", *self.llvm_options)
+
+
+@dataclasses.dataclass
+class UnitClimb(climb.Climb[CompiledModule]):
+    """Keeps what it learns in a copy of the job's state."""
+
+    job: Job
+    compiles: float = math.inf
+    seed: int = 0
+    tuning: Tune = Tune()
+    ends_at: float = math.inf  # By the wall clock, since a worker may be another machine.
+    share: tuple[int, int] = (0, 1)  # Of n workers on one unit, the ith takes every nth setting.
+
+    def __post_init__(self) -> None:
+        job, state = self.job, self.job.state
+        objective = job.objective or (lambda code: job.size_model.weigh(code.pieces).total)
+        super().__init__(job.unit, objective, state.settings, state.code)
+        self.state = state.copy()
+        self.random = random.Random(
+            os.fsencode(f"{self.seed} {job.size_model.module} {state.compiles}")
+        )
+
+    def result(self) -> UnitState:
+        """The state, with the best settings."""
+        state = self.state
+        state.settings, state.code = dict(self.settings), self.measurement
+        state.saved = {key: state.saved.get(key, 0) for key in self.settings}
+        state.gain = 0
+        return state
+
+    def has_room(self, compiles: int, patience: int = 0) -> bool:
+        """For so many more. The last `patience` of them may end late."""
+        seconds = (compiles - patience) * self.state.seconds_per_compile
+        made = self.state.compiles - self.job.state.compiles
+        return time.time() + seconds <= self.ends_at and made + compiles <= self.compiles
+
+    def is_mine(self, key: Setting) -> bool:
+        index, count = self.share
+        return count == 1 or zlib.crc32(key.name.encode(errors="replace")) % count == index
+
+    def compile(self, settings: Settings, seconds: float | None = None) -> CompiledModule:
+        """Outside the search. Raises process.ToolError."""
+        self.state.compiles += 1
+        started = time.monotonic()
+        try:
+            code = self.unit.measure(settings, seconds)
+        except process.ToolError as error:
+            if error.returncode == -signal.SIGXFSZ or _OUT_OF_ROOM.search(error.stderr):
+                raise errors.Error(
+                    f"a compile of {self.job.size_model.module} could not write its temporary "
+                    "files. Free some space, or set TMPDIR, and run the same command again."
+                ) from None
+            raise
+        self.state.seconds_per_compile = time.monotonic() - started
+        return code
+
+    def measure(self, settings: Settings) -> CompiledModule:
+        try:
+            return self.compile(settings, 10 + 20 * self.state.seconds_per_compile)
+        except process.ToolError as error:
+            # If the machine is at fault, known settings fail too, and so does the whole task.
+            self.compile(self.settings if settings != self.settings else {})
+            self.state.compiles -= 1
+            raise climb.TrialError(error.reason) from None
+
+    def violations(self, settings: Settings, measurement: CompiledModule) -> list[screen.Violation]:
+        return self.job.guards.check(measurement) if self.job.guards else []
+
+    def refuse(self, key: Setting, violation: screen.Violation, cost: float) -> None:
+        why = violation.guard, violation.name, violation.detail
+        self.state.refusals[key] = Refusal(*why, int(cost))
