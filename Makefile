@@ -6,15 +6,20 @@ UV := .uv/bin/uv
 # Apart from the lock, where tf-agents' pins would hold it back.
 MYPY := mypy@2.5.0
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test test-all lint lock
 
 install: $(VENV)/.installed
 
 demo: install
 	$(BIN)/compiler-opt demo --output_dir demo
 
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)
+
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)
+	$(PYTEST) -m 'not slow'
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

@@ -38,6 +38,7 @@ def root(tmp_path_factory):
     return copy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("project", "heading", "name"),
     [("options", "A runner", "OptionRunner"), ("stack", "A cost and a network", "stack_kilobytes")],
@@ -53,6 +54,7 @@ def test_ppo_and_es_beat_the_default_on_unseen_modules(root, project, heading, n
         assert policy.provenance["round"] > 0
 
 
+@pytest.mark.slow
 def test_the_smaller_parts_work(root):
     follow(root, "Features of your own")
     for example in helpers.examples(root / "sharing").values():

@@ -103,6 +103,7 @@ def main_file_name(arguments: Sequence[str]) -> str:
 
 
 def encode_command(arguments: Iterable[str]) -> bytes:
+    """As a .cmd file holds it."""
     return b"".join(os.fsencode(argument) + b"\0" for argument in arguments)
 
 
@@ -199,6 +200,7 @@ class Corpus:
 
 
 def name_filter(pattern: str | None) -> re.Pattern[str]:
+    """Compiles a --module_filter."""
     try:
         return re.compile(pattern or "")
     except re.error as error:

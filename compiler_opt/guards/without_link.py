@@ -45,7 +45,8 @@ def _functions(modules: _Modules, plain: _Modules) -> dict[_Key, Function]:
     for module, code in modules.items():
         for name, piece in code.pieces.items():
             if (caller := found.get(key(module, name))) is None:
-                for target in piece.references:
+                # A function's own sections, such as its unwind data, end with its name.
+                for target in (each for each in piece.references if not name.endswith(f".{each}")):
                     found.get(key(module, target), Function("")).is_taken = True
                 continue
             for part in compiled.inlined_into(code, [name]):

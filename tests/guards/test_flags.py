@@ -121,7 +121,9 @@ def test_the_entry_must_stay(tmp_path):
 
 
 def test_code_whose_frames_cannot_be_read_may_only_be_linked_differently(tmp_path):
-    sources = {"main.c": "int work(int n) { return PORT(n) / 3; } void __start(void) { work(1); }"}
+    sources = {
+        "main.c": "void __start(void) { PORT(0) = 1; } int work(int n) { return PORT(n) / 3; }"
+    }
     build = {"flags": "--target=mips-linux-gnu -O2 -static", "link": "-nostdlib -fuse-ld=lld"}
     for flags, guards in (("Oz", [guarded_build.CANNOT_SEE]), ("sections gc-sections", [])):
         case = cases.Case(flags, "", "", "", sources, build=build)

@@ -17,6 +17,7 @@ def observe(project):
     return (printed, b"@(#)version" in project.binary.read_bytes()), int(stack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("COMPILER_OPT_TESTS_PROGRAMS", 4))))
 def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, monkeypatch, seed):
     project = generated.project(tmp_path, seed)

@@ -14,6 +14,7 @@ from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import remarks
 from compiler_opt.llvm.objects.parts import Piece
 from tests import helpers
+from tests.guards import projects
 from tests.shrinking.projects import linux_only
 
 SOURCE = """void use(void *); int other(int); void (*volatile hook)(void);
@@ -100,3 +101,17 @@ def test_a_compiler_that_reports_no_frames_is_refused_and_clang_23s_name_is_know
     with pytest.raises(errors.Error, match="reported no stack frames"):
         screen.Screen(module, set())
     assert all(re.match(remarks.PASSES, name) for name in ("prologepilog", "prolog-epilog"))
+
+
+def test_an_entry_at_an_odd_address_is_found(tmp_path):
+    source = ".text\n.globl pad, start\n.type pad,@function\n.type start,@function\n"
+    source += "pad: ret\n.size pad,1\nstart: call pad\nret\n.size start,6\n"
+    build = {
+        "flags": "--target=x86_64-linux-gnu -O2",
+        "link": "-nostdlib -static -fuse-ld=lld -e start",
+    }
+    project = projects.Project(tmp_path, {"start.S": source}, **build)
+    (tmp_path / "scratch").mkdir()
+    shipped = projects.Trial(project, tmp_path / "scratch", "").builds.shipped
+    assert project.address("start") % 2
+    assert shipped.side(str(project.binary)).image.entry.name == "start"

@@ -20,6 +20,7 @@ HELPER = "static int twice(int n) { return 2 * n; } int helper(int n) { return t
 SHORT = "14s"  # Enough for the flags.
 
 
+@pytest.mark.slow
 def test_lto_and_lld_need_tests_or_leave_to_use_them(tmp_path):
     project = projects.Project(tmp_path, {"main.c": MAIN, "helper.c": HELPER})
     printed = project.shrink(test_command=None, time_budget=SHORT).stdout
@@ -57,6 +58,7 @@ def test_choices_stay_and_probes_and_other_programs_get_no_flag(tmp_path):
     helpers.run([tmp_path / "tool"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generator", ["Ninja", "Ninja Multi-Config"])
 def test_a_plan_does_nothing_in_another_configuration_and_says_so_once(tmp_path, generator):
     version = '__attribute__((used)) static const char version[] = "@(#)4.2";'
@@ -103,6 +105,7 @@ def test_a_plan_does_nothing_in_another_configuration_and_says_so_once(tmp_path,
     assert (status, found["plan"]["broken_guards"][0]["function"]) == (3, "stamp")
 
 
+@pytest.mark.slow
 def test_neither_a_stored_trial_nor_an_earlier_plan_escapes_the_guards(tmp_path):
     sections = ".text : { KEEP(*(.vectors)) *(.text*) } > FLASH"
     sources = {
@@ -128,6 +131,7 @@ def test_neither_a_stored_trial_nor_an_earlier_plan_escapes_the_guards(tmp_path)
     assert "bytes:\n  kept v (" in printed
 
 
+@pytest.mark.slow
 def test_rules_that_each_add_little_do_not_add_up_to_much_stack(tmp_path):
     layers = "".join(
         f"void note{n}(void) {{ char b[48]; fill(b, {n}); touch(b); fill(b, 99); touch(b); }}"

@@ -43,6 +43,7 @@ def test_collect_says_that_a_stand_in_decided_and_gives_each_functions_sizes(
     assert "Nothing changed" in helpers.tool("collect", **flags).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "agent", "more"),
     [
@@ -70,6 +71,7 @@ def test_each_learner_improves_on_its_start_and_exports(name, agent, more, fake_
     assert "bytes saved" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_evolution_resumes_on_a_cluster_to_the_weights_of_a_local_run(
     address, fake_ranges, tmp_path
 ):

@@ -110,3 +110,27 @@ def test_an_edit_that_breaks_a_guard_or_a_rule_is_found_from_the_database(tmp_pa
     else:
         assert status == 0
         assert {name.partition("::")[0] for name in found["plan"]["stale_rules"]} == {"Stage<3>"}
+
+
+def test_too_large_is_the_verdict_where_the_plan_is_broken_too(shrunk):
+    status, found = check(shrunk.root, binary="shipped", plan_path="plan", max_size=1)
+    assert (status, found["verdict"], len(found["problems"])) == (1, "too large", 2)
+
+
+def test_a_binary_as_large_as_its_baseline_passes(shrunk):
+    assert check(shrunk.root, binary="app", baseline="app")[0] == 0
+
+
+def test_a_plan_that_changes_no_function_is_known_by_its_size(shrunk, tmp_path):
+    shutil.copytree(shrunk.plan, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "result.json").write_text(json.dumps(shrunk.result() | {"witnesses": {}}))
+    assert check(shrunk.root, binary="app", plan_path=tmp_path)[0] == 0
+    assert check(shrunk.root, binary="shipped", plan_path=tmp_path)[0] == 3
+
+
+def test_a_binary_that_is_like_neither_build_could_not_be_checked(shrunk, tmp_path):
+    shutil.copytree(shrunk.plan, tmp_path, dirs_exist_ok=True)
+    witnesses = {"witnesses": {"main": [1, 2]}}
+    (tmp_path / "result.json").write_text(json.dumps(shrunk.result() | witnesses))
+    status, found = check(shrunk.root, binary="app", plan_path=tmp_path)
+    assert (status, found["plan"]["used"]) == (2, None)

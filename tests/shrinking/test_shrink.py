@@ -84,6 +84,7 @@ def test_what_cannot_be_shrunk_is_named_and_the_earlier_plan_stays(copied, flags
     assert copied.plan_files() == before
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied, shrunk):
     before = copied.plan_files()
     command = "echo >>builds; make -B; [ $(wc -l <builds) != 4 ] || { touch waiting; sleep 77; }"
@@ -102,7 +103,8 @@ def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied, shrunk)
     tried = [line for line in said.splitlines() if line.startswith("Building with")][:2]
     again = copied.shrink(build_command=command).stderr.splitlines()
     assert len(tried) == 2
-    assert not set(tried) & set(again)
+    assert tried[1] not in again
+    assert again.count(tried[0]) <= 1, "the search for rules builds the best flags once more"
     assert copied.result()["policy_size"] <= shrunk.result()["policy_size"]
     assert (copied.plan / "notes.txt").read_text() == "mine"
 
@@ -123,6 +125,7 @@ def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flag
     assert "only `shrink` builds with" in error
 
 
+@pytest.mark.slow
 def test_a_flag_that_breaks_the_build_or_the_tests_is_dropped_and_named(tmp_path):
     project = projects.MakeProject(tmp_path)
     helpers.edit(
@@ -141,6 +144,7 @@ def test_a_flag_that_breaks_the_build_or_the_tests_is_dropped_and_named(tmp_path
     assert b"_Z6unusedi" in project.binary.read_bytes()
 
 
+@pytest.mark.slow
 def test_no_flag_moves_code_out_of_ram_or_drops_a_vector_table(tmp_path):
     link = "ld.lld-22 -T link.ld -e main"
     project = projects.MakeProject(
@@ -160,6 +164,7 @@ def test_no_flag_moves_code_out_of_ram_or_drops_a_vector_table(tmp_path):
     assert (places["_Z5thirdi"], places["_ZL7vectors"]) == (".data", ".text")
 
 
+@pytest.mark.slow
 def test_a_shared_library_keeps_its_exports_and_a_build_its_own_choices(tmp_path):
     project = projects.MakeProject(
         tmp_path, "-Oz -fPIC -fuse-ld=lld -w", "$(CXX) $(CXXFLAGS) -shared"

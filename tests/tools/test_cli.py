@@ -99,6 +99,7 @@ def test_a_runs_settings_load_again(tmp_path):
     assert (first.train.agent, first.train.hidden_units) == ("ppo", (3,))
 
 
+@pytest.mark.slow
 def test_the_demos_program_builds_and_a_small_one_ends_smaller_with_a_report(
     tmp_path, compiler, monkeypatch, capsys
 ):

@@ -128,6 +128,7 @@ CLIENT = """if True:
 """
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_see_our_files_reaches_the_same_weights(tmp_path, sampled):
     # TensorFlow listens on every interface, so both get a network with only a loopback.
     isolate = [helpers.need("unshare"), "--net", "--map-root-user"]

@@ -36,6 +36,7 @@ def evaluate(root, data, name="policy"):
     return helpers.read_json(root / "e.json")
 
 
+@pytest.mark.slow
 def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
     quick = [
         "Train.rounds=15",
@@ -55,6 +56,7 @@ def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
     assert b"clip_fraction" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights_and_averages(tmp_path, fake_corpus, capsys):
     warm = helpers.threshold_policy(tmp_path / "warm", 10)
     quick = [
@@ -81,6 +83,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_averages(tmp_path, fake_co
     assert all(map(np.array_equal, ours, theirs))
 
 
+@pytest.mark.slow
 def test_imitation_learns_from_real_flips_and_exports_a_distilled_policy(tmp_path, project):
     quick = [
         "Train.rounds=2",

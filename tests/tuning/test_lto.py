@@ -6,7 +6,12 @@ import sys
 
 import pytest
 
+from compiler_opt.execution import executors
+from compiler_opt.guards import screen
+from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import objects
+from compiler_opt.tools import setup
+from compiler_opt.tuning import link_program
 from tests import helpers
 from tests.tuning.lto_project import LtoProject
 
@@ -143,3 +148,16 @@ def test_a_policy_steers_the_link_and_collect_and_evaluate_take_it_as_a_module(t
     (trace,) = helpers.examples(tmp_path / "snapshot").values()
     assert trace.context.feature["default_size"].int64_list.value == [size]
     assert helpers.column(trace, "inlining_decision")
+
+
+def test_a_links_screen_knows_which_functions_are_recursive(tmp_path):
+    project = LtoProject(tmp_path, "full")
+    walk = "int walk(int n) { if (n < 2) return n; emit(n); return walk(n - 1) ^ walk(n - 2); }"
+    helpers.edit(
+        tmp_path / "src/b/util.cc", "int third(int x) {", walk + "int third(int x) { walk(x);"
+    )
+    project.extract()
+    program = link_program.program_for(setup.open_corpus(str(project.corpus)), ())
+    program.compile_plain(executors.InlineExecutor())
+    program.install_guards(Guards(), (), screen.Known())
+    assert program.targets["app"].guards.recursive == {"_Z4walki"}
