@@ -230,12 +230,12 @@ def load(path: str) -> dict[str, Any]:
     """Reads any of the three, from its file or from the directory of a plan or a training run."""
     if os.path.isdir(path):
         paths = [os.path.join(path, name) for name in (PLAN_RESULT, TRAINING_LOG)]
-        if not (found := list(filter(os.path.exists, paths))):
+        if not (present := list(filter(os.path.exists, paths))):
             raise errors.Error(
                 f"{path} has no {PLAN_RESULT} or {TRAINING_LOG}. Give a plan, a training run's "
                 "root_dir, or the file that `evaluate` wrote."
             )
-        path = found[0]
+        path = present[0]
     result = files.read_json(path, errors.Error)
     if isinstance(result, dict) and "modules" in result:
         # Totals and modules are enough, so that users' own scripts can write one.

@@ -125,13 +125,13 @@ def _compiles(fragments: str) -> list[Compile]:
     steps = list(filter(None, (_read_fragment(entry.path) for entry in entries)))
     # As with -save-temps, a compile may take several steps. The last has its output.
     following = {step.source: step.output for step in steps}
-    intermediate, found = {step.output for step in steps}, []
+    intermediate, compiles = {step.output for step in steps}, []
     for step in (step for step in steps if step.source not in intermediate):
         outputs = [step.output]
         while (output := following.get(outputs[-1])) and output not in outputs:
             outputs.append(output)
-        found.append(step._replace(output=outputs[-1]))
-    return found
+        compiles.append(step._replace(output=outputs[-1]))
+    return compiles
 
 
 def _read_fragment(path: str) -> Compile | None:

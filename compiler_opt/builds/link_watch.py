@@ -89,9 +89,9 @@ class LinkWatch:
         running = []
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if child not in self._known and (found := self._link_of(child)):
+                if child not in self._known and (seen := self._link_of(child)):
                     self._known.add(child)
-                    running.append(found)
+                    running.append(seen)
         for linker, arguments, directory in running:
             tar_path = os.path.join(self._scratch, f"link{next(self._numbers)}.tar")
             # Without a lease, the link may be over and its files gone. Then it was not seen.

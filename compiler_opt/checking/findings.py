@@ -79,16 +79,16 @@ class Findings:
         elif not used:
             self.fail(PLAN_BROKEN, f"{self._binary} was not built with the plan in {path}.")
 
-    def add_audit(self, found: audit.Audit) -> None:
+    def add_audit(self, audited: audit.Audit) -> None:
         """Follows `look_for_plan`."""
-        stale = sorted(map(demangle.demangle, found.stale))
-        self.record["plan"] |= {"rules": len(found.applying) + len(stale), "stale_rules": stale}
-        self.add_violations(found.violations)
+        stale = sorted(map(demangle.demangle, audited.stale))
+        self.record["plan"] |= {"rules": len(audited.applying) + len(stale), "stale_rules": stale}
+        self.add_violations(audited.violations)
 
-    def add_violations(self, found: Iterable[screen.Violation | comparison.Violation]) -> None:
+    def add_violations(self, violations: Iterable[screen.Violation | comparison.Violation]) -> None:
         """Likewise."""
         broken = self.record["plan"]["broken_guards"] = self.record["plan"]["broken_guards"] or []
-        for each in found:
+        for each in violations:
             name = demangle.demangle(each.name)
             broken.append({"guard": each.guard, "function": name, "reason": each.detail})
             if each.guard == guarded_build.CANNOT_SEE:

@@ -84,20 +84,20 @@ def from_records(pieces: dict[str, Piece], records: bytes, *, is_plain: bool) ->
             )
         if is_plain:
             callees.setdefault(caller, {})[callee] = None
-    module.callees = {caller: list(found) for caller, found in callees.items()}
+    module.callees = {caller: list(names) for caller, names in callees.items()}
     return module
 
 
 def inlined_into(module: CompiledModule, functions: Iterable[str]) -> set[str]:
     """Some functions, and all of which they hold a copy."""
-    found = set(functions)
-    pending = list(found)
+    parts = set(functions)
+    pending = list(parts)
     while pending:
         for call in module.calls.get(pending.pop(), ()):
-            if call.inlined and call.callee not in found:
-                found.add(call.callee)
+            if call.inlined and call.callee not in parts:
+                parts.add(call.callee)
                 pending.append(call.callee)
-    return found
+    return parts
 
 
 def hosts(module: CompiledModule) -> dict[str, set[str]]:

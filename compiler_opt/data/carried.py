@@ -20,16 +20,16 @@ _REFERENCE = re.compile(f"{FLAG}({DIRECTORY.pattern})((?:/_)*)")
 
 def find(arguments: Sequence[str], command_path: str) -> tuple[str, str] | None:
     """The directory of a module's files and where in it to run, if the module has any."""
-    found = next(filter(None, map(_REFERENCE.fullmatch, arguments)), None)
-    if found is None:
+    reference = next(filter(None, map(_REFERENCE.fullmatch, arguments)), None)
+    if reference is None:
         return None
     # A module's name may have directories, and nothing else says how many.
     above = os.path.abspath(command_path)
     while above != (above := os.path.dirname(above)):
-        if os.path.isdir(directory := os.path.join(above, found[1])):
-            return directory, directory + found[2]
+        if os.path.isdir(directory := os.path.join(above, reference[1])):
+            return directory, directory + reference[2]
     raise errors.CorpusError(
-        f"{command_path} needs the corpus's directory {found[1]}, which is missing. "
+        f"{command_path} needs the corpus's directory {reference[1]}, which is missing. "
         "Copy the whole corpus, or extract it again."
     )
 

@@ -72,13 +72,13 @@ class FlagEdits:
 
     def matched(self, arguments: Sequence[str]) -> frozenset[str]:
         """The names in `delete_flags` and `replace_flags` that a command has."""
-        found = set()
+        names = set()
         for previous, argument in itertools.pairwise(["", *arguments]):
             name = argument.partition("=")[0]
-            found |= {argument, name}.intersection(self.delete_flags)
+            names |= {argument, name}.intersection(self.delete_flags)
             if name in self.replace_flags and previous != "-mllvm":
-                found.add(name)
-        return frozenset(found - {"-mllvm"})
+                names.add(name)
+        return frozenset(names - {"-mllvm"})
 
     def warnings(self, matched: Iterable[str]) -> list[str]:
         """A line for each name that no command had."""

@@ -78,8 +78,8 @@ class _Packer(pickle.Pickler):
 
     def _add_carried_files(self, command_path: str) -> None:
         # The directory's name is a hash already. Stored under it, it is found as in the corpus.
-        if found := carried.find(corpus.read_command(command_path), command_path):
-            self.inputs[os.path.basename(found[0])] = carried.contents(found[0])
+        if place := carried.find(corpus.read_command(command_path), command_path):
+            self.inputs[os.path.basename(place[0])] = carried.contents(place[0])
 
     def _add(self, paths: dict[str, str]) -> str:
         stamps = tuple((s.st_ino, s.st_mtime_ns) for s in map(os.stat, paths.values()))
@@ -111,14 +111,14 @@ def _own_compiler(path: str, version: str) -> str:
     if not chosen and toolchain.which(path) and toolchain.inspect(path).version == version:
         return path
     paths = [chosen] if chosen else [*toolchain.installed("clang"), toolchain.bundled_clang()]
-    found = [toolchain.inspect(candidate) for candidate in paths if candidate]
-    for compiler in found:
+    compilers = [toolchain.inspect(candidate) for candidate in paths if candidate]
+    for compiler in compilers:
         if compiler.version == version:
             return compiler.path
     worker = distributed.get_worker()
     raise errors.ToolchainError(
         f"worker {worker.name} ({worker.address}) has "
-        f"{' and '.join(compiler.version for compiler in found) or 'no clang'}, and this run uses "
+        f"{' and '.join(compiler.version for compiler in compilers) or 'no clang'}, and this run uses "
         f"{version}. Install that there, name it in COMPILER_OPT_CLANG, or remove the worker."
     )
 
@@ -128,13 +128,13 @@ def _own_linker(path: str, version: str) -> str:
     if not chosen and version and lld.version(path) == version:
         return path
     paths = [chosen] if chosen else [*toolchain.installed("ld.lld"), toolchain.bundled_clang()]
-    found = {lld.version(candidate): candidate for candidate in paths if candidate}
-    if version and version in found:
-        return toolchain.locate(found[version], "COMPILER_OPT_LLD")
+    by_version = {lld.version(candidate): candidate for candidate in paths if candidate}
+    if version and version in by_version:
+        return toolchain.locate(by_version[version], "COMPILER_OPT_LLD")
     worker = distributed.get_worker()
     raise errors.ToolchainError(
         f"worker {worker.name} ({worker.address}) has "
-        f"{' and '.join(filter(None, found)) or 'no lld'}, and this run links with "
+        f"{' and '.join(filter(None, by_version)) or 'no lld'}, and this run links with "
         f"{version or path}. Install that there, name it in COMPILER_OPT_LLD, or remove the worker."
     )
 

@@ -26,8 +26,8 @@ def find(tool: str, compiler: str) -> ToolPath:
     """The "clang" or "llvm-size" for a compiler."""
     if tool == "clang":
         words = toolchain.driver(compiler)
-    elif found := toolchain.companion(compiler, tool):
-        words = [found]
+    elif companion := toolchain.companion(compiler, tool):
+        words = [companion]
     else:
         words = toolchain.installed(tool)[:1] or [sys.executable, "-m", __name__]
     path = ToolPath(words[0] if len(words) == 1 else _script(tool, words))

@@ -55,15 +55,15 @@ class Recogniser:
         if not ends:
             raise errors.CorpusError("its command names no compiler")
         for end in ends:
-            if found := self._try(words[:end], words[end:], entry.directory):
-                return found
+            if launched := self._try(words[:end], words[end:], entry.directory):
+                return launched
         prefix, rest = words[: ends[0]], words[ends[0] :]
         essential = list(filter(is_assignment, prefix))
         wrappers = [word for word in prefix if not _is_skipped(word)]
         if wrappers and os.path.basename(wrappers[-1]) == "zig":  # A compiler of two words.
             essential.append(wrappers.pop())
-        if wrappers and (found := self._try(essential, rest, entry.directory)):
-            return found._replace(bypassed=wrappers[0])
+        if wrappers and (launched := self._try(essential, rest, entry.directory)):
+            return launched._replace(bypassed=wrappers[0])
         return Launch(_start(essential, rest[0]), tuple(rest[1:]), rest[0])
 
     def _try(self, prefix: list[str], rest: list[str], directory: str) -> Launch | None:
@@ -87,15 +87,15 @@ def _is_skipped(word: str) -> bool:
 
 def _named_compiler(words: Sequence[str], source: str) -> int | None:
     """The index of the first word that is named like a compiler, or the last of a run of them."""
-    found = None
+    named = None
     for index, word in enumerate(words):
         name = os.path.basename(word)
         is_value = index > 0 and words[index - 1] in ("-x", "-o", "-I")
         if COMPILER_NAME.fullmatch(name) and not (word[0] == "-" or is_value or _is_skipped(word)):
-            found = index
-        elif found is not None or word == "-c" or name == os.path.basename(source):
+            named = index
+        elif named is not None or word == "-c" or name == os.path.basename(source):
             break
-    return found
+    return named
 
 
 def _start(prefix: Sequence[str], compiler: str) -> tuple[str, ...]:

@@ -137,21 +137,23 @@ class _Question:
 
 def _job_of_source(jobs: list[driver.Job], entry: Entry) -> tuple[driver.Job, str]:
     """The job that reads the entry's source, and the directory that its paths start from."""
-    compiles, found = [job for job in jobs if job.is_cc1], []
+    compiles, matching = [job for job in jobs if job.is_cc1], []
     for job in compiles:
         # The last flag gives away a wrapper that changes directory.
         flags = ("-working-directory", "", "-fcoverage-compilation-dir")
         places = (cc1.value_of(job.options, flag) if flag else "." for flag in flags)
         for directory in (files.absolute(entry.directory, place) for place in places if place):
             if files.is_same_file(os.path.join(directory, job.input), entry.source):
-                found.append((job, directory))
+                matching.append((job, directory))
                 break
-    if not found and len(compiles) == 1:
+    if not matching and len(compiles) == 1:
         return compiles[0], entry.directory
-    if len(found) > 1:
-        raise errors.CorpusError(f"it compiles {len(found)} times (several -arch, or offloading?)")
-    if found:
-        return found[0]
+    if len(matching) > 1:
+        raise errors.CorpusError(
+            f"it compiles {len(matching)} times (several -arch, or offloading?)"
+        )
+    if matching:
+        return matching[0]
     if any(job.arguments[:1] == ("-cc1as",) for job in jobs):
         raise errors.CorpusError("it is assembly, in which nothing is inlined")
     raise errors.CorpusError("its command does not compile this file")

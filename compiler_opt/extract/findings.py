@@ -50,7 +50,7 @@ def _digest(module: StagedModule) -> str:
 
 
 def warnings(modules: Sequence[StagedModule]) -> list[str]:
-    found, outdated = [], []
+    lines, outdated = [], []
     for module in modules:
         name, size, built = module.candidate.name, module.size, module.built_size
         if built in (None, size):
@@ -58,19 +58,19 @@ def warnings(modules: Sequence[StagedModule]) -> list[str]:
         if module.size_from_source == size:
             outdated.append(f"{name} ({built:,} bytes, not {size:,})")
         elif module.size_from_source is None:
-            found.append(
+            lines.append(
                 f"size mismatch: {name} compiles to {size:,} bytes, and the build's object has "
                 f"{built:,}. Was it built by another clang, or under a plan or a policy?"
             )
         else:
-            found.append(
+            lines.append(
                 f"size mismatch: {name} compiles to {size:,} bytes from the corpus and to "
                 f"{module.size_from_source:,} from its source; the build's object has {built:,}. "
                 "Results for it may not hold in the build. Leave it out with --module_filter."
             )
     if outdated:
         more = len(outdated) - _NAMES_SHOWN
-        found.append(
+        lines.append(
             "size mismatch: the corpus agrees with the build's commands, but these objects do not: "
             f"{', '.join(outdated[:_NAMES_SHOWN])}{f' and {more} more' if more > 0 else ''}. They "
             "are out of date, were changed later, or were built under a plan or a policy. Rebuild "
@@ -78,8 +78,8 @@ def warnings(modules: Sequence[StagedModule]) -> list[str]:
         )
     levels = collections.Counter(m.level for m in modules if m.level not in ("-Oz", "-Os"))
     if levels:
-        found.append(
+        lines.append(
             f"{levels.total()} modules are built with {', '.join(sorted(levels))}, not -Oz or "
             "-Os. Changing that flag will save more than better inlining can."
         )
-    return found
+    return lines

@@ -83,9 +83,9 @@ def refused_options(complaint: str, arguments: Sequence[str]) -> list[str]:
     if not quoted:
         return []
     # Either the whole option is quoted first, or its value and then its name.
-    found = [word for word in arguments if word == quoted[0] and word.startswith("-")]
-    if not found and len(quoted) > 1 and quoted[1].startswith("-"):
-        found = [word for word in arguments if word.startswith(quoted[1]) and quoted[0] in word]
-    if not found and quoted[0].startswith("-") and quoted[0].endswith("="):
-        found = [word for word in arguments if word.startswith(quoted[0])]
-    return [word for word in found if not word.startswith(TARGET_FLAGS)]
+    exact = [word for word in arguments if word == quoted[0] and word.startswith("-")]
+    if not exact and len(quoted) > 1 and quoted[1].startswith("-"):
+        exact = [word for word in arguments if word.startswith(quoted[1]) and quoted[0] in word]
+    if not exact and quoted[0].startswith("-") and quoted[0].endswith("="):
+        exact = [word for word in arguments if word.startswith(quoted[0])]
+    return [word for word in exact if not word.startswith(TARGET_FLAGS)]

@@ -54,8 +54,8 @@ def _copy(path: str, index: str | None, clang: str | None, stem: str) -> Command
     directory = os.path.dirname(path)
     if os.path.isfile(command := path.removesuffix(".bc") + ".cmd"):
         arguments = corpus.read_command(command)
-        found = carried.find(arguments, command)
-        return Command(clang, arguments, found[1] if found else directory)
+        place = carried.find(arguments, command)
+        return Command(clang, arguments, place[1] if place else directory)
     if clang is None:
         raise errors.ToolchainError(
             f"it has no .cmd, and no clang was found. {toolchain.INSTALL_ADVICE}"

@@ -53,8 +53,10 @@ def load(
         by_object = {(steps[0].source, steps[0].output): steps for steps in groups.values()}
         root = os.path.commonpath([step.directory for step in run.compiles])
         inventory.candidates = [
-            _as_built(found, by_object.get((found.source or "", found.output or ""), []), root)
-            for found in inventory.candidates
+            _as_built(
+                candidate, by_object.get((candidate.source or "", candidate.output or ""), []), root
+            )
+            for candidate in inventory.candidates
         ]
         if not clang_path:  # Another clang's objects are not what the link was given.
             inventory.record_links = functools.partial(link_records.record, run, binaries)

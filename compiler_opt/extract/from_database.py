@@ -65,11 +65,11 @@ def _jobs(
 
     pool = concurrent.futures.ThreadPoolExecutor(num_workers)
     try:
-        found = list(dict.fromkeys(reversed(list(pool.map(find, usable)))))[::-1]
+        distinct = list(dict.fromkeys(reversed(list(pool.map(find, usable)))))[::-1]
     finally:
         pool.shutdown(cancel_futures=True)
-    inventory.skipped += [job for job in found if isinstance(job, Skipped)]
-    return [job for job in found if isinstance(job, SourceJob)]
+    inventory.skipped += [job for job in distinct if isinstance(job, Skipped)]
+    return [job for job in distinct if isinstance(job, SourceJob)]
 
 
 def _warnings(jobs: list[SourceJob], clang_path: str | None) -> list[str]:

@@ -176,13 +176,13 @@ class UnpackedLink:
         self._expanded[path] = None
         if is_thin or any(names):
             places = []
-            for number, (found, module) in enumerate(zip(inputs, names, strict=True)):
+            for number, (member_input, module) in enumerate(zip(inputs, names, strict=True)):
                 # To a script's patterns, a member is named ARCHIVE:MEMBER.
-                label = f"{os.path.basename(path)}:{os.path.basename(found.path)}"[-200:]
+                label = f"{os.path.basename(path)}:{os.path.basename(member_input.path)}"[-200:]
                 place = f"{_MEMBERS}/{len(self._expanded)}/{label}"
                 if os.path.exists(self._at(place)):
                     place = f"{_MEMBERS}/{len(self._expanded)}/{number}/{label}"
-                files.write_atomically(self._at(place), found.content)
+                files.write_atomically(self._at(place), member_input.content)
                 places.append(self.modules.setdefault(module, place) if module else place)
             self._expanded[path] = places
         return self._expanded[path]

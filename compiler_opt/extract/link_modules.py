@@ -50,22 +50,22 @@ class ModuleFinder:
     def for_link(self, link: SeenLink) -> LinkInputs:
         return LinkInputs(self, os.path.commonpath([link.directory, *self.directories]))
 
-    def object_of(self, found: Input) -> str | None:
+    def object_of(self, link_input: Input) -> str | None:
         """The path that a link's input was compiled to."""
-        paths = self._by_digest.get(hashlib.sha256(found.content).hexdigest(), [])
-        deleted = self._deleted.get(os.path.basename(found.path), [])
+        paths = self._by_digest.get(hashlib.sha256(link_input.content).hexdigest(), [])
+        deleted = self._deleted.get(os.path.basename(link_input.path), [])
         for path in (*paths, *deleted):
-            if os.path.realpath(path) == os.path.realpath(os.path.join("/", found.path)):
+            if os.path.realpath(path) == os.path.realpath(os.path.join("/", link_input.path)):
                 return path
         if not paths:
-            return deleted[0] if found.archive and len(deleted) == 1 else None
+            return deleted[0] if link_input.archive and len(deleted) == 1 else None
         # Two targets may compile a source alike. A library's is near it, and named for it.
-        holder = found.archive or found.path
+        holder = link_input.archive or link_input.path
         target = os.path.basename(holder).removeprefix("lib").partition(".")[0]
         return max(
             paths,
             key=lambda path: (
-                os.path.basename(path) == os.path.basename(found.path),
+                os.path.basename(path) == os.path.basename(link_input.path),
                 len(os.path.commonpath([path, holder])),
                 f"{target}." in path,
             ),
@@ -95,15 +95,15 @@ class LinkInputs:
         self.has_bitcode = False
         self.hidden: list[str] = []  # What clang compiled in the build's tree, but not just now.
 
-    def module_of(self, found: Input) -> str | None:
+    def module_of(self, link_input: Input) -> str | None:
         """The name of the module, if the input is one that was compiled for LTO."""
-        is_bitcode = found.content.startswith(BITCODE_MAGICS)
+        is_bitcode = link_input.content.startswith(BITCODE_MAGICS)
         self.has_bitcode |= is_bitcode
-        holder, path = found.archive or found.path, self._finder.object_of(found)
+        holder, path = link_input.archive or link_input.path, self._finder.object_of(link_input)
         is_in_tree = self._tree != "/" and holder.startswith(self._tree + "/")
         is_made = path is not None or os.path.realpath(holder) in self._finder.linked
-        if not is_made and is_in_tree and (is_bitcode or _is_clang_object(found.content)):
-            member = f"({os.path.basename(found.path)})" if found.archive else ""
+        if not is_made and is_in_tree and (is_bitcode or _is_clang_object(link_input.content)):
+            member = f"({os.path.basename(link_input.path)})" if link_input.archive else ""
             self.hidden.append(os.path.relpath(holder, self._tree) + member)
         name = self._finder.names.get(path or "")
         return name if name and self._finder.lto_of(name) else None

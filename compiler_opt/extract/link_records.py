@@ -201,5 +201,5 @@ def _may_be(path: str, image: ProgramImage) -> bool:
 
 
 def _partitions(options: Sequence[tuple[str, ...]]) -> int:
-    found = (re.fullmatch(r"--?lto-partitions=(\d+)", option[0]) for option in options)
-    return [1, *(int(match[1]) for match in found if match)][-1]
+    matches = (re.fullmatch(r"--?lto-partitions=(\d+)", option[0]) for option in options)
+    return [1, *(int(match[1]) for match in matches if match)][-1]

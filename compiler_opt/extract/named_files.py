@@ -40,7 +40,7 @@ def in_flags(arguments: Sequence[str], directory: str) -> tuple[list[str], dict[
     stays as it is, since in `-mframe-pointer=all` it may only happen to be a file's name.
     """
     edited: list[str] = []
-    found: dict[str, str] = {}
+    by_word: dict[str, str] = {}
     for previous, argument in itertools.pairwise(["", *arguments]):
         if previous not in _NAMES_WITH_VALUE and not _NAMES.match(argument):
             starts = [0] * (argument[:1] != "-") + [m.end() for m in re.finditer("=", argument)]
@@ -48,11 +48,11 @@ def in_flags(arguments: Sequence[str], directory: str) -> tuple[list[str], dict[
                 name = argument[start:]
                 if os.path.isfile(path := os.path.join(directory, name)):
                     if "/" in name:
-                        name = f"./{len(found)}-{os.path.basename(name)[-100:]}"
-                    argument, found[name] = argument[:start] + name, path
+                        name = f"./{len(by_word)}-{os.path.basename(name)[-100:]}"
+                    argument, by_word[name] = argument[:start] + name, path
                     break
         edited.append(argument)
-    return edited, found
+    return edited, by_word
 
 
 class Assembly:
@@ -67,7 +67,7 @@ class Assembly:
 
     def missed(self, error: process.ToolError) -> dict[str, str]:
         """The path of each file that a failed compile did not find, by the name it used."""
-        found = {}
+        unseen = {}
         for match in filter(None, map(_NOT_FOUND.fullmatch, driver.complaints(error))):
             kind, name = match.groups()
             wanted = "/" + name.removeprefix(_ROOT) if name.startswith(_ROOT) else name
@@ -80,8 +80,8 @@ class Assembly:
                     f"its assembly includes {wanted}, which names a file by an absolute path "
                     "that the corpus cannot carry; make that path relative"
                 )
-            found[name] = path
-        return found
+            unseen[name] = path
+        return unseen
 
 
 def missed_a_file(error: process.ToolError) -> bool:
@@ -98,7 +98,7 @@ def make_relative(ir_path: str) -> bool:
     """Edits the absolute paths in a module's assembly. False if there are none."""
     text = files.read_bytes(ir_path)
     root = rb"\1" + _ROOT.encode()
-    edited = _DIRECTIVE_IN_IR.sub(lambda found: _ABSOLUTE_IN_IR.sub(root, found[0]), text)
+    edited = _DIRECTIVE_IN_IR.sub(lambda directive: _ABSOLUTE_IN_IR.sub(root, directive[0]), text)
     files.write_atomically(ir_path, edited)
     return edited != text
 

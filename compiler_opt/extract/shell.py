@@ -41,7 +41,7 @@ def compile_in(words: list[str], directory: str, source: str) -> tuple[str, list
 
 def _commands(words: list[str], directory: str, depth: int) -> list[tuple[str, list[str]]]:
     """Each simple command, with the directory and the variables that earlier ones leave it."""
-    found: list[tuple[str, list[str]]] = []
+    commands: list[tuple[str, list[str]]] = []
     exported: list[str] = []
     for is_separator, group in itertools.groupby(words, _SEPARATORS.__contains__):
         command = [] if is_separator else _without_redirections(list(group))
@@ -51,10 +51,10 @@ def _commands(words: list[str], directory: str, depth: int) -> list[tuple[str, l
             exported += filter(command_line.is_assignment, command)
         elif depth and _is_script(command):
             inner = _commands(split(command[2]), directory, depth - 1)
-            found += [(place, [*exported, *rest]) for place, rest in inner]
+            commands += [(place, [*exported, *rest]) for place, rest in inner]
         elif command:
-            found.append((directory, [*exported, *command[command[0] == "exec" :]]))
-    return found
+            commands.append((directory, [*exported, *command[command[0] == "exec" :]]))
+    return commands
 
 
 def _is_script(command: list[str]) -> bool:

@@ -72,8 +72,8 @@ def extract_build(
     corpus.name_filter(module_filter)
     if os.path.exists(output_dir):
         _claim(output_dir)
-    with from_build.load(command, binaries, clang_path, num_workers, environment) as found:
-        return _write(found, "the build", output_dir, edits, module_filter, binaries, num_workers)
+    with from_build.load(command, binaries, clang_path, num_workers, environment) as loaded:
+        return _write(loaded, "the build", output_dir, edits, module_filter, binaries, num_workers)
 
 
 def _claim(output_dir: str) -> None:
@@ -90,7 +90,9 @@ def _write(
     num_workers: int,
 ) -> ExtractSummary:
     pattern = corpus.name_filter(module_filter)
-    candidates = [found for found in _named(inventory.candidates) if pattern.search(found.name)]
+    candidates = [
+        candidate for candidate in _named(inventory.candidates) if pattern.search(candidate.name)
+    ]
     _claim(output_dir)
     with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=output_dir) as directory:
         stage = staging.Stage(directory, edits, inventory.has_thinlto)
@@ -112,13 +114,13 @@ def _write(
         "compiler": inventory.compilers.most_common(1)[0][0] if inventory.compilers else None,
         "binaries": [os.path.abspath(path) for path in binaries],
         "lto": inventory.lto,
-        "sources": {found.name: found.source for found in written if found.source},
-        "outputs": {found.name: found.output for found in written if found.output},
+        "sources": {candidate.name: candidate.source for candidate in written if candidate.source},
+        "outputs": {candidate.name: candidate.output for candidate in written if candidate.output},
         "edited_flags": sorted(matched),
     }
     if recorded:
         origin["links"] = list(map(links.encode, recorded))
-    names = [found.name for found in written]
+    names = [candidate.name for candidate in written]
     corpus.write_description(output_dir, names, inventory.has_thinlto, origin)
     warnings = [*inventory.warnings, *findings.warnings(modules), *edits.warnings(matched)]
     checked = sum(m.built_size is not None and m.size == m.built_size for m in modules)

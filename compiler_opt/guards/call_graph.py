@@ -84,29 +84,29 @@ class CallGraph:
     @functools.cached_property
     def returning(self) -> set[Function]:
         """The functions that may return."""
-        found = [function for function in self.functions if function.has_return]
-        seen = set(found)
-        for function in found:
+        returners = [function for function in self.functions if function.has_return]
+        seen = set(returners)
+        for function in returners:
             more = {c for c in self.callers.get(function, ()) if function in c.tail_calls} - seen
             seen |= more
-            found += more
+            returners += more
         return seen
 
     @functools.cached_property
     def depths(self) -> dict[Function, Depth]:
-        found: dict[Function, Depth] = {}
+        by_function: dict[Function, Depth] = {}
         graph = weighted({function: function.calls for function in self.functions})
         for numbers in rustworkx.strongly_connected_components(graph):  # Callees come first.
             members = graph.subgraph(numbers)
-            own = [self._below(function, found) for function in members.nodes()]
+            own = [self._below(function, by_function) for function in members.nodes()]
             ways = rustworkx.all_pairs_dijkstra_path_lengths(members, float) if own[1:] else {0: {}}
             for start, function in enumerate(members.nodes()):
                 reached = [(own[at], int(way)) for at, way in (*ways[start].items(), (start, 0))]
-                found[function] = Depth(
+                by_function[function] = Depth(
                     max(depth.direct + way for depth, way in reached),
                     _larger(*(d.at_unknown + w for d, w in reached if d.at_unknown is not None)),
                 )
-        return found
+        return by_function
 
     @staticmethod
     def _below(function: Function, known: Mapping[Function, Depth]) -> Depth:

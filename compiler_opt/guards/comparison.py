@@ -69,22 +69,22 @@ class Side:
     @functools.cached_property
     def uses(self) -> dict[Atom, collections.Counter[Atom | str]]:
         """How often each atom calls or names each other. A call may have no relocation."""
-        found = {atom: collections.Counter(atom.sites.values()) for atom in self.image.atoms}
+        counts = {atom: collections.Counter(atom.sites.values()) for atom in self.image.atoms}
         for atom, function in self.functions.items():
-            found[atom] |= collections.Counter(c.atom or c.name for c in function.callees)
-        for targets in found.values():  # What is outlined counts for those that share it.
+            counts[atom] |= collections.Counter(c.atom or c.name for c in function.callees)
+        for targets in counts.values():  # What is outlined counts for those that share it.
             while shared := [t for t in targets if isinstance(t, Atom) and t.is_outlined]:
                 for target in shared:
-                    targets.update([*found[target].elements()] * targets.pop(target))
-        return found
+                    targets.update([*counts[target].elements()] * targets.pop(target))
+        return counts
 
     @functools.cached_property
     def users(self) -> dict[Atom | str, list[Atom]]:
-        found = collections.defaultdict(list)
+        by_target = collections.defaultdict(list)
         for atom, targets in self.uses.items():
             for target in () if atom.is_outlined else targets.keys() - {atom}:
-                found[target].append(atom)
-        return found
+                by_target[target].append(atom)
+        return by_target
 
     @functools.cached_property
     def bitcode_units(self) -> set[str]:
@@ -118,8 +118,8 @@ class Comparison:
     def changed_units(self) -> set[str]:
         """Those whose objects differ, and "" for what LTO makes."""
         before = {each.unit: each.content for each in self.old.image.inputs.loaded}
-        found = {e.unit for e in self.new.image.inputs.loaded if before.get(e.unit) != e.content}
-        return {"", *found}
+        changed = {e.unit for e in self.new.image.inputs.loaded if before.get(e.unit) != e.content}
+        return {"", *changed}
 
     def enters_lto(self, atom: Atom) -> bool:
         """Whether an old atom's file takes part in LTO now, and did not."""
@@ -127,16 +127,16 @@ class Comparison:
 
     def counterpart(self, atom: Atom) -> Atom | None:
         """An old atom in the new image."""
-        found = self.new.counterparts(atom)
-        if len(found) < 2:
-            return found[0] if found else None
+        matches = self.new.counterparts(atom)
+        if len(matches) < 2:
+            return matches[0] if matches else None
 
         def likeness(other: Atom) -> tuple[bool, bool, int, int]:
             common = _names(atom.sites.values()) & _names(other.sites.values())
             is_alike = other.source.name == atom.source.name
             return other.zone == atom.zone, is_alike, len(common), -abs(other.size - atom.size)
 
-        return max(found, key=likeness)
+        return max(matches, key=likeness)
 
     @functools.cached_property
     def successors(self) -> dict[Function, Function]:
@@ -164,10 +164,10 @@ class Comparison:
 
     def absorbed(self, callee: Function) -> list[Function]:
         """An old function, and those below it that are gone, as they may have been inlined too."""
-        found = [callee]
-        for each in found:
-            found += [c for c in each.calls if c not in self.successors and c not in found]
-        return found
+        parts = [callee]
+        for each in parts:
+            parts += [c for c in each.calls if c not in self.successors and c not in parts]
+        return parts
 
     def lost_users(self, atom: Atom) -> list[Atom]:
         """The old functions that use an atom less often than they did, or whose uses are gone."""
@@ -183,14 +183,14 @@ class Comparison:
 
     def _hosts(self, gone: Atom) -> set[Atom]:
         """The new functions into which an old one that is gone may have been inlined."""
-        found, seen = set(), [gone]
+        hosts, seen = set(), [gone]
         for atom in seen:
             for user in self.old.users.get(atom, ()):
                 if user.is_code and (now := self.counterpart(user)):
-                    found.add(now)
+                    hosts.add(now)
                 elif user.is_code and user not in seen:
                     seen.append(user)
-        return found
+        return hosts
 
     def _reaches(self, host: Atom, target: Atom | None) -> bool:
         seen = [host]
@@ -204,10 +204,10 @@ class Comparison:
 
     def units(self, *atoms: Atom) -> set[str]:
         """The compiles that define some atoms, of either side."""
-        found = set[str]()
+        keys = set[str]()
         for atom in atoms:
             if atom.unit and not atom.is_shared:
-                found.add(atom.unit)
+                keys.add(atom.unit)
                 continue
             sides = (self.old.image, self.new.image)
             defining = {d[0].unit for side in sides for d in side.definitions.get(atom.name, ())}
@@ -216,8 +216,8 @@ class Comparison:
                 name = (atom.name if atom.symbol else atom.source.name).encode()
                 loaded = (each for each in self.old.image.inputs.loaded if each.is_bitcode)
                 defining |= {each.unit for each in loaded if name in each.content}
-            found |= defining
-        return found
+            keys |= defining
+        return keys
 
     def leaving(self, *atoms: Atom, groups: Sequence[str] = ("lto", "level")) -> Remedies:
         """Compiling some atoms' files as shipped, in one respect after another."""

@@ -25,13 +25,13 @@ def _entries(side: Side, outputs: tuple[str, ...]) -> list[_Entry]:
     """A script may gather the tables into a section of another name."""
     kinds = {name[1:] for name in outputs}
     tables = sorted((a for a in side.image.atoms if a.kind in kinds), key=lambda a: a.address)
-    found = []
+    entries = []
     for table in sorted(tables, key=lambda table: table.source.output):
         # GNU ld reverses an old table as it merges it into the new kind.
         is_reversed = table.kind in ("ctors", "dtors") and table.source.output.endswith("_array")
         targets = [table.sites[at] for at in sorted(table.sites, reverse=is_reversed)]
-        found += [(table.source.output, t) for t in targets if isinstance(t, Atom)]
-    return found
+        entries += [(table.source.output, t) for t in targets if isinstance(t, Atom)]
+    return entries
 
 
 def _footprint(side: Side, start: Atom) -> set[Atom] | None:

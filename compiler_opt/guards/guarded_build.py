@@ -216,19 +216,19 @@ class GuardedBuild:
 
     def violations(self, trial: Built, terms: Terms) -> list[Violation]:
         """In every binary that differs from the shipped one."""
-        found = []
+        broken = []
         for path in (path for path, link in self.named.items() if link is None):
             detail = "cannot be guarded, since no linker was seen to make it"
-            found.append(Violation(CANNOT_SEE, os.path.basename(path), detail, binary=path))
+            broken.append(Violation(CANNOT_SEE, os.path.basename(path), detail, binary=path))
         for output in self.shipped.links:
             try:
                 more = list(self._compare(output, trial, terms))
             except CannotSeeError as error:
                 detail = f"cannot be guarded, since {error}"
                 more = [Violation(CANNOT_SEE, os.path.basename(output), detail)]
-            found += [violation._replace(binary=output) for violation in more]
-        found = [v for v in found if {str(v), v.detail}.isdisjoint(terms.accepted)]
-        return found if self.limits.enabled else [v for v in found if v.guard == screen.KEEP]
+            broken += [violation._replace(binary=output) for violation in more]
+        broken = [v for v in broken if {str(v), v.detail}.isdisjoint(terms.accepted)]
+        return broken if self.limits.enabled else [v for v in broken if v.guard == screen.KEEP]
 
     def _compare(self, output: str, trial: Built, terms: Terms) -> Iterator[Violation]:
         if self.shipped.links[output].link.is_partial:

@@ -254,8 +254,8 @@ class Image:
             # Of an object's own, only a strong definition is sure to be the one that was taken.
             for index, (offsets, atoms) in each.atoms.items():
                 for symbol in filter(lambda s: s.binding == 1, each.defined[index]):
-                    found = atoms[bisect.bisect_right(offsets, symbol.value) - 1]
-                    self._by_symbol.setdefault((symbol.name, True), found)
+                    holder = atoms[bisect.bisect_right(offsets, symbol.value) - 1]
+                    self._by_symbol.setdefault((symbol.name, True), holder)
         self.named: dict[str, list[Atom]] = collections.defaultdict(list)
         for atom in self.atoms:
             for name in atom.names:
@@ -292,9 +292,9 @@ class Image:
                 name = f"__wrap_{name}"
             elif name.removeprefix("__real_") in self.wrapped:
                 name = name.removeprefix("__real_")
-            if (found := self._by_symbol.get((name, True))) is None:
+            if (definition := self._by_symbol.get((name, True))) is None:
                 self.externals.add(name)
-            return found or name, False
+            return definition or name, False
         offset = symbol.value + (addend if symbol.type == elf_file.SECTION else 0)
         if symbol.section in each.atoms:
             offsets, atoms = each.atoms[symbol.section]
@@ -302,22 +302,22 @@ class Image:
             is_label = symbol.name[:2] == ".L" and not symbol.name.endswith("$local")
             return atoms[at], offset - offsets[at] > 1 or is_label and atoms[at].is_code
         for folded in each.defined.get(symbol.section, ()):
-            if found := self._by_symbol.get((folded.name, bool(folded.binding))):
-                return found, offset != folded.value
+            if definition := self._by_symbol.get((folded.name, bool(folded.binding))):
+                return definition, offset != folded.value
         return ".rodata", False
 
     @functools.cached_property
     def definitions(self) -> dict[str, list[tuple[link_inputs.Input, str, Symbol]]]:
         """By base name, each that the native inputs have, linked or not, with its section."""
-        found = collections.defaultdict(list)
+        by_name = collections.defaultdict(list)
         for origin in (*self.inputs.loaded, *self.inputs.lto):
             if origin.content.startswith(b"\x7fELF"):
                 each = self._object(origin)
                 for index, symbols in each.defined.items():
                     section = each.file.name(each.file.headers[index])
                     for symbol in symbols:
-                        found[base_name(symbol.name)].append((origin, section, symbol))
-        return dict(found)
+                        by_name[base_name(symbol.name)].append((origin, section, symbol))
+        return dict(by_name)
 
     @functools.cached_property
     def exports(self) -> dict[str, Symbol]:

@@ -58,7 +58,7 @@ class Origins:
 def stable_name(path: str) -> str:
     """A file's base name, less the random part that clang gives a temporary object."""
     name = os.path.basename(path)
-    return f"{found[1]}-.o" if (found := _TEMPORARY.fullmatch(name)) else name
+    return f"{match[1]}-.o" if (match := _TEMPORARY.fullmatch(name)) else name
 
 
 class LinkInputs:
@@ -105,8 +105,8 @@ class LinkInputs:
         path, _, member = name.removesuffix(")").rpartition("(")
         for key in ((name, ""), (path, os.path.basename(member))):
             real = os.path.realpath(os.path.join(self.link.directory, key[0]))
-            if found := self._by_name.get((real, key[1])):
-                return found
+            if known := self._by_name.get((real, key[1])):
+                return known
         return self.lto if ".lto." in name else []
 
     @functools.cached_property

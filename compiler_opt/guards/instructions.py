@@ -34,7 +34,7 @@ _X86_BASED = re.compile(r"\[(\w+)(?: ([+-]) (0x[0-9a-f]+|\d+))?\]")
 
 
 def _number(text: str) -> int | None:
-    return int(found[1], 0) if (found := _NUMBER.fullmatch(text)) else None
+    return int(match[1], 0) if (match := _NUMBER.fullmatch(text)) else None
 
 
 @functools.cache
@@ -188,8 +188,8 @@ class _Arm(Machine):
         return self._arithmetic(address, mnemonic, parts)
 
     def _write_back(self, operands: str) -> None:
-        if "[sp" in operands and (found := re.search(r"\[sp(?:, (\S+)\]!|\], (\S+))$", operands)):
-            self.depth -= _number(found[1] or found[2]) or 0
+        if "[sp" in operands and (match := re.search(r"\[sp(?:, (\S+)\]!|\], (\S+))$", operands)):
+            self.depth -= _number(match[1] or match[2]) or 0
 
     def _arithmetic(self, address: int, mnemonic: str, parts: list[str]) -> Step:
         register = parts[0]

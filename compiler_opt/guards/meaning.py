@@ -60,7 +60,9 @@ def _definitions(pair: Comparison) -> Iterator[Violation]:
 
 
 def _rivals(image: Image, atom: Atom) -> list:
-    return [found for found in image.definitions.get(atom.name, ()) if found[2].binding]
+    return [
+        definition for definition in image.definitions.get(atom.name, ()) if definition[2].binding
+    ]
 
 
 def _short(path: str) -> str:
@@ -153,10 +155,10 @@ def _zeroed(pair: Comparison) -> Iterator[Violation]:
     """Start-up code may copy .data and clear nothing, and RAM may be meant to outlast a reset."""
     for atom in pair.old.image.atoms:
         if atom.symbol and atom.is_writable and not atom.is_code:
-            found = [now for now in pair.new.counterparts(atom) if now.is_writable]
-            found = [now for now in found if now.kind != "data.rel.ro"]
+            writable = [now for now in pair.new.counterparts(atom) if now.is_writable]
+            writable = [now for now in writable if now.kind != "data.rel.ro"]
             twins = (twin.is_zeroed for twin in pair.old.image.named[atom.name])
-            if {now.is_zeroed for now in found} - set(twins):
+            if {now.is_zeroed for now in writable} - set(twins):
                 places = (".bss", ".data") if atom.is_zeroed else (".data", ".bss")
                 detail = "would move from {} to {}".format(*places)
                 yield pair.violation(GUARD, atom, detail, pair.leaving(atom))

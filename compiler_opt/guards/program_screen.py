@@ -22,7 +22,7 @@ def for_units(
     exported: Set[str] = frozenset(),
 ) -> dict[str, screen.Screen]:
     """From their plain compiles. `exported` has the symbols that unseen code may need."""
-    found = {}
+    screens = {}
     recursive = recursion.recursive_functions(plain)
     deep = recursion.recursive_functions(plain, through_errors=False)
     needed = set().union(*(code.undefined() for code in plain.values()))
@@ -41,7 +41,7 @@ def for_units(
         if links not in shared:
             sets = [available[at] for at in links] or [frozenset()]
             shared[links] = frozenset.intersection(*sets)
-        found[name] = screen.Screen(
+        screens[name] = screen.Screen(
             code,
             recursive[name],
             tuple(keep),
@@ -60,4 +60,4 @@ def for_units(
                 if call.callee in frames and call.callee not in code.frames
             },
         )
-    return found
+    return screens

@@ -48,10 +48,10 @@ def check(pair: Comparison) -> Iterator[Violation]:
 
 
 def _own_data(atoms: list[Atom]) -> dict[str, list[Atom]]:
-    found = collections.defaultdict(list)
+    by_section = collections.defaultdict(list)
     for atom in filter(lambda atom: atom.has_own_section and not atom.is_code, atoms):
-        found[atom.source.name].append(atom)
-    return found
+        by_section[atom.source.name].append(atom)
+    return by_section
 
 
 def _is_marked(pair: Comparison, atom: Atom) -> bool:

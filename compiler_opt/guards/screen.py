@@ -75,11 +75,11 @@ class Screen:
     def check(self, trial: compiled.CompiledModule) -> list[Violation]:
         """Every way in which a compile of the module breaks a guard."""
         change = self._change(trial)
-        found = [*self._kept(change)]
+        violations = [*self._kept(change)]
         if self.enabled:
-            found += [*_sections(change), *self._frames(change), *self._symbols(change)]
-            found += [*_canaries(change), *self._linked(change)]
-        return found
+            violations += [*_sections(change), *self._frames(change), *self._symbols(change)]
+            violations += [*_canaries(change), *self._linked(change)]
+        return violations
 
     def suspects(self, trial: compiled.CompiledModule, functions: Iterable[str]) -> set[str]:
         """The callees that are inlined differently in or around some functions."""

@@ -35,7 +35,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
     def allowance(depth: int) -> float:
         return pair.limits.stack_allowance(depth, image.is_hosted)
 
-    found = []
+    violations = []
     for old, new in roots:
         # What unknown code takes is added to the depth at the call to it, so that is held too.
         spare = allowance(direct(before, old))
@@ -46,10 +46,10 @@ def check(pair: Comparison) -> Iterator[Violation]:
             ):
                 deep = too_deep(after, new, measure, was + spare)
                 detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
-                found.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
+                violations.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
                 break
-    yield from found
-    for old, new in () if found else sorted(roots, key=lambda r: -direct(after, r[1])):
+    yield from violations
+    for old, new in () if violations else sorted(roots, key=lambda r: -direct(after, r[1])):
         was, now = before.worst_case(old), after.worst_case(new)
         if now > was + allowance(was):
             grown = (
@@ -67,12 +67,12 @@ def check(pair: Comparison) -> Iterator[Violation]:
 
 def too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float) -> list[Function]:
     """The functions on the ways down from a root that pass a limit."""
-    found, pending = {root: 0}, [root]
+    reached, pending = {root: 0}, [root]
     for function in pending:
         for callee, depth in function.calls.items():
-            at = found[function] + depth
-            if callee not in found and at + measure(graph, callee) > limit:
-                found[callee] = at
+            at = reached[function] + depth
+            if callee not in reached and at + measure(graph, callee) > limit:
+                reached[callee] = at
                 pending.append(callee)
     return pending
 

@@ -31,7 +31,7 @@ _Edges = dict[Function, dict[Function, int]]
 
 def _evident_edges(graph: CallGraph) -> _Edges:
     returning = graph.returning
-    found = {
+    evident = {
         function: {
             callee: depth
             for callee, depth in function.calls.items()
@@ -44,17 +44,17 @@ def _evident_edges(graph: CallGraph) -> _Edges:
             callers = graph.callers.get(function, [])
             for holder in (function, *(callers if len(callers) <= _FEW_CALLERS else ())):
                 for target in sorted(holder.holds, key=lambda target: target.name):
-                    found[function].setdefault(target, function.at_pointer)
-    return found
+                    evident[function].setdefault(target, function.at_pointer)
+    return evident
 
 
 def _possible_edges(side: Side) -> _Edges:
     functions, starts = side.graph.functions, (side.image.entry, *side.image.named.get("main", ()))
-    found = {function: dict(function.calls) for function in functions}
+    possible = {function: dict(function.calls) for function in functions}
     for function in functions:
         if function.at_pointer is not None:
-            found[function][_POINTER] = function.at_pointer
-    return found | {_POINTER: {f: 0 for f in functions if f.is_taken and f.atom not in starts}}
+            possible[function][_POINTER] = function.at_pointer
+    return possible | {_POINTER: {f: 0 for f in functions if f.is_taken and f.atom not in starts}}
 
 
 def _cycles(edges: _Edges) -> Iterator[list[Function]]:
@@ -86,7 +86,7 @@ class _Steps:
 
     def heaviest(self, start: Function, members: set[Function]) -> dict[Function, int]:
         """The steps from a function, through what is new or was inlined into it."""
-        found, pending = dict[Function, int](), [([start], 0)]
+        weights, pending = dict[Function, int](), [([start], 0)]
         deepest, known = {start: 0}, self.before(start)
         for path, depth in pending:
             for callee, more in self.new[path[-1]].items():
@@ -95,12 +95,12 @@ class _Steps:
                 is_direct = callee in path[-1].calls
                 was_inlined = is_direct and callee not in known and len(path) <= _LEVELS_INLINED
                 if self.survives(callee) and (callee is start or not was_inlined):
-                    if depth + more >= found.get(callee, depth + more):
-                        found[callee], self.via[start, callee] = depth + more, path
+                    if depth + more >= weights.get(callee, depth + more):
+                        weights[callee], self.via[start, callee] = depth + more, path
                 elif callee not in path and depth + more > deepest.get(callee, -1):
                     deepest[callee] = depth + more
                     pending.append(([*path, callee], depth + more))
-        return found
+        return weights
 
     def before(self, start: Function) -> Mapping[Function, int]:
         """The lightest way that led to each function, through what is inlined now."""
@@ -111,7 +111,7 @@ class _Steps:
         return self._known[start]
 
     def _lightest(self, start: Function) -> dict[Function, int]:
-        pair, found, order = self._pair, dict[Function, int](), itertools.count()
+        pair, reached, order = self._pair, dict[Function, int](), itertools.count()
         origin = pair.predecessors[start]
         inlined, called = set(pair.inlined(origin)), set(start.own_callees())
         heap = [(depth, next(order), callee) for callee, depth in self._old[origin].items()]
@@ -120,7 +120,7 @@ class _Steps:
         # A call that was there already is compared with itself.
         for callee, depth in self._old[origin].items():
             if now := _POINTER if callee is _POINTER else pair.successors.get(callee):
-                found[now] = max(found.get(now, depth), depth)
+                reached[now] = max(reached.get(now, depth), depth)
         while heap:
             depth, _, function = heapq.heappop(heap)
             if function in seen:
@@ -128,11 +128,11 @@ class _Steps:
             seen.add(function)
             now = _POINTER if function is _POINTER else pair.successors.get(function)
             if now:
-                found.setdefault(now, depth)
+                reached.setdefault(now, depth)
             if function is not _POINTER and (function in inlined or now not in called):
                 for callee, more in self._old[function].items():
                     heapq.heappush(heap, (depth + more, next(order), callee))
-        return found
+        return reached
 
     def was(self, start: Function, end: Function, now: int) -> int:
         """What a step took. One that the old binary lacks cannot run, or was part of a loop."""

@@ -37,25 +37,25 @@ def _functions(modules: _Modules, plain: _Modules) -> dict[_Key, Function]:
         piece = modules[module].pieces.get(name)
         return module if piece and piece.linkage == LOCAL else "", name
 
-    found: dict[_Key, Function] = {}
+    functions: dict[_Key, Function] = {}
     for module, code in modules.items():
         for name in code.frames.keys() & code.pieces.keys():
-            function = found.setdefault(key(module, name), Function(base_name(name)))
+            function = functions.setdefault(key(module, name), Function(base_name(name)))
             function.frame = max(function.frame, code.frames[name])
     for module, code in modules.items():
         for name, piece in code.pieces.items():
-            if (caller := found.get(key(module, name))) is None:
+            if (caller := functions.get(key(module, name))) is None:
                 # A function's own sections, such as its unwind data, end with its name.
                 for target in (each for each in piece.references if not name.endswith(f".{each}")):
-                    found.get(key(module, target), Function("")).is_taken = True
+                    functions.get(key(module, target), Function("")).is_taken = True
                 continue
             for part in compiled.inlined_into(code, [name]):
                 decided = code.calls.get(part, ())
                 gone = {c.callee for c in decided} - {c.callee for c in decided if not c.inlined}
                 for target in {*plain[module].callees.get(part, ())} - gone:
-                    if callee := found.get(key(module, target)):
+                    if callee := functions.get(key(module, target)):
                         caller.add_call(callee, caller.frame)
-    return found
+    return functions
 
 
 def stack_violations(

@@ -71,8 +71,8 @@ class CompileCommand:
 
     def compiler(self) -> toolchain.Compiler | None:
         """None unless it is clang."""
-        found = toolchain.which(self._compiler_name) and toolchain.inspect(self._compiler_name)
-        return found if found and found.release else None
+        inspected = toolchain.which(self._compiler_name) and toolchain.inspect(self._compiler_name)
+        return inspected if inspected and inspected.release else None
 
     def has_inputs(self) -> bool:
         """Whether it makes something of files: not a question, a configure probe or a pipe."""

@@ -19,23 +19,26 @@ from compiler_opt.policies import interface, loading
 
 
 def link(
-    command: compile_command.CompileCommand, found: at_link.Link, path: str, keep: Sequence[str]
+    command: compile_command.CompileCommand,
+    planned_link: at_link.Link,
+    path: str,
+    keep: Sequence[str],
 ) -> None:
     """Exits with the link's status."""
     policy, keep = loading.load(path), policy_run.keep_patterns(keep)
     command.output = os.path.abspath(command.named_output)
-    policy_run.exit_after(command, lambda at: _Link(command, found, policy, at).run(keep))
+    policy_run.exit_after(command, lambda at: _Link(command, planned_link, policy, at).run(keep))
 
 
 class _Link:
     def __init__(
         self,
         command: compile_command.CompileCommand,
-        found: at_link.Link,
+        planned_link: at_link.Link,
         policy: interface.Policy,
         directory: str,
     ) -> None:
-        self._command, self._link, self._policy = command, found, policy
+        self._command, self._link, self._policy = command, planned_link, policy
         self._directory, self._lto = directory, ""
 
     def run(self, keep: Sequence[str]) -> int:

@@ -54,8 +54,8 @@ def apply(
 def _sources(scope: scopes.Scope, words: list[str], output: str) -> list[scopes.Source]:
     known = {source.source.rpartition("/")[2] for source in scope.sources}
     paths = (word for word in words if word.rpartition("/")[2] in known and word[:1] != "-")
-    found = (index.look_up(scope.sources, os.path.abspath(path), output) for path in paths)
-    return [source for source in found if source]
+    matches = (index.look_up(scope.sources, os.path.abspath(path), output) for path in paths)
+    return [source for source in matches if source]
 
 
 def _has_our_bitcode(names: list[str], words: list[str]) -> bool:

@@ -58,13 +58,13 @@ def jobs(start: Sequence[str], arguments: Sequence[str], directory: str | None =
         done = process.run([*start, "-###", *arguments], cwd=directory)
     printed = os.fsdecode(bytes(done.stderr + done.stdout))
     ours = rf"-MJ {re.escape(record)} --?serialize-diagnostics \S+ \S+"
-    asking, found = re.compile(f" (-###|{ours})"), []
+    asking, parsed = re.compile(f" (-###|{ours})"), []
     for line in _JOB.finditer(printed):
         words = [re.sub(r"\\(.)", r"\1", word, flags=re.S) for word in _WORD.findall(line[0])]
         # A command that is recorded for the object must be the user's own.
         words = [asking.sub("", word) for word in words]
-        found.append(Job(words[0], tuple(words[1:])))
-    return found
+        parsed.append(Job(words[0], tuple(words[1:])))
+    return parsed
 
 
 def with_options(arguments: Sequence[str], *options: str) -> list[str]:
@@ -97,5 +97,5 @@ def target_of_bitcode(clang: str, path: str) -> str | None:
         if "different target triples" not in error.stderr:
             raise
         printed = error.stderr  # The two may not fit together, which is found afterwards.
-    found = re.search(r"different target triples: .*? is '([^']+)' whereas", printed, re.S)
-    return found[1] if found else None
+    match = re.search(r"different target triples: .*? is '([^']+)' whereas", printed, re.S)
+    return match[1] if match else None

@@ -22,9 +22,11 @@ def named_by(words: Sequence[str]) -> list[str]:
     directories = [w if b == "-L" else w[2:] for b, w in pairs if "-L" in (b, w[:2])]
     libraries = (w if b == "-l" else w[2:] for b, w in pairs if "-l" in (b, w[:2]))
     names = [name[1:] if name[:1] == ":" else f"lib{name}.a" for name in libraries]
-    found = [*words, *parts, *(os.path.join(place, n) for place in directories for n in names)]
+    candidates = [*words, *parts, *(os.path.join(place, n) for place in directories for n in names)]
     outputs = {word for before, word in pairs if before == "-o"}
-    return [path for path in dict.fromkeys(found) if path not in outputs and os.path.isfile(path)]
+    return [
+        path for path in dict.fromkeys(candidates) if path not in outputs and os.path.isfile(path)
+    ]
 
 
 def bitcode(paths: Iterable[str]) -> Iterator[bytes]:

@@ -46,7 +46,7 @@ def extracted_members(text: str) -> list[str]:
 
 
 def _assigned(statement: str) -> str:
-    return found[1] if (found := _ASSIGNED.match(statement)) else ""
+    return match[1] if (match := _ASSIGNED.match(statement)) else ""
 
 
 def _of_lld(text: str) -> Iterator[InputSection]:

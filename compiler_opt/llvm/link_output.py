@@ -33,7 +33,7 @@ def kind(directory: str) -> str:
     return (
         "thin"
         if _paths(directory, "records.thin.")
-        else "full" * bool(_paths(directory, "records"))
+        else ("full" if _paths(directory, "records") else "")
     )
 
 
@@ -50,17 +50,17 @@ def object_paths(directory: str) -> list[str]:
 
 def pieces(directory: str) -> dict[str, Piece]:
     """Those of every object, likewise."""
-    found: dict[str, Piece] = {}
+    merged: dict[str, Piece] = {}
     for path in object_paths(directory):
         for name, piece in objects.all_pieces(path).items():
             references = tuple(re.sub(PROMOTED, "", target) for target in piece.references)
             if (plain := re.sub(PROMOTED, "", name)) != name:
                 piece = piece._replace(linkage=LOCAL)
             # A rule cannot tell two local functions of one name apart, so nor does this.
-            same = found.get(plain, Piece(0, LOCAL, ()))
-            found[plain] = piece._replace(
+            same = merged.get(plain, Piece(0, LOCAL, ()))
+            merged[plain] = piece._replace(
                 size=piece.size + same.size,
                 references=same.references + references,
                 section=piece.section or same.section,
             )
-    return found
+    return merged

@@ -45,7 +45,7 @@ def version(linker: str) -> str:
 
 def own_passes(lto: str, arguments: Iterable[str]) -> str:
     """The pipeline that a "full" or "thin" link runs unless it is given another."""
-    level = ["2", *(found[1] for found in map(_LEVEL.fullmatch, arguments) if found)][-1]
+    level = ["2", *(match[1] for match in map(_LEVEL.fullmatch, arguments) if match)][-1]
     return f"{'thinlto' if lto == 'thin' else 'lto'}<O{level}>"
 
 

@@ -89,19 +89,19 @@ def remembered(path: str, topic: str, probe: Callable[[], dict[str, Any]]) -> di
     key = [_PROBE_VERSION, path, real, status.st_size, status.st_mtime_ns]
     cache = files.cache_dir("compilers", f"{zlib.crc32(os.fsencode(path)):08x}-{topic}.json")
     try:
-        found = json.loads(files.read_bytes(cache))
-        if found.pop("key") == key:
-            return dict(found)
+        stored = json.loads(files.read_bytes(cache))
+        if stored.pop("key") == key:
+            return dict(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
-    found = probe()
+    stored = probe()
     # ccache's links stay the same while the compiler behind them changes.
-    if found and "ccache" not in os.path.basename(real):
+    if stored and "ccache" not in os.path.basename(real):
         try:
-            files.write_json(cache, {"key": key, **found})
+            files.write_json(cache, {"key": key, **stored})
         except OSError:
             pass  # A read-only home only costs time.
-    return dict(found)
+    return dict(stored)
 
 
 def companion(clang_path: str, tool: str) -> str | None:
@@ -129,9 +129,9 @@ def installed(tool: str) -> list[str]:
     directories = os.get_exec_path()
     for prefix in filter(None, (os.environ.get("HOMEBREW_PREFIX"), *HOMEBREW_PREFIXES)):
         directories += sorted(glob.glob(os.path.join(glob.escape(prefix), "opt/llvm*/bin")))
-    found: dict[str, str] = {}
+    by_real_path: dict[str, str] = {}
     for directory in directories:
         for path in sorted(glob.glob(os.path.join(glob.escape(directory), tool + "*"))):
             if re.fullmatch(re.escape(tool) + r"(-\d+)?", os.path.basename(path)) and which(path):
-                found.setdefault(os.path.realpath(path), os.path.abspath(path))
-    return list(found.values())
+                by_real_path.setdefault(os.path.realpath(path), os.path.abspath(path))
+    return list(by_real_path.values())

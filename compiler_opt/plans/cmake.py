@@ -17,21 +17,21 @@ _SCRIPTS = (FILE_NAME, "quiet.sh")
 _TARGET = re.compile(r"(?:^|/)CMakeFiles/([^/]+)\.dir/")
 
 
-def render(found: index.Index) -> dict[str, str]:
+def render(plan: index.Index) -> dict[str, str]:
     """The content of each file, by name."""
     here = os.path.dirname(__file__)
     scripts = {name: files.read_bytes(os.path.join(here, name)).decode() for name in _SCRIPTS}
     lines = [
-        _call("set", "compiler_opt_tuned_with", found.release),
-        _call("set", "compiler_opt_landmarks", *index.landmarks(found.entries)),
+        _call("set", "compiler_opt_tuned_with", plan.release),
+        _call("set", "compiler_opt_landmarks", *index.landmarks(plan.entries)),
     ]
-    if scope := found.scope:
-        lines += _flag_lines(found.flags, scope)
-    for where, entry in _places(found.entries):
+    if scope := plan.scope:
+        lines += _flag_lines(plan.flags, scope)
+    for where, entry in _places(plan.entries):
         if any(entry.effect):
             lines.append(_call("compiler_opt_rules", *where, entry.rules, *entry.option_names))
-    before = "TRUE" if any(entry.rules for entry in found.entries) else "FALSE"
-    for link in found.links:
+    before = "TRUE" if any(entry.rules for entry in plan.entries) else "FALSE"
+    for link in plan.links:
         file = link.rules if link.passes else ""
         passes, options = rules.pipeline(link.passes, bool(file), link.option_names)
         lines.append(_call("compiler_opt_link", before, link.object, passes, file, *options))

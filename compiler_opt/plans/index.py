@@ -103,8 +103,8 @@ def landmarks(entries: Iterable[_Placed]) -> list[str]:
 
 def is_root(entries: Iterable[_Placed], directory: str) -> bool:
     """Whether most of some entries' sources lie under a directory."""
-    found = [os.path.exists(os.path.join(directory, name)) for name in landmarks(entries)]
-    return 2 * sum(found) >= len(found) and (sum(found) > 1 or len(found) <= 2)
+    present = [os.path.exists(os.path.join(directory, name)) for name in landmarks(entries)]
+    return 2 * sum(present) >= len(present) and (sum(present) > 1 or len(present) <= 2)
 
 
 def look_up(entries: Sequence[_Placed], source: str, output: str) -> _Placed | None:

@@ -131,23 +131,23 @@ def _scripts(scope: scopes.Scope | None) -> dict[str, str]:
     return {binary.script: binary.script_text() for binary in binaries if binary.script}
 
 
-def _index_text(found: index.Index) -> str:
+def _index_text(plan: index.Index) -> str:
     """One line for each module, which reads and merges well."""
     head = {
         "format_version": index.FORMAT_VERSION,
-        "compiler": found.compiler,
-        "keep": found.keep,
-        "dropped": found.dropped,
-        **({"flags": found.flags} if found.flags else {}),
+        "compiler": plan.compiler,
+        "keep": plan.keep,
+        "dropped": plan.dropped,
+        **({"flags": plan.flags} if plan.flags else {}),
     }
     parts = _fields(head, " ")
-    if scope := found.scope:
+    if scope := plan.scope:
         inner = _fields({key: getattr(scope, key) for key in ("cmake", "leave", "accepted")}, "  ")
         inner += [_rows("binaries", scope.binaries, "  "), _rows("sources", scope.sources, "  ")]
         parts.append(' "scope": {\n' + ",\n".join(inner) + "\n }")
-    if found.links:
-        parts.append(_rows("links", found.links, " "))
-    return "{\n" + ",\n".join([*parts, _rows("modules", found.entries, " ")]) + "\n}\n"
+    if plan.links:
+        parts.append(_rows("links", plan.links, " "))
+    return "{\n" + ",\n".join([*parts, _rows("modules", plan.entries, " ")]) + "\n}\n"
 
 
 def _fields(record: Mapping[str, object], indent: str) -> list[str]:

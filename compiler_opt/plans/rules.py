@@ -34,8 +34,8 @@ def _llvm_options(path: str, content: bytes, options: Sequence[str], has_rules: 
 
 def flags(path: str, content: bytes, options: Sequence[str] = ()) -> list[str]:
     """The flags, for the driver or for -cc1, that apply options and a file of rules, if any."""
-    found = _llvm_options(path, content, options, bool(path))
-    return [argument for option in found for argument in ("-mllvm", option)]
+    words = _llvm_options(path, content, options, bool(path))
+    return [argument for option in words for argument in ("-mllvm", option)]
 
 
 def link_flags(
@@ -44,9 +44,9 @@ def link_flags(
     """The same for lld. Rules before the link are in its bitcode already."""
     path = path if passes else ""
     passes, options = pipeline(passes, bool(path), options)
-    found = _llvm_options(path, content, options, bool(path) or has_rules_before)
+    words = _llvm_options(path, content, options, bool(path) or has_rules_before)
     spelled_out = [f"--lto-newpm-passes={passes}"] if passes else []
-    return spelled_out + [f"--mllvm={flag}" for flag in found]
+    return spelled_out + [f"--mllvm={flag}" for flag in words]
 
 
 def pipeline(passes: str, has_rules: bool, options: Sequence[str]) -> tuple[str, list[str]]:

@@ -113,8 +113,8 @@ class Binary(_BINARY):
 
     def flags(self, names: Iterable[str]) -> list[str]:
         """Those of a plan's flags that it gets."""
-        found = _remaining(names, self.without)
-        return [n for n in found if "lld" not in self.without or n not in build_flags.NEED_LLD]
+        kept = _remaining(names, self.without)
+        return [n for n in kept if "lld" not in self.without or n not in build_flags.NEED_LLD]
 
     def repairs(self, names: Iterable[str], plan_path: str) -> list[str]:
         """For the linker itself. `noinline` needs LTO's passes to be spelled out."""

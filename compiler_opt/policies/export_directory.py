@@ -45,8 +45,8 @@ def copy(source: str, path: str) -> None:
     """Copies the models of a policy that MLGO trained. A bare SavedModel gets its TFLite model."""
     for directory in (source, loading.resolve(source)):
         for name in set(os.listdir(directory)) & {*_EXPORTED, interface.VOCABULARY}:
-            found, target = os.path.join(directory, name), os.path.join(path, name)
-            if os.path.isdir(found):
-                shutil.copytree(found, target, dirs_exist_ok=True)
+            original, target = os.path.join(directory, name), os.path.join(path, name)
+            if os.path.isdir(original):
+                shutil.copytree(original, target, dirs_exist_ok=True)
             else:
-                shutil.copyfile(found, target)
+                shutil.copyfile(original, target)

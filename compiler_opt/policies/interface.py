@@ -53,8 +53,8 @@ def check_features(
     """Raises unless each needed feature is given, with the same type and size."""
     specs = {spec.name: spec for spec in given}
     for spec in needed:
-        if not (found := specs.get(spec.name)) or found.format != spec.format:
-            state = f"has it as {found.type}{list(found.shape)}" if found else "lacks it"
+        if not (offered := specs.get(spec.name)) or offered.format != spec.format:
+            state = f"has it as {offered.type}{list(offered.shape)}" if offered else "lacks it"
             raise errors.PolicyError(
                 f"the policy needs the feature {spec.name} as {spec.type}{list(spec.shape)}, and "
                 f"{giver} {state}. Use the compiler, and any Collect.runner, that the policy was "

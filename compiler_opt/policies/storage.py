@@ -108,7 +108,7 @@ def load(path: str) -> networks.Network:
         shapes = [(network.mean.shape, width), (network.scale.shape, width)]
         shapes += [(bias.shape, kernel.shape[1:]) for kernel, bias in network.layers]
         shapes.append((network.layers[-1][1].shape, (count,)))
-        if any(found != wanted for found, wanted in shapes):
+        if any(actual != wanted for actual, wanted in shapes):
             raise ValueError("its arrays do not fit together")
         with np.errstate(all="ignore"):
             if not np.isfinite(network.logits(np.ones((1, *network.inputs.shape)))).all():

@@ -26,7 +26,7 @@ def problems() -> list[problem.Problem]:
 
 def names() -> list[str]:
     """Those of our problems."""
-    return [found.name for found in problems()]
+    return [each.name for each in problems()]
 
 
 def check_name(name: object) -> None:
@@ -54,15 +54,15 @@ def add(own: problem.Problem) -> None:
 
 def named(name: str) -> problem.Problem:
     """Raises Error if there is no such problem."""
-    if (found := _in_file(name) or _added.get(name)) is None:
+    if (each := _in_file(name) or _added.get(name)) is None:
         raise errors.Error(
             f"there is no problem {name!r}. Choose from: {', '.join(names())}. If it is your own, "
             "give its module and Collect.problem=@CLASS in gin, which compiler-opt-cc cannot read."
         )
-    return found
+    return each
 
 
 def deciding(lists: Container[object]) -> problem.Problem | None:
     """The problem whose decision is among the names in a trace or a model."""
     known = [*problems(), *_added.values()]
-    return next((found for found in known if found.decision in lists), None)
+    return next((each for each in known if each.decision in lists), None)

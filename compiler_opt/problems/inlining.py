@@ -58,10 +58,10 @@ INLINING = PROBLEM = Inlining()
 
 def with_vocabulary(path: str) -> Inlining:
     """Inlining with the IR2Vec vocabulary in a JSON file."""
-    found = files.read_json(path, errors.Error)
+    stored = files.read_json(path, errors.Error)
     try:
         sections = {
-            section: {key: [*map(float, vector)] for key, vector in found[section].items()}
+            section: {key: [*map(float, vector)] for key, vector in stored[section].items()}
             for section in _VOCABULARY_SECTIONS
         }
         (size,) = {len(vector) for section in sections.values() for vector in section.values()}

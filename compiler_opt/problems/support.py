@@ -60,13 +60,13 @@ class Support(
 
 def of(compiler: toolchain.Compiler, problem: problems.Problem = inlining.INLINING) -> Support:
     """Tries a compiler on a problem, once until its file changes."""
-    found: dict[str, Any] = {"has_channel": False, "has_default": False, "features": []}
+    probed: dict[str, Any] = {"has_channel": False, "has_default": False, "features": []}
     if compiler.release and problem.has_channel:
-        found |= toolchain.remembered(
+        probed |= toolchain.remembered(
             compiler.path, _topic(problem), lambda: _probe(compiler.path, problem)
         )
-    features = tuple(map(protocol.TensorSpec.from_json, found["features"]))
-    return Support(compiler, problem, found["has_channel"], found["has_default"], features)
+    features = tuple(map(protocol.TensorSpec.from_json, probed["features"]))
+    return Support(compiler, problem, probed["has_channel"], probed["has_default"], features)
 
 
 def _topic(problem: problems.Problem) -> str:
@@ -111,7 +111,7 @@ def find_compiler(
     if extracted_with and toolchain.which(extracted_with):
         return toolchain.inspect(extracted_with)
     clangs = [of(c) for c in map(toolchain.inspect, toolchain.installed("clang")) if c.release]
-    if not any(found.has_default for found in clangs) and (bundled := toolchain.bundled_clang()):
+    if not any(each.has_default for each in clangs) and (bundled := toolchain.bundled_clang()):
         return toolchain.inspect(bundled)
     if not clangs:
         raise errors.ToolchainError(f"no clang was found.\n{toolchain.INSTALL_ADVICE}")

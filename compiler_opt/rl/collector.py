@@ -159,14 +159,14 @@ def _sample(modules: list[corpora.Module], rate: float, seed: int) -> list[corpo
 
 
 def _reuse(path: str) -> Summary:
-    found = runs.lease(path)
-    found.verify()
-    return Summary("reused", records_of(found), found.metadata.get("failures", []))
+    committed = runs.lease(path)
+    committed.verify()
+    return Summary("reused", records_of(committed), committed.metadata.get("failures", []))
 
 
-def records_of(found: manifest.Manifest) -> list[Record]:
+def records_of(committed: manifest.Manifest) -> list[Record]:
     """The modules of a snapshot that `collect` wrote."""
-    return [Record(*note) for note in found.notes()]
+    return [Record(*note) for note in committed.notes()]
 
 
 def _checked(summary: Summary, workspace: workspaces.Workspace) -> Summary:
@@ -230,16 +230,18 @@ def _compile(
                 store = functools.partial(sizes.put, module_key, default_size)
                 record, traces = (
                     Record(name, default_size, policy_size, average),
-                    [trace] * bool(trace),
+                    [trace] if trace else [],
                 )
             unchecked.add(name, objects, store)
             yield record, traces
     stage.check(workspace.compiling.max_failure_share)
 
 
-def _by_function(name: str, found: function_traces.FunctionTraces) -> Record:
-    plain, steered = found.plain, found.steered
-    functions = {f: (plain.sizes[f], steered.sizes[f], mean) for f, mean in found.averages.items()}
+def _by_function(name: str, measured: function_traces.FunctionTraces) -> Record:
+    plain, steered = measured.plain, measured.steered
+    functions = {
+        f: (plain.sizes[f], steered.sizes[f], mean) for f, mean in measured.averages.items()
+    }
     return Record(name, plain.size, steered.size, 0, functions)
 
 

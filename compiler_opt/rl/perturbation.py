@@ -52,18 +52,18 @@ def measure_module(
 ) -> dict[str, Pair]:
     """Two compiles of a module that is one episode, or one if it has no decisions."""
     policy = storage.load(policy_path)
-    found: list[float] = []
+    outcomes: list[float] = []
     weights = flat(policy)
     for sign in (1, -1):
         moved = with_weights(policy, weights + sign * deviations * noise(seed, "", len(weights)))
         # As files, since a runner of the user's may read them itself.
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
             storage.save(moved, directory)
-            trace, cost = compilation_runner.run(runner, file_paths, directory, bool(found))
-        if not found and not compilation_runner.length(trace):
+            trace, cost = compilation_runner.run(runner, file_paths, directory, bool(outcomes))
+        if not outcomes and not compilation_runner.length(trace):
             return {}
-        found.append(cost)
-    return {"": Pair(*found)}
+        outcomes.append(cost)
+    return {"": Pair(*outcomes)}
 
 
 def measure_functions(
@@ -84,8 +84,8 @@ def measure_functions(
             return with_weights(policy, moved).advisor(is_c=is_c, is_link=runner.is_link)
 
         switch = costs.ByEpisode(runner.problem, advisor)
-        found = runner.costs_by_function(file_paths, switch, reward)[0].costs
-        return {episode: found[episode] for episode in switch.seen if episode in found}
+        by_function = runner.costs_by_function(file_paths, switch, reward)[0].costs
+        return {episode: by_function[episode] for episode in switch.seen if episode in by_function}
 
     added = side(1)
     subtracted = side(-1) if added else {}

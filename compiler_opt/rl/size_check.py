@@ -50,10 +50,10 @@ def check(object_path: str, size: int, clang_path: str, name: str) -> None:
 
 def postponing(task: Callable[[], _T]) -> tuple[_T, list[Unchecked]]:
     """Runs a task, and returns the objects that it would have checked, for a `Batch`."""
-    found: list[Unchecked] = []
-    token = _postponed.set(found)
+    unchecked: list[Unchecked] = []
+    token = _postponed.set(unchecked)
     try:
-        return task(), found
+        return task(), unchecked
     finally:
         _postponed.reset(token)
 
@@ -67,12 +67,12 @@ class Batch:
         self._bytes = 0
         self._callbacks: list[Callable[[], object]] = []
 
-    def add(self, name: str, found: Sequence[Unchecked], then: Callable[[], object]) -> None:
+    def add(self, name: str, unchecked: Sequence[Unchecked], then: Callable[[], object]) -> None:
         """Calls `then` once a module's objects are confirmed."""
-        if not (self._tool and found):
+        if not (self._tool and unchecked):
             then()
             return
-        for content, size in found:
+        for content, size in unchecked:
             path = os.path.join(self._directory, str(len(self._waiting)))
             with open(path, "wb") as file:
                 self._bytes += file.write(content)

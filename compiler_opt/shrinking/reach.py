@@ -183,17 +183,15 @@ def repairs_of(scope: scopes.Scope | None, compiles: Iterable[Compile]) -> set[R
     """Those that a stored plan makes in a build, with its choices."""
     if scope is None:
         return set()
-    found = {Repair(LINK_WITHOUT, each.name, g) for each in scope.binaries for g in each.without}
+    made = {Repair(LINK_WITHOUT, each.name, g) for each in scope.binaries for g in each.without}
     for step in compiles:
         source = index.look_up(scope.sources, step.source, step.output)
-        found |= {
-            Repair(WITHOUT, step.key, g) for g in (source.without if source else [scopes.ALL])
-        }
+        made |= {Repair(WITHOUT, step.key, g) for g in (source.without if source else [scopes.ALL])}
         if source:
-            found |= {Repair(comparison.NOINLINE, step.key, name) for name in source.noinline}
+            made |= {Repair(comparison.NOINLINE, step.key, name) for name in source.noinline}
             if source.is_interposable:
-                found.add(Repair(comparison.INTERPOSABLE, step.key))
-    return found
+                made.add(Repair(comparison.INTERPOSABLE, step.key))
+    return made
 
 
 def _configuration(step: Compile) -> str:

@@ -45,7 +45,7 @@ class Repairer:
 
     def foreseen(self, made: Set[Repair]) -> dict[Repair, Violation]:
         """lld would collect a table that only its start and stop symbols lead to, and then fail."""
-        found = {}
+        needed = {}
         for output, symbols in self._reach.outside_symbols.items():
             has_gc = (
                 "gc-sections" in self._flags
@@ -57,8 +57,8 @@ class Repairer:
                 section = symbol.removeprefix("__start_")
                 repair = _by_name(Repair(comparison.KEEP_SECTION, output, section))
                 if section != symbol and self._helps(repair, {*made, *self._reach.choices}):
-                    found[repair] = Violation(roots.GUARD, symbol, "would lose its table")
-        return found
+                    needed[repair] = Violation(roots.GUARD, symbol, "would lose its table")
+        return needed
 
     def choose(
         self, violations: Iterable[Violation], made: Set[Repair], *, is_hurried: bool
@@ -108,12 +108,12 @@ class Repairer:
 
     def _with_needs(self, repairs: Set[Repair], made: Set[Repair]) -> list[Repair]:
         """Without lld, a link can take no bitcode."""
-        found = set(repairs)
+        complete = set(repairs)
         for output in self._reach.named:
             if Repair(LINK_WITHOUT, os.path.basename(output), "lld") in repairs:
                 units = self._reach.units[output]
-                found |= {r for u in units if self._helps(r := Repair(WITHOUT, u, "lto"), made)}
-        return sorted(found)
+                complete |= {r for u in units if self._helps(r := Repair(WITHOUT, u, "lto"), made)}
+        return sorted(complete)
 
     def describe(self, chosen: dict[Repair, Violation]) -> list[results.RepairMade]:
         """An inline function is forbidden in each file that has it, and listed once."""

@@ -101,10 +101,10 @@ class _Surroundings:
             name = pending.pop()
             if name not in live:
                 own = (module, pieces[name]) if name in pieces else None
-                found = self.earlier.get(name) or own or self.later.get(name) or ("", None)
-                live[name] = found
-                if found[1] is not None:
-                    pending += found[1].references
+                copy = self.earlier.get(name) or own or self.later.get(name) or ("", None)
+                live[name] = copy
+                if copy[1] is not None:
+                    pending += copy[1].references
         return live
 
 
@@ -175,12 +175,12 @@ class Link:
         self._uses: collections.Counter[str] = collections.Counter()
         self._accounts: collections.Counter[str] = collections.Counter()
         winners = {name: self._copy(name) for name in self._definers}
-        copies = {name: found for name, found in winners.items() if found}
+        copies = {name: winner for name, winner in winners.items() if winner}
         self._rules = _infer_rules(image, copies, sees_all)
         whole = _Surroundings(self._rules, set(), copies, {}, set())
         whole.needed = {name for name, (_, piece) in copies.items() if piece.retained}
-        for name, found in whole.live("", {}).items():
-            self._count(name, found, 1)
+        for name, winner in whole.live("", {}).items():
+            self._count(name, winner, 1)
 
     def users(self, name: str) -> Set[str]:
         """The modules whose live code refers to a name."""
@@ -197,9 +197,9 @@ class Link:
         names, around = self.surroundings(module, _mentioned(scoped))
         for name in names & self._live.keys():
             self._count(name, self._live[name], -1)
-        for name, found in around.live(module, scoped).items():
+        for name, copy in around.live(module, scoped).items():
             if name not in self._live:
-                self._count(name, found, 1)
+                self._count(name, copy, 1)
         for name, piece in self._pieces[module].items():
             definers = self._definers[name]
             del definers[bisect.bisect_left(definers, (piece.linkage == WEAK, self.rank[module]))]
@@ -262,10 +262,10 @@ class Link:
         modules = (self._order[rank] for _, rank in self._definers.get(name, ()))
         return next(((m, self._pieces[m][name]) for m in modules if m != without), None)
 
-    def _count(self, name: str, found: tuple[str, Piece | None], sign: int) -> None:
-        owner, piece = found
+    def _count(self, name: str, copy: tuple[str, Piece | None], sign: int) -> None:
+        owner, piece = copy
         if sign > 0:
-            self._live[name] = found
+            self._live[name] = copy
         else:
             del self._live[name]
         account, size = self._rules.cost(name, piece)
@@ -355,13 +355,13 @@ class ProgramModel:
         """`callees` names functions that the module may come to define."""
         if not self.links:
             return SizeModel(module, None, {})
-        found = [link.surroundings(module, callees)[1] for link in self._links_of(module)]
-        shared = {name for around in found for name in around.needed}
+        per_binary = [link.surroundings(module, callees)[1] for link in self._links_of(module)]
+        shared = {name for around in per_binary for name in around.needed}
         other_users = {
             name: max(len(link.users(name)) - (module in link.users(name)) for link in self.links)
             for name in shared
         }
-        return SizeModel(module, found, other_users)
+        return SizeModel(module, per_binary, other_users)
 
 
 def _object_size(pieces: Pieces) -> int:

@@ -14,13 +14,13 @@ _FEW_ROOTS, _FEW_ROOTS_SHARE = 3, 0.1
 
 def reachable(roots: Iterable[str], pieces: Mapping[str, Piece]) -> set[str]:
     """The roots, and every name that they refer to, at any depth."""
-    found = set(roots)
-    pending = list(found)
+    reached = set(roots)
+    pending = list(reached)
     while pending:
         if (piece := pieces.get(pending.pop())) is not None:
-            pending += (new := set(piece.references) - found)
-            found |= new
-    return found
+            pending += (new := set(piece.references) - reached)
+            reached |= new
+    return reached
 
 
 def infer(

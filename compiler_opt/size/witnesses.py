@@ -18,18 +18,18 @@ class Votes(NamedTuple):
 
 def choose(tuned: Mapping[str, int], *plain: Mapping[str, int]) -> dict[str, list[int]]:
     """Each side has its symbols' sizes. A function that a side lacks has the size 0 there."""
-    found = {
+    differing = {
         name: [size, *(side.get(name, 0) for side in plain)]
         for name, size in tuned.items()
         if size and all(side.get(name) != size for side in plain)
     }
-    found |= {
+    differing |= {
         name: [0, *(side.get(name, 0) for side in plain)]
         for name in plain[-1]
         if name not in tuned and all(side.get(name) for side in plain)
     }
-    names = sorted(found)
-    return {name: found[name] for name in names[:: len(names) // _MOST + 1]}
+    names = sorted(differing)
+    return {name: differing[name] for name in names[:: len(names) // _MOST + 1]}
 
 
 def count(witnesses: Mapping[str, Sequence[int]], symbols: Mapping[str, int]) -> Votes:

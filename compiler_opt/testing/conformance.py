@@ -39,12 +39,12 @@ def check_cost(cost: Any, data_path: Path, *, tolerance: float = 0.0) -> None:
     """Checks a function or a class as for `Collect.cost`."""
     with _opened(data_path, cost=cost) as workspace:
         own_runner.check_portable("Collect.cost", workspace.own_cost)
-        runner, found = workspace.problem_runner(), set()
+        runner, seen = workspace.problem_runner(), set()
         for module in workspace.corpus.largest_first()[: 4 * _MODULES]:
             with runner.compile(module.file_paths, None) as done:
                 content = files.read_bytes(done.object_path)
                 copy = shutil.copy(done.object_path, os.path.join(done.directory, "a copy.o"))
-                found.add(first := runner.object_cost(done.object_path))
+                seen.add(first := runner.object_cost(done.object_path))
                 is_whole = os.path.isfile(done.object_path)
                 _require(
                     is_whole and files.read_bytes(done.object_path) == content,
@@ -56,10 +56,10 @@ def check_cost(cost: Any, data_path: Path, *, tolerance: float = 0.0) -> None:
                 f"two copies of {module.name}'s object cost {first} and {second}. If the cost is "
                 "noisy, give a tolerance",
             )
-        _require(any(found), "every module costs 0, so none would be learned from")
+        _require(any(seen), "every module costs 0, so none would be learned from")
         _require(
-            len(found) > 1 or len(workspace.corpus.modules) == 1,
-            f"every module costs {min(found)}",
+            len(seen) > 1 or len(workspace.corpus.modules) == 1,
+            f"every module costs {min(seen)}",
         )
 
 

@@ -23,14 +23,14 @@ COMMAND.gin()
 
 
 def _abilities(compiler: toolchain.Compiler) -> str:
-    found = support.of(compiler)
-    if found.has_default:
-        return f"everything works ({len(found.features)} features)"
+    supported = support.of(compiler)
+    if supported.has_default:
+        return f"everything works ({len(supported.features)} features)"
     abilities = ["extract"]
     with contextlib.suppress(errors.ToolchainError):
         probe.require_rules(compiler)
         abilities += ["tune", "apply plans"]
-    if found.has_channel:
+    if supported.has_channel:
         abilities.append(
             "run policies that do not need its own decisions, which it does not report"
         )

@@ -32,7 +32,7 @@ COMMAND.gin()
 def main(flags: Any) -> None:
     if bool(flags.input) == bool(flags.build_command):
         raise errors.Error(
-            f"{'only ' * bool(flags.input)}one of --input and --build_command is required.\n"
+            f"{'only ' if flags.input else ''}one of --input and --build_command is required.\n"
             "See: compiler-opt extract --help"
         )
     summary = (extract.extract if flags.input else extract.extract_build)(

@@ -20,8 +20,8 @@ def print_findings(result: results.PlanResult) -> None:
     costs = collections.defaultdict(list)
     for refusal in result.refusals:
         costs[refusal.guard].append(refusal.cost)
-    for guard, found in sorted(costs.items()):
-        print(f"The {guard} guard refused {_rules(len(found))}, worth {sum(found):,} bytes.")
+    for guard, sizes in sorted(costs.items()):
+        print(f"The {guard} guard refused {_rules(len(sizes))}, worth {sum(sizes):,} bytes.")
     for symbol in result.dropped_by_tests:
         print(
             f"A rule for {demangle.demangle(symbol)} broke the build or its tests, and is dropped."

@@ -28,9 +28,9 @@ def main(flags: Any) -> None:
     if action == "info":
         _print_info(runs.lease(chosen.reader_path(path)))
     elif action == "verify":
-        found = runs.lease(chosen.reader_path(path))
-        found.verify()
-        print(f"{path} is whole: {found.elements} elements in {len(found.shards)} shards.")
+        committed = runs.lease(chosen.reader_path(path))
+        committed.verify()
+        print(f"{path} is whole: {committed.elements} elements in {len(committed.shards)} shards.")
     elif action not in ("export", "import"):
         raise errors.Error(f"there is no action {action!r}. Use info, verify, export or import.")
     elif not flags.output_path:
@@ -44,23 +44,23 @@ def main(flags: Any) -> None:
         print(f"{action.capitalize()}ed {count} records to {flags.output_path}.")
 
 
-def _print_info(found: manifest.Manifest) -> None:
+def _print_info(committed: manifest.Manifest) -> None:
     element: object = "string"
-    if found.element_spec != records.STRING_SPEC.hex():
+    if committed.element_spec != records.STRING_SPEC.hex():
         from compiler_opt.data.snapshot import datasets
 
-        element = datasets.stored_spec(found)
-    metadata, seconds = dict(found.metadata), max(found.write_seconds, 1e-6)
+        element = datasets.stored_spec(committed)
+    metadata, seconds = dict(committed.metadata), max(committed.write_seconds, 1e-6)
     features, failures = metadata.pop("features", None) or [], metadata.pop("failures", [])
     metadata.pop(manifest.MODULE_DIGESTS, None)
     rows = {
-        "elements": f"{found.elements}, each a {element}",
-        "shards": f"{len(found.shards)}, {found.size:,} bytes, "
-        f"compression {found.compression or 'none'}",
-        "written": f"{found.created} in {seconds:.1f} s "
-        f"({found.elements / seconds:.0f} elements/s, "
-        f"{found.size / seconds / 1e6:.2f} MB/s)",
-        "identity": found.identity,
+        "elements": f"{committed.elements}, each a {element}",
+        "shards": f"{len(committed.shards)}, {committed.size:,} bytes, "
+        f"compression {committed.compression or 'none'}",
+        "written": f"{committed.created} in {seconds:.1f} s "
+        f"({committed.elements / seconds:.0f} elements/s, "
+        f"{committed.size / seconds / 1e6:.2f} MB/s)",
+        "identity": committed.identity,
         **{name.replace("_", " "): value for name, value in metadata.items() if value != ""},
         "features": ", ".join(spec["name"] for spec in features) or "not recorded",
     }

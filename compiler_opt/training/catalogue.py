@@ -17,10 +17,10 @@ _NOT_ALGORITHMS = ("interface", "judging")
 
 def modules() -> dict[str, str]:
     """Each algorithm's, by the value of `Train.agent`."""
-    found = pkgutil.iter_modules([os.path.join(os.path.dirname(__file__), "algorithms")])
+    listed = pkgutil.iter_modules([os.path.join(os.path.dirname(__file__), "algorithms")])
     return {
         _AGENTS.get(name, name): f"{__package__}.algorithms.{name}"
-        for _, name, _ in found
+        for _, name, _ in listed
         if name not in _NOT_ALGORITHMS
     }
 

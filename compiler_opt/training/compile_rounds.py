@@ -121,10 +121,13 @@ class CompileRounds:
             for member in job.members
         }
         traces = []
-        for member, found in self._run(tasks, job.patience):
-            self._plain_costs[member], position.averages[member.key] = found.plain, found.averages
-            traces += found.serialized
-            if not found.averages:
+        for member, measured in self._run(tasks, job.patience):
+            self._plain_costs[member], position.averages[member.key] = (
+                measured.plain,
+                measured.averages,
+            )
+            traces += measured.serialized
+            if not measured.averages:
                 position.sizes[member.key] = [0, 0]
         return traces
 

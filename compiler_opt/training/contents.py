@@ -42,7 +42,7 @@ class Contents:
         stream = records(path, chosen, (0, 1)).as_numpy_iterator()
         first = next(itertools.filterfalse(sequence_example.is_empty, stream), None)
         specs = {spec.name: spec for spec in sequence_example.feature_lists(first or b"")}
-        about = (found := datasets.lease(path, chosen)).metadata
+        about = (committed := datasets.lease(path, chosen)).metadata
         problem = catalogue.deciding(specs)
         if name := about.get("problem"):  # Two problems may share a channel.
             actions = about.get("actions")
@@ -60,7 +60,7 @@ class Contents:
             (path,),
             [spec for spec in stored or specs.values() if spec.name not in others],
             traces.HISTORY in specs,
-            found.identity,
+            committed.identity,
             problem,
             about.get("vocabulary_sha256"),
             list(about.get(manifest.MODULE_DIGESTS, {}).items()),

@@ -185,8 +185,8 @@ def load(
                 number = held_out.lottery_number(ticket)
                 parts[lane].append({**table, "lottery": np.full(len(table["inputs"]), number)})
     tables = {
-        lane: {name: np.concatenate([part[name] for part in found]) for name in found[0]}
-        for lane, found in parts.items()
+        lane: {name: np.concatenate([part[name] for part in lane_parts]) for name in lane_parts[0]}
+        for lane, lane_parts in parts.items()
     }
     data = Lanes(placement, tables)
     for why, count in left_out.items():

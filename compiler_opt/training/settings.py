@@ -92,4 +92,4 @@ class RunSettings:
 
     def of(self, group: type[_Group]) -> _Group:
         """One of `others`, or its defaults."""
-        return next((found for found in self.others if isinstance(found, group)), None) or group()
+        return next((other for other in self.others if isinstance(other, group)), None) or group()

@@ -20,14 +20,14 @@ def lease(path: str, chosen: options.Snapshot) -> manifest.Manifest:
     return runs.lease(path, remote.file_system_of(path))
 
 
-def stored_spec(found: manifest.Manifest) -> Any:
+def stored_spec(committed: manifest.Manifest) -> Any:
     """The spec of a snapshot's elements."""
-    return specs.decode(bytes.fromhex(found.element_spec))
+    return specs.decode(bytes.fromhex(committed.element_spec))
 
 
-def check_spec(found: manifest.Manifest, expected: Any) -> None:
-    if not specs.is_compatible(spec := stored_spec(found), expected):
-        raise errors.SnapshotError(f"{found.path} holds {spec}, but {expected} was expected.")
+def check_spec(committed: manifest.Manifest, expected: Any) -> None:
+    if not specs.is_compatible(spec := stored_spec(committed), expected):
+        raise errors.SnapshotError(f"{committed.path} holds {spec}, but {expected} was expected.")
 
 
 def read(path: str, expected: Any, share: tuple[int, int], chosen: options.Snapshot) -> Any:
@@ -35,31 +35,31 @@ def read(path: str, expected: Any, share: tuple[int, int], chosen: options.Snaps
     index, count = share
     if not 0 <= index < count:
         raise errors.SnapshotError(f"share is {share}, and must be (i, n) with 0 <= i < n.")
-    found = lease(path, chosen)
+    committed = lease(path, chosen)
     if expected is not None:
-        check_spec(found, expected)
-    spec = stored_spec(found)
+        check_spec(committed, expected)
+    spec = stored_spec(committed)
     flat = specs.flat(spec)
-    if len(found.shards) >= count:
-        mine = shares.whole_shards(found, index, count)
-        elements = sum(found.shards[shard].elements for shard in mine)
-        directories = tf.constant(checked_directories(found, mine), tf.string)
-        dataset = from_shards(directories, found.compression, flat, chosen)
+    if len(committed.shards) >= count:
+        mine = shares.whole_shards(committed, index, count)
+        elements = sum(committed.shards[shard].elements for shard in mine)
+        directories = tf.constant(checked_directories(committed, mine), tf.string)
+        dataset = from_shards(directories, committed.compression, flat, chosen)
     else:
-        part = list(shares.part_of_shards(found, index, count))
+        part = list(shares.part_of_shards(committed, index, count))
         elements = len(part)
         rows = tf.constant(part, tf.string, shape=[elements, len(flat)])
         dataset = tf.data.Dataset.from_tensor_slices(rows).map(lambda row: decode(row, flat))
     meter = meters.ReadMeter()
     if chosen.count_reads:
-        meter.watch(found)
+        meter.watch(committed)
     return specs.restructured(delivered(dataset, elements, meter, chosen), spec)
 
 
-def checked_directories(found: manifest.Manifest, shards: list[int]) -> list[bytes]:
+def checked_directories(committed: manifest.Manifest, shards: list[int]) -> list[bytes]:
     for shard in shards:
-        found.check_shard(shard)
-    paths = (manifest.shard_path(found.run_path, shard) for shard in shards)
+        committed.check_shard(shard)
+    paths = (manifest.shard_path(committed.run_path, shard) for shard in shards)
     return [os.fsencode(os.path.dirname(path)) for path in paths]
 
 

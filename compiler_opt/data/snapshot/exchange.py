@@ -33,14 +33,14 @@ _UNREADABLE = (
 def export(path: str, output_path: str, chosen: options.Snapshot) -> int:
     """Writes a snapshot of strings as one TFRecord file. Returns the number of records."""
     storage.require_writable(output_path)
-    found = datasets.lease(path, chosen)
-    if found.element_spec != records.STRING_SPEC.hex():
+    committed = datasets.lease(path, chosen)
+    if committed.element_spec != records.STRING_SPEC.hex():
         raise errors.SnapshotError(f"{path} does not hold single strings, as a TFRecord file must.")
     with files.replacing(output_path) as file:
-        blocks = (block for block in found.blocks() if block.elements)
-        for (tensor,) in shares.elements_of(found, *blocks):
+        blocks = (block for block in committed.blocks() if block.elements)
+        for (tensor,) in shares.elements_of(committed, *blocks):
             file.write(records.frame(_string(tensor_pb2.TensorProto.FromString(tensor))))
-    return found.elements
+    return committed.elements
 
 
 def import_(path: str, output_path: str, chosen: options.Snapshot) -> int:
@@ -110,23 +110,25 @@ def _records(path: str) -> Iterator[bytes]:
 
 def _legacy_files(path: str) -> list[str]:
     patterns = (os.path.join(glob.escape(path), sub, "snapshot.metadata") for sub in ("", "*"))
-    found = [file for pattern in patterns for file in glob.glob(pattern)]
-    if len(found) != 1:
+    matches = [file for pattern in patterns for file in glob.glob(pattern)]
+    if len(matches) != 1:
         raise errors.SnapshotError(
-            f"{path} holds {len(found)} snapshots of the legacy op. Give the directory that has "
+            f"{path} holds {len(matches)} snapshots of the legacy op. Give the directory that has "
             "the snapshot.metadata you want."
         )
     try:
-        record = snapshot_pb2.SnapshotMetadataRecord.FromString(files.read_bytes(found[0]))
+        record = snapshot_pb2.SnapshotMetadataRecord.FromString(files.read_bytes(matches[0]))
     except message.DecodeError:
-        raise errors.SnapshotError(f"{found[0]} is damaged.") from None
+        raise errors.SnapshotError(f"{matches[0]} is damaged.") from None
     if record.version > 1 or not files.is_inside(record.run_id):
-        raise errors.SnapshotError(f"{found[0]} was not written by the legacy SnapshotDataset op.")
+        raise errors.SnapshotError(
+            f"{matches[0]} was not written by the legacy SnapshotDataset op."
+        )
     if not record.finalized:
-        raise errors.SnapshotError(f"{found[0]} says that its writer never finished.")
+        raise errors.SnapshotError(f"{matches[0]} says that its writer never finished.")
     if list(record.dtype) != [records.STRING_DTYPE]:
-        raise errors.SnapshotError(f"{found[0]} does not describe serialized traces.")
-    run = os.path.join(os.path.dirname(found[0]), record.run_id)
+        raise errors.SnapshotError(f"{matches[0]} does not describe serialized traces.")
+    run = os.path.join(os.path.dirname(matches[0]), record.run_id)
     shards = sorted(glob.glob(os.path.join(glob.escape(run), "*.snapshot")))
     for index, shard in enumerate(shards):
         if shard != (expected := os.path.join(run, f"{index:08d}.snapshot")):

@@ -25,27 +25,27 @@ class ReadMeter:
     """Counts and times the latest pass over a dataset."""
 
     def __init__(self) -> None:
-        self._found: manifest.Manifest | None = None
+        self._committed: manifest.Manifest | None = None
         self._first_index, self._last_index = 0, -1
         self._started = self._ended = 0.0
 
-    def watch(self, found: manifest.Manifest) -> None:
-        self._found = found
-        attach(found.path, "read", lambda: self._reading(found))
+    def watch(self, committed: manifest.Manifest) -> None:
+        self._committed = committed
+        attach(committed.path, "read", lambda: self._reading(committed))
 
     def count(self, index: int) -> int:
         """Notes that a pass has come to this element. Returns the next one's index."""
         self._ended = time.monotonic()
         if index != self._last_index + 1 or not index:  # A new pass, or a restored one.
             self._first_index, self._started = int(index), self._ended
-            if self._found is not None:
-                self.watch(self._found)
+            if self._committed is not None:
+                self.watch(self._committed)
         self._last_index = int(index)
         return index + 1
 
-    def _reading(self, found: manifest.Manifest) -> Reading:
+    def _reading(self, committed: manifest.Manifest) -> Reading:
         elements = self._last_index + 1 - self._first_index
-        size = elements * found.size // max(found.elements, 1)
+        size = elements * committed.size // max(committed.elements, 1)
         return elements, size, self._ended - self._started
 
 

@@ -107,19 +107,19 @@ def lease(path: str, file_system: storage.FileSystem = storage.LOCAL) -> manifes
     for run in [run for run in _leases if not os.path.isdir(run)]:
         os.close(_leases.pop(run))
     for _ in range(100):
-        found = manifest.load(path)
-        if found.run_path in _leases:
-            return found
+        opened = manifest.load(path)
+        if opened.run_path in _leases:
+            return opened
         is_settled = True
         # A reader's checks name what is missing, and where nobody can lock, nobody writes.
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, locks.UnavailableError):
-            if (descriptor := locks.try_lock(lock_file(found.run_path), shared=True)) is None:
+            if (descriptor := locks.try_lock(lock_file(opened.run_path), shared=True)) is None:
                 is_settled = False
             else:
-                _leases[found.run_path] = descriptor
+                _leases[opened.run_path] = descriptor
         # An overwrite may have come between reading the manifest and locking its run.
-        if is_settled and manifest.load(path).run == found.run:
-            return found
+        if is_settled and manifest.load(path).run == opened.run:
+            return opened
         time.sleep(0.05)
     raise errors.SnapshotError(f"{path} is locked by another process, or keeps being replaced.")
 

@@ -11,21 +11,23 @@ import numpy as np
 from compiler_opt.data.snapshot import manifest, records
 
 
-def whole_shards(found: manifest.Manifest, index: int, count: int) -> list[int]:
+def whole_shards(committed: manifest.Manifest, index: int, count: int) -> list[int]:
     """Reader `index`'s shards, when there is at least one for each reader."""
     loads = [(0, reader) for reader in range(count)]
     mine = []
-    for shard in sorted(range(len(found.shards)), key=lambda shard: -found.shards[shard].size):
+    for shard in sorted(
+        range(len(committed.shards)), key=lambda shard: -committed.shards[shard].size
+    ):
         load, reader = loads[0]
-        heapq.heapreplace(loads, (load + found.shards[shard].size, reader))
+        heapq.heapreplace(loads, (load + committed.shards[shard].size, reader))
         if reader == index:
             mine.append(shard)
     return sorted(mine)
 
 
-def part_of_shards(found: manifest.Manifest, index: int, count: int) -> Iterator[list[bytes]]:
+def part_of_shards(committed: manifest.Manifest, index: int, count: int) -> Iterator[list[bytes]]:
     """Reader `index`'s elements, when shards are too few: a run of about 1/count of the bytes."""
-    blocks = [block for block in found.blocks() if block.elements]
+    blocks = [block for block in committed.blocks() if block.elements]
     if not blocks:
         return
     counts = [block.elements for block in blocks]
@@ -39,15 +41,17 @@ def part_of_shards(found: manifest.Manifest, index: int, count: int) -> Iterator
     firsts = [0, *itertools.accumulate(counts)]
     mine = [i for i in range(len(blocks)) if max(firsts[i], start) < min(firsts[i + 1], stop)]
     if mine:
-        elements = elements_of(found, *(blocks[i] for i in mine))
+        elements = elements_of(committed, *(blocks[i] for i in mine))
         yield from itertools.islice(elements, start - firsts[mine[0]], stop - firsts[mine[0]])
 
 
-def elements_of(found: manifest.Manifest, *blocks: manifest.Block) -> Iterator[list[bytes]]:
+def elements_of(committed: manifest.Manifest, *blocks: manifest.Block) -> Iterator[list[bytes]]:
     """Each element of the blocks, as the serialized TensorProto of each component."""
     # A shard is opened once, because at a URL each opening is a request.
     for shard, of_shard in itertools.groupby(blocks, lambda block: block.shard):
-        for data in manifest.read_blocks(found.check_size(shard), of_shard, found.file_system):
-            tensors = records.unframe(records.decompress(data, found.compression))
-            while element := list(itertools.islice(tensors, len(found.dtypes))):
+        for data in manifest.read_blocks(
+            committed.check_size(shard), of_shard, committed.file_system
+        ):
+            tensors = records.unframe(records.decompress(data, committed.compression))
+            while element := list(itertools.islice(tensors, len(committed.dtypes))):
                 yield element

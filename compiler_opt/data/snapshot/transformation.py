@@ -70,8 +70,8 @@ class _Chooser:
         """Returns the choice, a writer's token, and the shards and number of elements to read."""
         choice, token, directories, elements = _PASS_THROUGH, 0, [], 0
         mode = self._mode()
-        if mode == "read" and (found := self._open()).compression == self.compression:
-            choice, directories, elements = _READ, self._directories, found.elements
+        if mode == "read" and (committed := self._open()).compression == self.compression:
+            choice, directories, elements = _READ, self._directories, committed.elements
         elif mode == "write":
             run = writer.Writer(
                 self._writer_path,
@@ -94,15 +94,17 @@ class _Chooser:
         )
 
     def _open(self) -> manifest.Manifest:
-        found = datasets.lease(self._path, self._options)
+        committed = datasets.lease(self._path, self._options)
         # A run is checked once. After that, each record's own checksum guards it.
-        if found != self.found:
-            datasets.check_spec(found, self._spec)
-            self._directories = datasets.checked_directories(found, list(range(len(found.shards))))
-            self.found = found
+        if committed != self.found:
+            datasets.check_spec(committed, self._spec)
+            self._directories = datasets.checked_directories(
+                committed, list(range(len(committed.shards)))
+            )
+            self.found = committed
             if self._options.count_reads:
-                self.meter.watch(found)
-        return found
+                self.meter.watch(committed)
+        return committed
 
 
 def _by_choice(source: Any, chooser: _Chooser, chosen: options.Snapshot) -> Any:

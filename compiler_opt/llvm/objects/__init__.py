@@ -113,9 +113,9 @@ def pieces(path: str) -> dict[str, Piece]:
 
 def all_pieces(path: str) -> dict[str, Piece]:
     """`pieces`, and one more for the bytes that they share, so that they add up to the object."""
-    found = pieces(path)
-    rest = text_size(path) - sum(piece.size for piece in found.values())
-    return {**found, ".shared": Piece(rest, "local", ())}
+    by_name = pieces(path)
+    rest = text_size(path) - sum(piece.size for piece in by_name.values())
+    return {**by_name, ".shared": Piece(rest, "local", ())}
 
 
 def image(path: str) -> Image:

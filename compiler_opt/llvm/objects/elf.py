@@ -72,10 +72,10 @@ class Elf(ElfFile):
         ]
 
     def embedded_module(self) -> tuple[bytes, bytes] | None:
-        found = {self.name(section): section for section in self.headers}
-        if ".llvmbc" not in found or ".llvmcmd" not in found:
+        by_name = {self.name(section): section for section in self.headers}
+        if ".llvmbc" not in by_name or ".llvmcmd" not in by_name:
             return None
-        return self.content(found[".llvmbc"]), self.content(found[".llvmcmd"])
+        return self.content(by_name[".llvmbc"]), self.content(by_name[".llvmcmd"])
 
     def image(self) -> parts.Image:
         symbols = collections.defaultdict(list)
@@ -111,21 +111,21 @@ class Elf(ElfFile):
                 is_code = self.headers[section.info].flags & EXECUTE
                 for offset, index, addend, kind in self.relocations_in(section):
                     symbol = symbols[index]
-                    found = None
+                    referent = None
                     if not symbol.binding:
                         bias = self.encoding.bias_in_code(kind) if is_code else 0
-                        found = target(symbol, addend + bias)
-                    if name := found.name if found else symbol.name:
+                        referent = target(symbol, addend + bias)
+                    if name := referent.name if referent else symbol.name:
                         source = layout.at(offset)
                         source.references.append(name)
                         if self.machine == relocations.RISCV and kind in _RISCV_CALLS:
                             source.link_overhead -= 4
-                        if found and source.foldable:  # Two strings of a section differ.
+                        if referent and source.foldable:  # Two strings of a section differ.
                             source.code += b"%d" % (symbol.value + addend)
             elif section.type == ADDRSIG:
                 for index in leb128.read_all(self.content(section)):
-                    if index < len(symbols) and (found := target(symbols[index], 0)):
-                        found.foldable = False
+                    if index < len(symbols) and (referent := target(symbols[index], 0)):
+                        referent.foldable = False
         self._add_unwind_data(symbols, layouts)
         drafts = [draft for layout in layouts.values() for draft in layout.drafts]
         return parts.finish(drafts + aliases)

@@ -71,14 +71,14 @@ class MachO:
         return sum(s.size for s in self._sections if s.segment == _TEXT)
 
     def embedded_module(self) -> tuple[bytes, bytes] | None:
-        found = {
+        by_name = {
             section.name: self._data[section.offset : section.offset + section.size]
             for section in self._sections
             if section.segment == b"__LLVM"
         }
-        if b"__bitcode" not in found or b"__cmdline" not in found:
+        if b"__bitcode" not in by_name or b"__cmdline" not in by_name:
             return None
-        return found[b"__bitcode"], found[b"__cmdline"]
+        return by_name[b"__bitcode"], by_name[b"__cmdline"]
 
     def image(self) -> parts.Image:
         symbols = collections.defaultdict(list)

@@ -50,11 +50,11 @@ class Encoding(NamedTuple):
     def decode(self, section_type: int, table: bytes, patched: bytes) -> list[Relocation]:
         """Reads a table, given the content of the section that it applies to."""
         if section_type == CREL:
-            found, has_addends = list(self._compact(table)), bool(table[0] & 4)
+            decoded, has_addends = list(self._compact(table)), bool(table[0] & 4)
         else:
             has_addends = section_type == RELA
-            found = list(self._fixed(table, has_addends))
-        return found if has_addends else self._with_addends_in_place(found, patched)
+            decoded = list(self._fixed(table, has_addends))
+        return decoded if has_addends else self._with_addends_in_place(decoded, patched)
 
     def bias_in_code(self, kind: int) -> int:
         """How far an instruction's addend falls short of its target."""
@@ -66,7 +66,7 @@ class Encoding(NamedTuple):
         return kind in _BRANCHES.get(self.machine, ())
 
     def _fixed(self, table: bytes, has_addends: bool) -> Iterator[Relocation]:
-        addend_field = ("q" if self.wide else "i") * has_addends
+        addend_field = ("q" if self.wide else "i") if has_addends else ""
         if self.wide and self.machine == MIPS:
             # The symbol comes first in either byte order, and the first of three types last.
             rows = struct.iter_unpack(f"{self.order}QI3xB{addend_field}", table)
@@ -92,12 +92,12 @@ class Encoding(NamedTuple):
             symbol, kind, addend = fields
             yield (offset << scale) % (1 << width), symbol % 2**32, _signed(addend, width), kind
 
-    def _with_addends_in_place(self, found: list[Relocation], patched: bytes) -> list[Relocation]:
+    def _with_addends_in_place(self, decoded: list[Relocation], patched: bytes) -> list[Relocation]:
         forms, word = _IN_PLACE.get(self.machine, {}), struct.Struct(self.order + "I")
         complete: list[Relocation] = []
         low_halves: dict[int, int] = {}
         # Backwards, because MIPS splits an addend in two and lists the low half later.
-        for offset, symbol, addend, kind in reversed(found):
+        for offset, symbol, addend, kind in reversed(decoded):
             if kind in forms:
                 bits, shift = forms[kind]
                 addend = _signed(word.unpack_from(patched, offset)[0], bits) << shift

@@ -132,13 +132,13 @@ class EsAlgorithm(interface.Algorithm):
 
     def run_round(self, position: Position) -> interface.Figures:
         context, how = self.context, self._how
-        found = np.zeros(len(self.learner.deviations) + 2)
-        context.on_chief(lambda: np.copyto(found, self._measure(position)))
-        found = context.placement.sum(found)
+        totals = np.zeros(len(self.learner.deviations) + 2)
+        context.on_chief(lambda: np.copyto(totals, self._measure(position)))
+        totals = context.placement.sum(totals)
         rate = learner.decayed(how.learning_rate, how.learning_rate_decay, position.round)
-        self.learner.step(found[:-2], rate)
+        self.learner.step(totals[:-2], rate)
         position.take_steps(1)
-        return {"episodes": found[-2], "episodes_changed": found[-1]}
+        return {"episodes": totals[-2], "episodes_changed": totals[-1]}
 
     def _measure(self, position: Position) -> np.ndarray:
         """The direction, then the number of episodes and of those that the noise changed."""
