@@ -128,13 +128,13 @@ def _own_linker(path: str, version: str) -> str:
     if not chosen and version and lld.version(path) == version:
         return path
     paths = [chosen] if chosen else [*toolchain.installed("ld.lld"), toolchain.bundled_clang()]
-    by_version = {lld.version(candidate): candidate for candidate in paths if candidate}
-    if version and version in by_version:
-        return toolchain.locate(by_version[version], "COMPILER_OPT_LLD")
+    linkers = {lld.version(candidate): candidate for candidate in paths if candidate}
+    if version and version in linkers:
+        return toolchain.locate(linkers[version], "COMPILER_OPT_LLD")
     worker = distributed.get_worker()
     raise errors.ToolchainError(
         f"worker {worker.name} ({worker.address}) has "
-        f"{' and '.join(filter(None, by_version)) or 'no lld'}, and this run links with "
+        f"{' and '.join(filter(None, linkers)) or 'no lld'}, and this run links with "
         f"{version or path}. Install that there, name it in COMPILER_OPT_LLD, or remove the worker."
     )
 

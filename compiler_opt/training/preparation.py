@@ -21,12 +21,12 @@ def problem_of(
     contents: Contents, settings: RunSettings, policy_path: str | None
 ) -> problems.Problem:
     """The snapshots', if the settings and the policy to start from agree with it."""
-    how, recorded = settings.of(Collect), contents.problem
-    how = dataclasses.replace(how, problem=how.problem or recorded)
+    how, held = settings.of(Collect), contents.problem
+    how = dataclasses.replace(how, problem=how.problem or held)
     problem = workspace.chosen_problem(how, policy_path)
-    if (problem.name, problem.choices) != (recorded.name, recorded.choices):
+    if (problem.name, problem.choices) != (held.name, held.choices):
         raise errors.TrainingError(
-            f"the snapshot holds {recorded.name} decisions, and Collect.problem is {problem.name!r}. "
+            f"the snapshot holds {held.name} decisions, and Collect.problem is {problem.name!r}. "
             "Leave that setting, or its config, out."
         )
     if workspace.describe_vocabulary(problem).get("vocabulary_sha256") != contents.vocabulary:
