@@ -118,7 +118,7 @@ def _own_compiler(path: str, version: str) -> str:
     worker = distributed.get_worker()
     raise errors.ToolchainError(
         f"worker {worker.name} ({worker.address}) has "
-        f"{' and '.join(compiler.version for compiler in compilers) or 'no clang'}, and this run uses "
+        f"{' and '.join(each.version for each in compilers) or 'no clang'}, and this run uses "
         f"{version}. Install that there, name it in COMPILER_OPT_CLANG, or remove the worker."
     )
 

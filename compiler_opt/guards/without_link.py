@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 from collections.abc import Iterable, Iterator, Mapping
 
 from compiler_opt.compiling import compiled
@@ -20,7 +21,7 @@ _Key = tuple[str, str]  # (module, name), with no module for a global function.
 def known(binaries: Iterable[str]) -> screen.Known:
     """A function is placed if it is not in the output section that has most of them."""
     placed, replaceable = set[str](), set[str]()
-    for path in filter(objects.is_elf, binaries):
+    for path in filter(objects.is_elf, filter(os.path.isfile, binaries)):
         functions = [each for each in objects.definitions(path) if each.is_function]
         counts = collections.Counter(each.section for each in functions)
         usual = ".text" if ".text" in counts else max(counts, key=counts.__getitem__, default="")

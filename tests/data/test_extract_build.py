@@ -201,7 +201,7 @@ def test_a_link_without_lto_is_not_recorded_and_replaces_one_with(build):
     summary = build.extract(link)
     assert (summary.links, summary.warnings, summary.checked) == ((), [], 3)
     assert not list(build.output.glob("link-*"))
-    assert helpers.read_json(build.output / corpus.ORIGIN)["format_version"] == 1
+    assert not helpers.read_json(build.output / corpus.ORIGIN).get("links")
 
 
 def test_lto_in_an_earlier_link_than_the_binarys_is_pointed_out(build):

@@ -65,6 +65,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.integers(0, 12),

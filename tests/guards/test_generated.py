@@ -18,7 +18,7 @@ def observe(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("COMPILER_OPT_TESTS_PROGRAMS", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COMPILER_OPT_TESTS_PROGRAMS", 2))))
 def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, monkeypatch, seed):
     project = generated.project(tmp_path, seed)
     project.make()

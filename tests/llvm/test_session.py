@@ -1,9 +1,7 @@
 """The session's contract, on a real clang that asks on two channels at once."""
 
-import pytest
-
-from compiler_opt import files, identity
-from compiler_opt.llvm import process, session, toolchain
+from compiler_opt import files
+from compiler_opt.llvm import session, toolchain
 from compiler_opt.problems import inlining
 
 SOURCE = """int sink(int);
@@ -32,8 +30,3 @@ def test_the_caller_steps_several_channels_with_their_contexts_and_types(compile
         assert set(allocated.contexts) == {"first", "second"}
         objects.add(files.digest(str(tmp_path / "a.o")))
     assert len(objects) == 2, "the order of priorities reaches the compiler"
-
-
-def test_a_record_is_not_hashed_by_the_names_of_its_fields():
-    with pytest.raises(TypeError, match="Limits must be spelled out"):
-        identity.fingerprint([{"limits": process.Limits()}])

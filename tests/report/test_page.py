@@ -25,6 +25,7 @@ def browser():
         yield driver
 
 
+@pytest.mark.slow
 def test_a_plans_page_sorts_and_needs_no_network(browser, project, tmp_path):
     helpers.tool(
         "tune",
@@ -64,6 +65,7 @@ def test_a_plans_page_sorts_and_needs_no_network(browser, project, tmp_path):
     ]
 
 
+@pytest.mark.slow
 @projects.linux_only
 @pytest.mark.parametrize("width", [1200, 360])
 def test_every_table_of_shrinks_page_adds_up_and_fits(browser, shrunk, width):

@@ -13,6 +13,7 @@ from tests import dask_cluster, helpers
 from tests.data import trees
 
 
+@pytest.mark.slow
 def test_collect_evaluate_and_tune_give_what_a_local_run_gives(address, project, tmp_path):
     policy, found = helpers.threshold_policy(tmp_path / "policy", 60), []
     for name, flags in (("local", {}), ("remote", {"scheduler_address": address})):

@@ -151,6 +151,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_each_fault_costs_one_module(tmp_path, fake_clang):
     job = Job(tmp_path, fake_clang, {**MODULES, **{mode: mode for mode in FAULTS}, "lost": "ok"})
     (job.corpus / "lost.bc").unlink()

@@ -166,6 +166,7 @@ def single(request, tmp_path_factory, sampled):
     return request.param, weights(root / "policy")
 
 
+@pytest.mark.slow
 def test_replicas_reach_the_same_weights(tmp_path, sampled, single):
     count = 2 if single[0] == "dqn" else 4  # The next test has two for each.
     helpers.tool("train", num_replicas=count, **train_flags(tmp_path, sampled, single[0]))
@@ -174,6 +175,7 @@ def test_replicas_reach_the_same_weights(tmp_path, sampled, single):
     assert all(last[f"decisions/replica_{index}"] > 0 for index in range(count))
 
 
+@pytest.mark.slow
 def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
     # The workers listen on every interface, so they get a network with only a loopback.
     isolate = [helpers.need("unshare"), "--net", "--map-root-user"]

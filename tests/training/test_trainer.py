@@ -27,7 +27,7 @@ from compiler_opt.training import (
 from compiler_opt.training.algorithms import interface
 from compiler_opt.training.context import Context
 from compiler_opt.training.corpora import Corpora
-from compiler_opt.training.position import Position
+from compiler_opt.training.position import Position, Purpose
 from tests import helpers
 
 
@@ -180,7 +180,7 @@ def test_a_directory_in_use_or_with_a_damaged_checkpoint_is_refused(tmp_path):
         second.open("")
     first.close()
     position = Position(
-        "ppo", "id", 1, 2, 3, 4.0, 5, 6.0, {"m": [7, 8]}, {"m": {"f": 1}}, [{"loss": 9}]
+        Purpose("ppo", "id"), 1, 2, 3, 4.0, 5, 6.0, {"m": [7, 8]}, {"m": {"f": 1}}, [{"loss": 9}]
     )
     first.save(position, [])
     assert second.load() == (position, [])

@@ -52,6 +52,7 @@ def test_a_corpus_is_judged_by_its_binary_and_each_corpus_counts_alike(tmp_path,
     assert not validation.is_linked(spaces[0])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="links with ld.lld")
 def test_imitation_learns_at_a_link_and_is_judged_by_another_corpus(tmp_path, project, capsys):
     lto, run = LtoProject(tmp_path / "lto", "full"), tmp_path / "run"

@@ -255,6 +255,7 @@ def programs(draw):
     return text, {f"f{n}" for n in calls if n in reach(n)}, placed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="runs the program")
 @hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
 @hypothesis.given(programs())

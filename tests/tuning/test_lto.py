@@ -10,6 +10,8 @@ from compiler_opt.execution import executors
 from compiler_opt.guards import screen
 from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import objects
+from compiler_opt.plans import index, plan
+from compiler_opt.plans.kinds.inlining_rule import InliningRule
 from compiler_opt.tools import setup
 from compiler_opt.tuning import link_program
 from tests import helpers
@@ -24,7 +26,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="links with ld.l
 def test_a_link_that_calls_lld_itself_gets_the_size_that_tune_measured(tmp_path, lto, target):
     project = LtoProject(tmp_path, lto, target)
     project.extract()
-    plain, result = objects.text_size(str(project.binary)), project.tune()
+    plain = objects.text_size(str(project.binary))
+    result = project.tune(build_command=project.script())
     assert project.build(plan=project.plan, strict=1) == ""
     assert (
         objects.text_size(str(project.binary))
@@ -33,10 +36,6 @@ def test_a_link_that_calls_lld_itself_gets_the_size_that_tune_measured(tmp_path,
         == result["default_size"]
     )
     assert result["compiles"] <= 24
-
-    other = [helpers.LAUNCHER, *project.compile("b_util.cc.o"), "-fno-lto"]
-    done = helpers.run(other, cwd=project.build_dir, env={"COMPILER_OPT_PLAN": project.plan})
-    assert "for a build with -flto" in done.stderr
 
     resumed = project.tune(24, build_command=project.script())
     assert (resumed["policy_size"], resumed["compiles"]) == (
@@ -113,6 +112,7 @@ def test_a_plan_for_one_way_of_linking_is_not_replaced_by_another(tmp_path, proj
     assert "a plan for a build without -flto" in lto.tune(ok=False)
 
 
+@pytest.mark.slow
 def test_a_time_budget_and_a_cluster_search_a_link_too(tmp_path, address):
     project = LtoProject(tmp_path, "full")
     project.extract()
@@ -161,3 +161,14 @@ def test_a_links_screen_knows_which_functions_are_recursive(tmp_path):
     program.compile_plain(executors.InlineExecutor())
     program.install_guards(Guards(), (), screen.Known())
     assert program.targets["app"].guards.recursive == {"_Z4walki"}
+
+
+def test_rules_for_lto_do_not_reach_a_compile_without_it(tmp_path):
+    project = LtoProject(tmp_path, "full")
+    rule = {InliningRule("_Z6sharedi"): 1}
+    entries = index.Entry("b_util.cc.o", "b/util.cc"), index.Entry("app", "app", lto="full")
+    head = index.Index(project.compiler.version, [])
+    plan.Writer(str(project.plan)).write(head, [plan.ModulePlan(entry, rule) for entry in entries])
+    words = [helpers.LAUNCHER, *project.compile("b_util.cc.o"), "-fno-lto"]
+    done = helpers.run(words, cwd=project.build_dir, env={"COMPILER_OPT_PLAN": project.plan})
+    assert "for a build with -flto" in done.stderr

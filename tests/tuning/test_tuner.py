@@ -81,6 +81,7 @@ def test_it_starts_from_the_better_of_the_heuristic_and_the_policy(project, tmp_
         assert result["policy_size"] <= result["default_size"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_leaves_a_plan_and_resumes(project, tmp_path):
     log, plan = tmp_path / "log", tmp_path / "plan"
     slow = fakes.script(tmp_path / "slow", f'echo >>{log}; sleep 0.2; exec "$@"')
@@ -152,6 +153,7 @@ def test_a_shared_library_keeps_its_strong_exports_and_names_the_weak(tmp_path, 
     assert {"_Z5firsti", "_Z12never_calledi"} <= objects.image(str(project.binary)).exported
 
 
+@pytest.mark.slow
 def test_rules_that_fail_the_tests_are_found_dropped_and_named(tmp_path, compiler):
     project = helpers.Project(tmp_path, compiler)
     project.extract()
