@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from typing import Annotated, Any, Literal, TypedDict
+import re
+from typing import Any, Literal, TypedDict
 
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
 from compiler_opt import errors, files, records
 
 FORMAT_VERSION = 1
 PLAN_RESULT = "result.json"
 TRAINING_LOG = "training.json"
+_DIRECTORIES = re.compile(r"^/.*/|(?<=[ =(])/(?:[^\s/]+/)+")
 
 Curve = list[dict[str, float]]
 
@@ -101,17 +103,23 @@ class Footprint(Struct):
     text: int
     data: int
     stripped: int | None
+    padding: int = 0  # Of the text, what only fills a page.
 
     @property
     def flashed(self) -> int:
         """What `shrink` minimises and `check` limits."""
         return self.text + self.data
 
+    def cost(self, shipped: Footprint) -> int:
+        """Its content, so that padding hides no saving, and any page that it adds."""
+        pages = max(self.flashed - shipped.flashed, 0) if self.padding or shipped.padding else 0
+        return self.flashed - self.padding + pages
+
 
 class Step(Footprint):
     """A real build: "as shipped", and then with "free flags", "options" and "rules" added."""
 
-    name: str
+    name: str = ""
 
 
 class RepairMade(Struct):
@@ -176,17 +184,25 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
     exports: Exports = field(default_factory=Exports)
     functions: list[FunctionSizes] = []
     frames: list[FunctionSizes] = []  # Bytes of stack, and 0 for a function that has no code.
-    # For some functions, the size that each has with the plan, and then those without it.
-    witnesses: dict[str, Annotated[list[int], Meta(min_length=1)]] = {}
     # These come from real builds.
     sections: list[SectionSizes] = []
     steps: list[Step] = []
     flags: list[FlagTrial] = []
     stack: list[StackDepth] = []
     choices: list[str] = []  # What the build asks for on purpose, and so keeps.
+    beyond_cmake: list[str] | None = (
+        None  # The sources that plan.cmake cannot reach, if CMake builds.
+    )
 
     def write(self, plan_path: str) -> None:
-        records.write(os.path.join(plan_path, PLAN_RESULT), self, indent=1)
+        """Less what a command printed, and less the paths of this machine."""
+        record = records.plain(self)
+        for row in record["flags"]:
+            if row["outcome"] == "broke":
+                row["reason"] = row["reason"].partition(": ")[0]
+        for row in record["failures"]:
+            row["message"] = row["message"].partition("\n")[0]
+        records.write(os.path.join(plan_path, PLAN_RESULT), _without_paths(record), indent=1)
 
     @classmethod
     def read(cls, plan_path: str) -> PlanResult:
@@ -214,6 +230,14 @@ class Evaluation(_Common, _Spills):
     counts: Literal["linked", "object"]
     measured: bool
     modules: list[ModuleSizes]
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_paths, value))
+    return _DIRECTORIES.sub("", value) if isinstance(value, str) else value
 
 
 class TrainingLog(_Common):

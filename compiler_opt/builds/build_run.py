@@ -65,6 +65,7 @@ class BuildRun(NamedTuple):
     driver_jobs: list[driver.Job]  # With no directory, and some may be lost: for messages only.
     untouched: list[str]  # The binaries that it left as they were.
     headers: list[Compile]  # Those that it precompiled.
+    grouped: set[str]  # The sources whose command did more than compile that one.
 
 
 def scratch_directory() -> tempfile.TemporaryDirectory[str]:
@@ -110,7 +111,18 @@ def run(
     headers = [step for step in steps if step.output.endswith((".pch", ".gch"))]
     # The fragment of a run with -M has neither that flag nor -c.
     steps = [step for step in steps if not step.is_temporary or step.output.endswith(".o")]
-    return BuildRun(steps, watch.links, _driver_jobs(jobs), untouched, headers)
+    return BuildRun(
+        steps, watch.links, _driver_jobs(jobs), untouched, headers, _grouped(fragments, steps)
+    )
+
+
+def _grouped(fragments: str, steps: Sequence[Compile]) -> set[str]:
+    sources = {step.source for step in steps if step.is_temporary}
+    for entry in os.scandir(fragments):
+        lines = files.read_text(entry.path, errors.CorpusError).split("\n")
+        together = {step.source for step in map(_read_line, lines) if step} if lines[2:] else set()
+        sources |= together if len(together) > 1 else set()
+    return sources
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -136,7 +148,10 @@ def _compiles(fragments: str) -> list[Compile]:
 
 def _read_fragment(path: str) -> Compile | None:
     # A second line is the command's next source, which has a file of its own too.
-    line = files.read_text(path, errors.CorpusError).partition("\n")[0]
+    return _read_line(files.read_text(path, errors.CorpusError).partition("\n")[0])
+
+
+def _read_line(line: str) -> Compile | None:
     text = _ESCAPE.sub(_json_escape, line)
     try:
         record = json.loads(text.rstrip().removesuffix(","))

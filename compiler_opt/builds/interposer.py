@@ -28,13 +28,17 @@ def environment(scratch: str) -> dict[str, str]:
     """The variables that load it. None can on another system than Linux, or with no compiler."""
     library = os.path.join(scratch, "interposer.so")
     flags = ["-shared", "-nostdlib", "-fPIC", "-fno-stack-protector", "-w", _SOURCE, "-o", library]
+    flags += ["-Wl,--no-as-needed", "-l:libdl.so.2", "-l:libc.so.6"]
+    own = os.environ.get("LD_PRELOAD", "")
     for compiler in ("cc", *toolchain.installed("clang")) if sys.platform == "linux" else ():
         try:
             process.run([compiler, *flags])
         except process.ToolError:
             continue
         return {
-            "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".lstrip(),
+            "LD_PRELOAD": f"{own} {library}".lstrip(),
+            "_COMPILER_OPT_OWN_PRELOAD": own and f"LD_PRELOAD={own}",
+            "_COMPILER_OPT_STARTED": str(os.stat(library).st_ctime_ns),
             "_COMPILER_OPT_PYTHON": sys.executable,
             "_COMPILER_OPT_LAUNCHER": _program("tools", "cc"),
             "_COMPILER_OPT_RECORDER": _program("builds", "link_recorder"),

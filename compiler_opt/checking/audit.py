@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,8 +33,10 @@ def audit(
     known: screen.Known,
 ) -> Audit:
     """Writes nothing. The corpus must have the plan's build flags."""
-    plan, names = index.read(plan_path), set(map(os.path.basename, binaries))
-    plan = plan._replace(links=[entry for entry in plan.links if entry.object in names])
+    plan, names = index.read(plan_path), set(map(index.binary_name, binaries))
+    plan = plan._replace(
+        links=[entry for entry in plan.links if index.unversioned(entry.object) in names]
+    )
     contents = plan_directory.read(plan_path, plan, workspace.corpus)
     program = link_program.program_for(workspace, binaries)
     program.compile_plain(executor)

@@ -10,10 +10,10 @@ from compiler_opt import errors, results
 from compiler_opt.builds import interposer
 from compiler_opt.checking import audit
 from compiler_opt.guards import comparison, guarded_build, screen
-from compiler_opt.llvm import demangle, objects
+from compiler_opt.llvm import demangle
 from compiler_opt.plans import index
 from compiler_opt.shrinking import terms
-from compiler_opt.size import linked, witnesses
+from compiler_opt.size import applied, linked
 
 FORMAT_VERSION = 1
 # By exit status. Where several apply, the lowest but 0 is the verdict.
@@ -58,26 +58,36 @@ class Findings:
         ]
         self.record["grew"] = rows if old and new else None
 
-    def look_for_plan(self, path: str) -> None:
-        """Tells from the binary's symbols whether it was built with a plan."""
-        objects.image(self._binary).require_symbols(self._binary)
-        result = results.PlanResult.read(path)
-        votes = witnesses.count(result.witnesses, linked.contents([self._binary]).symbols)
-        sizes = result.policy_size, result.default_size
-        used = votes.with_plan > votes.without if votes.with_plan != votes.without else None
-        if not sum(votes):  # The plan changes no function, as when it only has the linker fold.
-            with_plan, without = (abs(self.record["text"] - size) for size in sizes)
-            used = with_plan <= without
-        self.record["plan"] = {"path": path, "used": used, "witnesses": votes._asdict()}
+    def look_for_plan(self, plan: index.Index, path: str) -> None:
+        """Tells from the binary's marks which parts of a plan it was built with."""
+        present, missing = applied.compare(plan, path, self._binary)
+        is_empty = not (plan.flags or plan.has_rules)
+        used = not missing if present or missing or is_empty else self._by_size(path)
+        self.record["plan"] = {"path": path, "used": used, "applied": len(present)}
+        self.record["plan"] |= {"not_applied": list(map(str, missing))}
         self.record["plan"] |= {"rules": None, "stale_rules": None, "broken_guards": None}
         if used is None:
             self.fail(
                 COULD_NOT_CHECK,
-                f"{self._binary} is like neither the plan's build nor the one without it. Is the "
-                "plan for this program? If so, shrink or tune it again.",
+                f"the plan in {path} leaves no mark in {self._binary}. If it is from an earlier "
+                "release, shrink or tune again. Is it for this program?",
             )
-        elif not used:
+        elif missing and not present:
             self.fail(PLAN_BROKEN, f"{self._binary} was not built with the plan in {path}.")
+        elif missing:
+            more = f", and {len(missing) - 1} more of its parts" if missing[1:] else ""
+            self.fail(
+                PLAN_BROKEN,
+                f"{self._binary} was built without {missing[0]}{more}. Rebuild from clean, with "
+                "the plan in every compile and in the link.",
+            )
+
+    def _by_size(self, path: str) -> bool | None:
+        """With no marks, only the very build that was measured can be known."""
+        if not os.path.isfile(os.path.join(path, results.PLAN_RESULT)):
+            return None
+        result = results.PlanResult.read(path)
+        return True if result.measured and result.policy_size == self.record["text"] else None
 
     def add_audit(self, audited: audit.Audit) -> None:
         """Follows `look_for_plan`."""

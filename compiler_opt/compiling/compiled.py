@@ -41,7 +41,7 @@ _rule = functools.lru_cache(maxsize=1 << 14)(InliningRule)
 
 
 class LinkedSize(NamedTuple):
-    """A binary's text, and that with any growth of its data, which is flashed too."""
+    """A binary's text, and that less its padding and with any growth of its data."""
 
     text: int = 0
     flashed: int = 0

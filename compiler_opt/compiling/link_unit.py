@@ -13,7 +13,9 @@ from compiler_opt.compiling import compiled, module_compiler, module_unit
 from compiler_opt.data import links
 from compiler_opt.llvm import link_output, lld, objects, process, remarks
 from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm.objects import padding
 from compiler_opt.llvm.objects.parts import Image
+from compiler_opt.plans import marks as plan_marks
 from compiler_opt.plans import rules as plan_rules
 from compiler_opt.plans import setting
 from compiler_opt.plans.setting import Scope, Setting, Settings
@@ -45,7 +47,13 @@ def without_plan(link: links.RecordedLink) -> links.RecordedLink:
 
 
 def _is_a_plans(option: str) -> bool:
-    marks = (llvm_options.MARK, "-forceattrs-csv-path=", "-inline-cost-full", "passes=forceattrs,")
+    marks: tuple[str, ...] = (
+        llvm_options.MARK,
+        "-forceattrs-csv-path=",
+        "-inline-cost-full",
+        "passes=forceattrs,",
+    )
+    marks += (f"/{plan_marks.SCRIPTS}{plan_marks.RULES}-",)
     return any(mark in option for mark in marks) or option.endswith(tuple(llvm_options.REASONS))
 
 
@@ -58,6 +66,7 @@ class LinkUnit:
     modules: Mapping[str, Sequence[str]]
     passes: str = ""  # Empty if the link itself cannot take rules.
     plain_data_size: int = 0
+    plain_text_size: int = 0
     has_ruled_inputs: bool = False  # Then every module is compiled again, even with no rules.
     # For each module, the functions whose rules before the link it gets.
     callees: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
@@ -113,7 +122,9 @@ class LinkUnit:
             process.run([*self.link.command(replaced), *flags], limits, self.link.directory)
             code = _read(directory, parts, is_plain=not settings)
             image, data_size = objects.image(flags[-1]), objects.data_size(flags[-1])
-        growth = max(data_size - self.plain_data_size, 0)
+            fill = padding.of(flags[-1])
+        growth = max(data_size - self.plain_data_size, 0) - fill
+        growth += max(image.text_size - self.plain_text_size, 0) if fill and settings else 0
         code.linked = compiled.LinkedSize(image.text_size, image.text_size + growth)
         return code, image, data_size
 

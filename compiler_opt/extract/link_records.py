@@ -147,7 +147,9 @@ class _Recorder:
         # lld keeps an object for each partition of full LTO, and one for each ThinLTO backend.
         lto = lto or ("thin" if count > _partitions(options) else "full")
         modules = self._finder.replaceable(unpacked.modules, lto)
-        link = links.RecordedLink(binary, place, seen.linker, lto, modules, options)
+        link = links.RecordedLink(
+            os.path.realpath(binary), place, seen.linker, lto, modules, options
+        )
         return _Relinked(link, image, inputs.hidden)
 
     def _driver_links(self, binary: str) -> list[driver.Job]:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import re
 import shutil
 import time
 import zlib
@@ -33,6 +34,7 @@ from compiler_opt.llvm import lld, objects, toolchain
 from compiler_opt.llvm.objects import archive
 
 CANNOT_SEE = "sight"
+_AGAINST_MARKS = re.compile(r"--?orphan-handling(?!=place)|-frecord-(command-line|gcc-switches)")
 Guard = Callable[[Comparison], Iterable[Violation]]
 ALL: Sequence[Guard] = (
     placement.check,
@@ -94,7 +96,7 @@ class GuardedBuild:
         self.user, self.limits, self.keep = user, limits, keep
         self._scratch, self._numbers = scratch, itertools.count()
         self._interposing = interposer.environment(scratch)
-        self._packs_links, self.seconds = True, 0.0
+        self._packs_links, self.seconds, self.wants_marks = True, 0.0, True
         self._compiles: Sequence[build_run.Compile] = ()
 
     def start(self, variables: Mapping[str, str] | None = None) -> Built:
@@ -127,6 +129,13 @@ class GuardedBuild:
                 if self.limits.enabled:
                     raise errors.Error(f"{path} cannot be guarded, since {error}.") from None
         self.sources = self._read_sources()
+
+    @property
+    def takes_marks(self) -> bool:
+        """Whether a section more in each object leaves the build as it is."""
+        words = [word for each in self.shipped.links.values() for word in each.link.command]
+        words += [word for step in self.shipped.run.compiles for word in step.words]
+        return self.wants_marks and not any(map(_AGAINST_MARKS.match, words))
 
     def environment(self, plan_path: str | None) -> dict[str, str]:
         """What makes the build use a plan."""

@@ -15,6 +15,10 @@ class Guards:
     stack_allowance_bytes: int | None = settings.within(None, 0)
     stack_allowance_share: float = settings.within(0.05, 0)
 
+    def changes(self) -> dict[str, object]:
+        """Those that are not the defaults, for a plan."""
+        return {name: value for name, value in vars(self).items() if value != vars(Guards())[name]}
+
     def describe(self) -> dict[str, object]:
         """For a result."""
         limits = {name: value for name, value in vars(self).items() if name != "enabled"}

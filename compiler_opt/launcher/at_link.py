@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.launcher import compile_command
-from compiler_opt.llvm import link_inputs, toolchain
+from compiler_opt.llvm import link_inputs, lld
 from compiler_opt.llvm.options import SECOND_PASS
-from compiler_opt.plans import index, rules
+from compiler_opt.plans import index, marks, rules
 
 
 class Link(NamedTuple):
@@ -23,8 +23,7 @@ class Link(NamedTuple):
     @property
     def lld_version(self) -> str:
         """Empty for any other linker."""
-        version = toolchain.which(self.linker) and toolchain.inspect(self.linker).version
-        return version if version and "LLD" in version else ""
+        return lld.version(self.linker)
 
     def for_command(self, flags: Sequence[str]) -> list[str]:
         return [word for flag in flags for word in (*self.prefix, flag)]
@@ -33,7 +32,7 @@ class Link(NamedTuple):
 def link_of(command: compile_command.CompileCommand) -> Link | None:
     """None if clang's driver says that the command does not link."""
     if not command.compiler():
-        return Link(command.start[-1], command.expanded, ())
+        return Link(command.tool, command.expanded, ())
     from compiler_opt.llvm import driver, process
 
     try:
@@ -48,8 +47,7 @@ def link_of(command: compile_command.CompileCommand) -> Link | None:
 def flags(command: compile_command.CompileCommand, plan: index.Index, path: str) -> list[str]:
     """Empty unless the command makes one of the plan's binaries."""
     name = os.path.basename(command.named_output)
-    entry = next((link for link in plan.links if link.object == name), None)
-    if entry is None or (link := link_of(command)) is None:
+    if (entry := plan.link(name)) is None or (link := link_of(command)) is None:
         return []
     if not (version := link.lld_version):
         raise errors.Error(
@@ -58,18 +56,25 @@ def flags(command: compile_command.CompileCommand, plan: index.Index, path: str)
         )
     file = entry.rules and os.path.join(path, entry.rules)
     # Another release may not know LLVM's own.
-    is_same = plan.release in version.split()
+    tuned_with, release = entry.linker or plan.release, lld.release(version)
+    if not (is_same := release == tuned_with):
+        compile_command.note_once(
+            f"using a plan for lld {tuned_with} with lld {release}, less its options for the link. "
+            "Tune again to check its guards and its saving.",
+            key=(path, tuned_with, version),
+        )
     options = [name for name in entry.option_names if is_same or name == SECOND_PASS]
     has_rules_before = any(module.rules for module in plan.entries)
     content = rules.read(file)[0] if file else b""
-    passes = entry.passes
+    passes, mark = entry.passes, os.path.join(path, marks.script(marks.RULES, entry.object))
     if (file or SECOND_PASS in options) and _has_cfi(command, link):
-        passes, file, content = "", "", b""
+        passes, file, content, mark = "", "", b"", ""
         compile_command.note_once(
             f"{name} is linked without its rules, since lld would drop its CFI checks with them.",
             key=(path, name, "cfi"),
         )
-    return link.for_command(rules.link_flags(file, content, options, passes, has_rules_before))
+    words = rules.link_flags(file, content, options, passes, has_rules_before)
+    return link.for_command([*words, mark] if words and os.path.isfile(mark) else words)
 
 
 def _has_cfi(command: compile_command.CompileCommand, link: Link) -> bool:
@@ -81,7 +86,7 @@ def for_policy(command: compile_command.CompileCommand, *, inlines: bool) -> Lin
     """The command's link, if it is by lld for ELF and so may do LTO that a policy can steer."""
     if not command.start or not command.has_inputs() or (link := link_of(command)) is None:
         return None
-    if "ld.lld" not in os.path.basename(link.linker):
+    if "ld.lld" not in os.path.basename(link.linker) and not command.is_lld:
         if any(word in ("-plugin", "-lto_library") for word in link.arguments) and any(
             word.startswith("-flto") for word in command.expanded
         ):

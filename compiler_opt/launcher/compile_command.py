@@ -31,8 +31,8 @@ class CompileCommand:
             if (name == "zig" or "clang" in name) and toolchain.which(word):
                 at = position
                 break
-        self._compiler_name = rest[at] if rest else ""
-        at += 1 + (os.path.basename(self._compiler_name) == "zig")
+        self.tool = rest[at] if rest else ""
+        at += 1 + (os.path.basename(self.tool) == "zig")
         # Without caches, which cannot see a policy's answers.
         self.start = ["env", *self.settings, *rest[:at]] if self.settings else rest[:at]
         self.arguments = rest[at:]
@@ -58,6 +58,23 @@ class CompileCommand:
         return outputs[-1] if outputs else "a.out"
 
     @property
+    def is_lld(self) -> bool:
+        """Whether it runs lld itself, under any of its names."""
+        path = toolchain.which(self.tool) or ""
+        names = (os.path.basename(each) for each in (path, os.path.realpath(path)))
+        return any("lld" in name for name in names) or "ld.lld" in (
+            *self.start[-1:],
+            *self.arguments[:1],
+        )
+
+    @property
+    def can_be_marked(self) -> bool:
+        """Not if that would take the place of the user's own record of the command."""
+        return not any(
+            w in ("-frecord-command-line", "-frecord-gcc-switches") for w in self.expanded
+        )
+
+    @property
     def asks_for_cfi(self) -> bool:
         return any(word.startswith("-fsanitize=") and "cfi" in word for word in self.expanded)
 
@@ -71,7 +88,7 @@ class CompileCommand:
 
     def compiler(self) -> toolchain.Compiler | None:
         """None unless it is clang."""
-        inspected = toolchain.which(self._compiler_name) and toolchain.inspect(self._compiler_name)
+        inspected = toolchain.which(self.tool) and toolchain.inspect(self.tool)
         return inspected if inspected and inspected.release else None
 
     def has_inputs(self) -> bool:

@@ -37,15 +37,23 @@ def steer(words: list[str], plan_path: str, policy_path: str, is_strict: bool) -
                 if planned:  # A plan's rules say nothing of registers.
                     command, keep = compile_command.CompileCommand(planned, is_strict), plan.keep
             except errors.PlanError as error:
-                if command.job():
+                if command.job() or _links(command):
                     command.warn(
-                        error, "Using the policy." if policy_path else "Compiling as usual."
+                        error, "Using the policy." if policy_path else "Going on without it."
                     )
         if policy_path:
             _use_policy(command, policy_path, keep)
     except (errors.Error, OSError) as error:
         command.warn(error)
     return command.words
+
+
+def _links(command: compile_command.CompileCommand) -> bool:
+    from compiler_opt.launcher import with_flags
+
+    is_ours = command.is_lld or command.compiler()
+    makes_code = with_flags.MAKES_NO_CODE.isdisjoint(command.expanded) and command.has_inputs()
+    return bool(is_ours and makes_code and "-c" not in command.expanded)
 
 
 def _inlines(policy_path: str) -> bool:

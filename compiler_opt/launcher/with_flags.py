@@ -8,10 +8,10 @@ import zlib
 from compiler_opt import files
 from compiler_opt.launcher import compile_command
 from compiler_opt.llvm import link_inputs
-from compiler_opt.plans import build_flags, index
+from compiler_opt.plans import build_flags, index, marks
 from compiler_opt.plans import scope as scopes
 
-_NO_BUILD_FLAGS = frozenset(("-E", "-S", "-M", "-MM", "-r", "-fsyntax-only", "-cc1", "-cc1as"))
+MAKES_NO_CODE = frozenset(("-E", "-S", "-M", "-MM", "-r", "-fsyntax-only", "-cc1", "-cc1as"))
 
 
 def apply(
@@ -19,9 +19,9 @@ def apply(
 ) -> tuple[compile_command.CompileCommand, bool]:
     """The command with its flags, and whether it may have the plan's rules too."""
     words = command.expanded
-    if not command.has_inputs() or not _NO_BUILD_FLAGS.isdisjoint(words):
+    if not command.has_inputs() or not MAKES_NO_CODE.isdisjoint(words):
         return command, True
-    is_linker = "ld.lld" in os.path.basename(command.start[-1])
+    is_linker = command.is_lld
     if not (plan.flags or plan.scope) or not (is_linker or command.compiler()):
         return command, True
     names, output = plan.flags, os.path.abspath(command.named_output)
@@ -48,6 +48,10 @@ def apply(
         flags = [*build_flags.for_lld(binary.flags(names)), *binary.repairs(names, path)]
     else:
         flags = scopes.for_link(names, binary, path, sources)
+    is_header = output.endswith(build_flags.HEADERS)
+    if plan.marks and len(sources) == 1 and command.can_be_marked and not is_header:
+        if own := scopes.for_compile(plan.flags, sources):
+            flags += marks.for_compile(marks.of_flags(sources[0].source, own))
     return command.with_flags(flags), True
 
 

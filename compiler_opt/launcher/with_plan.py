@@ -6,10 +6,10 @@ import os
 import re
 
 from compiler_opt import errors
-from compiler_opt.launcher import compile_command
+from compiler_opt.launcher import compile_command, with_flags
 from compiler_opt.llvm import command_line, toolchain
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import index, rules
+from compiler_opt.plans import index, marks, rules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,8 +42,10 @@ def apply(
     if compiler.version != plan.compiler:
         _note_other_compiler(path, plan.compiler, compiler)
         # Another release may not know them.
-        options = options if ".".join(map(str, compiler.release)) == plan.release else ()
-    flags = rules.flags(file, rules.read(file)[0] if file else b"", options)
+        options = options if toolchain.release_name(compiler.version) == plan.release else ()
+    flags = rules.flags(file, content := rules.read(file)[0] if file else b"", options)
+    if plan.marks and command.can_be_marked:
+        flags += marks.for_compile(marks.of_rules(entry.source, entry.option_names, content))
     return _with_flags(command, flags + compile_command.colour_flags(command.expanded)), ()
 
 
@@ -68,7 +70,18 @@ def _entry(command: compile_command.CompileCommand, plan: index.Index) -> index.
         and not any(word.startswith(_NEEDS_THE_DRIVER) for word in command.expanded)
     ):
         return index.look_up(plan.entries, os.path.abspath(sources[0]), "")
-    return index.look_up(plan.entries, command.source, command.output) if command.job() else None
+    if command.job():
+        return index.look_up(plan.entries, command.source, command.output)
+    is_several = len(sources) > 1 or "-c" not in command.expanded
+    if is_several and with_flags.MAKES_NO_CODE.isdisjoint(command.expanded) and command.compiler():
+        for source in sources:
+            if (entry := index.look_up(plan.entries, os.path.abspath(source), "")) and any(
+                entry.effect
+            ):
+                raise errors.Error(
+                    f"{source} gets its rules only in a command that compiles it alone, with -c."
+                )
+    return None
 
 
 def _note_other_compiler(path: str, tuned_with: str, compiler: toolchain.Compiler) -> None:

@@ -5,23 +5,25 @@ from __future__ import annotations
 import re
 
 from compiler_opt.llvm import options
-from compiler_opt.plans import build_flags
+from compiler_opt.plans import build_flags, marks
 
 _FLAGS = {word for flag in build_flags.CATALOGUE.values() for word in flag.words.split()}
 _REPAIR = re.compile(
     r"--?mllvm=-force-attribute=.*"
-    r"|-fsemantic-interposition|-Xlinker|--undefined=.*|.*/keep/.*\.ld"
+    r"|-fsemantic-interposition|-Xlinker|--undefined=.*|.*/(keep|marks)/.*\.ld"
 )
+_MARK = re.compile(rf"-Xclang=({marks.OPTION}|\+[0-9a-f]{{7}})")
 _OF_LLVM = [f"{options.MARK}.*", "-forceattrs-csv-path=.*", "-inline-cost-full"]
 _RULES = re.compile(
     rf"--?mllvm=({'|'.join([*_OF_LLVM, *map(re.escape, options.REASONS)])})"
-    r"|--lto-newpm-passes=forceattrs,.*",
+    r"|--lto-newpm-passes=forceattrs,.*|.*/marks/rules-\w+\.ld",
     re.S,
 )
 
 
 def strip(words: list[str]) -> list[str]:
     """Build flags are known by the brackets that they stand in."""
+    words = [word for word in words if not _MARK.fullmatch(word)]
     if any(options.MARK in word or "passes=forceattrs," in word for word in words):
         gone = {at for at, word in enumerate(words) if _RULES.fullmatch(word)}
         gone |= {at - 1 for at in gone if words[at - 1] == "-Xlinker"}

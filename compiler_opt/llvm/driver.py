@@ -54,10 +54,12 @@ def jobs(start: Sequence[str], arguments: Sequence[str], directory: str | None =
         # Even under -###, the driver itself deletes or writes the files that these name.
         record = os.path.join(scratch, "record")
         redirected = ["-MJ", record, "--serialize-diagnostics", record, "-fno-crash-diagnostics"]
-        arguments = with_options(arguments, *redirected)
+        # Without the brackets, a link with -Werror would be refused.
+        quietly = "--start-no-unused-arguments", *redirected, "--end-no-unused-arguments"
+        arguments = with_options(arguments, *quietly)
         done = process.run([*start, "-###", *arguments], cwd=directory)
     printed = os.fsdecode(bytes(done.stderr + done.stdout))
-    ours = rf"-MJ {re.escape(record)} --?serialize-diagnostics \S+ \S+"
+    ours = rf"(--start\S+ )?-MJ {re.escape(record)} --?serialize-diagnostics \S+ \S+( --end\S+)?"
     asking, parsed = re.compile(f" (-###|{ours})"), []
     for line in _JOB.finditer(printed):
         words = [re.sub(r"\\(.)", r"\1", word, flags=re.S) for word in _WORD.findall(line[0])]

@@ -25,7 +25,15 @@ _STRIPS = re.compile(r"--?(strip-all|strip-debug|discard-all|retain-symbols-file
 
 def command(linker: str) -> list[str]:
     """The words that start a linker."""
-    return [linker, "ld.lld"] if os.path.basename(linker) == "zig" else [linker]
+    name = os.path.basename(linker)
+    if re.fullmatch(r"lld(-\d+)?", name):
+        return [linker, "-flavor", "gnu"]
+    return [linker, "ld.lld"] if re.fullmatch(r"zig|llvm(-\d+)?", name) else [linker]
+
+
+def release(version: str) -> str:
+    """The number in the line that names an lld."""
+    return version.partition("LLD ")[2].partition(" ")[0].partition("-")[0]
 
 
 def version(linker: str) -> str:

@@ -35,6 +35,15 @@ class Compiler(collections.namedtuple("Compiler", "path version release")):
         return f"{self.version} {status.st_size} {status.st_mtime_ns}"
 
 
+def release_name(version: str) -> str:
+    """What must be the same for two compilers to have the same options.
+
+    Apple's numbers are not LLVM's, so they are told apart.
+    """
+    number = version.partition("clang version ")[2].partition(" ")[0].partition("-")[0]
+    return f"Apple {number}" if version.startswith("Apple") else number
+
+
 def driver(path: str) -> list[str]:
     """The command that starts clang's driver."""
     return [path, "clang"] if os.path.basename(path) == "zig" else [path]
@@ -108,7 +117,8 @@ def companion(clang_path: str, tool: str) -> str | None:
     """One of LLVM's tools, if it was installed with a compiler."""
     directories = map(os.path.dirname, (os.path.realpath(clang_path), clang_path))
     names = [os.path.join(directory or ".", tool) for directory in directories]
-    names[1:1] = [f"{tool}-{major}" for major in inspect(clang_path).release[:1]]
+    if not (compiler := inspect(clang_path)).version.startswith("Apple"):
+        names[1:1] = [f"{tool}-{major}" for major in compiler.release[:1]]
     return next(filter(None, map(which, names)), None)
 
 

@@ -5,28 +5,27 @@ from __future__ import annotations
 import collections
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from compiler_opt import files
-from compiler_opt.plans import index, rules
+from compiler_opt.plans import build_flags, index, marks, rules
 from compiler_opt.plans import scope as scopes
 
 FILE_NAME = "plan.cmake"
-_SCRIPTS = (FILE_NAME, "quiet.sh")
 _TARGET = re.compile(r"(?:^|/)CMakeFiles/([^/]+)\.dir/")
 
 
-def render(plan: index.Index) -> dict[str, str]:
-    """The content of each file, by name."""
-    here = os.path.dirname(__file__)
-    scripts = {name: files.read_bytes(os.path.join(here, name)).decode() for name in _SCRIPTS}
+def render(plan: index.Index) -> str:
+    """Its content."""
     lines = [
         _call("set", "compiler_opt_tuned_with", plan.release),
         _call("set", "compiler_opt_landmarks", *index.landmarks(plan.entries)),
+        _call("set", "compiler_opt_marks", str(plan.marks)),
+        _call("set", "compiler_opt_is_for_lto", str(bool(plan.links))),
     ]
     if scope := plan.scope:
-        lines += _flag_lines(plan.flags, scope)
+        lines += _flag_lines(plan, scope)
     for where, entry in _places(plan.entries):
         if any(entry.effect):
             lines.append(_call("compiler_opt_rules", *where, entry.rules, *entry.option_names))
@@ -34,23 +33,38 @@ def render(plan: index.Index) -> dict[str, str]:
     for link in plan.links:
         file = link.rules if link.passes else ""
         passes, options = rules.pipeline(link.passes, bool(file), link.option_names)
-        lines.append(_call("compiler_opt_link", before, link.object, passes, file, *options))
-    text = "".join(f"  {line}\n" for line in lines)
-    scripts[FILE_NAME] = scripts[FILE_NAME].replace("  #PLAN\n", text)
-    return scripts
+        mark = marks.script(marks.RULES, link.object) if any(link.effect) else ""
+        lines.append(_call("compiler_opt_link", before, link.object, mark, passes, file, *options))
+    template = files.read_bytes(os.path.join(os.path.dirname(__file__), FILE_NAME)).decode()
+    return template.replace("  #PLAN\n", "".join(f"  {line}\n" for line in lines))
 
 
-def _flag_lines(flags: Sequence[str], scope: scopes.Scope) -> Iterator[str]:
+def _flag_lines(plan: index.Index, scope: scopes.Scope) -> Iterator[str]:
+    flags = list(plan.flags)
     yield _call("set", "compiler_opt_flag_landmarks", *index.landmarks(scope.sources))
     for key, value in scope.cmake.items():
         yield _call("set", f"compiler_opt_built_{key}", f"={value}")
     yield _call("set", "compiler_opt_adds_lto", str(bool({"lto", "thin-lto"} & {*flags})))
+    yield _call("set", "compiler_opt_sets_lto", str(bool({"lto", "thin-lto", "no-lto"} & {*flags})))
+    shared: dict[tuple[str, ...], str] = {}  # Most sources get the same words.
     for where, source in _places(scope.sources):
-        if words := scopes.for_compile(flags, [source]):
-            yield _call("compiler_opt_source", *where, *words)
+        if words := tuple(scopes.for_compile(flags, [source])):
+            if words not in shared:
+                shared[words] = f"compiler_opt_words_{len(shared)}"
+                yield _call("set", shared[words], *words)
+            yield _call(
+                "compiler_opt_source", *where, shared[words], marks.of_flags(source.source, words)
+            )
     for binary in scope.binaries:
-        words = scopes.for_link(flags, binary, "@PLAN@")
-        yield _call("compiler_opt_binary", "", binary.name, *words)
+        direct = [*build_flags.for_lld(binary.flags(flags)), *binary.repairs(flags, "@PLAN@")]
+        yield _call("set", "compiler_opt_direct", *direct)
+        yield _call(
+            "compiler_opt_binary",
+            "",
+            scopes.unversioned(binary.name),
+            binary.name,
+            *scopes.for_link(flags, binary, "@PLAN@"),
+        )
 
 
 def _places(entries: Iterable[Any]) -> Iterator[tuple[tuple[str, str, str], Any]]:

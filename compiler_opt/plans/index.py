@@ -7,8 +7,10 @@ import os
 
 from compiler_opt import errors, files
 from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import toolchain
 from compiler_opt.plans import build_flags
 from compiler_opt.plans import scope as scopes
+from compiler_opt.plans.scope import unversioned
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,12 +27,14 @@ _PASSES = [f"forceattrs,{kind}<O{level}>" for kind in ("lto", "thinlto") for lev
 
 
 _ENTRY = collections.namedtuple(
-    "_ENTRY", "object source rules is_loose options lto passes", defaults=("", False, (), "", "")
+    "_ENTRY",
+    "object source rules is_loose options lto passes linker",
+    defaults=("", False, (), "", "", ""),
 )
 _INDEX = collections.namedtuple(
     "_INDEX",
-    "compiler entries keep dropped links flags scope",
-    defaults=((), (), (), (), None),
+    "compiler entries keep dropped links flags scope marks guards unseen",
+    defaults=((), (), (), (), None, False, {}, {}),
 )
 
 
@@ -43,7 +47,8 @@ class Entry(_ENTRY):
 
     A source's path is from the project's root. A loose one, such as a generated file's, is not.
     `options` are LLVM's, each with the bytes that it saved. An LTO link is an entry too: it has
-    its binary's name for both paths, its kind of `lto`, and the `passes` that read its rules.
+    its binary's name for both paths, its kind of `lto`, the `passes` that read its rules, and the
+    release of its `linker`.
     """
 
     @property
@@ -59,6 +64,7 @@ class Entry(_ENTRY):
         record = {"source": self.source, "object": self.object, "loose": self.is_loose}
         if self.lto:
             record = {"binary": self.object, "lto": self.lto, "passes": self.passes}
+            record["linker"] = self.linker
         record |= {"rules": self.rules, "options": dict(self.options)}
         return {key: value for key, value in record.items() if value}
 
@@ -73,7 +79,16 @@ class Entry(_ENTRY):
             raise ValueError(f"{min(unknown)} is not an option that a plan may set")
         if "binary" in row:
             name = row["binary"] + ""
-            return cls(name, name, rules, True, options, row["lto"] + "", passes)
+            return cls(
+                name,
+                name,
+                rules,
+                True,
+                options,
+                row["lto"] + "",
+                passes,
+                row.get("linker", "") + "",
+            )
         return cls(row["object"] + "", row["source"] + "", rules, bool(row.get("loose")), options)
 
 
@@ -81,7 +96,9 @@ class Index(_INDEX):
     """The compiler that a plan was tuned with, its modules and its links.
 
     `keep` has the patterns of `--keep`, and `dropped` the functions whose rules failed the tests.
-    `flags` are the names of build flags, and `scope` says where they apply.
+    `flags` are the names of build flags, and `scope` says where they apply. With `marks`, each
+    compile leaves one. `guards` has the settings that it was guarded with, and `unseen` has for
+    each binary the parts that the tested one showed no mark of.
     """
 
     @property
@@ -91,8 +108,17 @@ class Index(_INDEX):
 
     @property
     def release(self) -> str:
-        """The compiler's number."""
-        return self.compiler.partition("clang version ")[2].partition(" ")[0].partition("-")[0]
+        """The compiler's."""
+        return toolchain.release_name(self.compiler)
+
+    def link(self, name: str) -> Entry | None:
+        """The one that makes a binary, of whatever version."""
+        return next((e for e in self.links if unversioned(e.object) == unversioned(name)), None)
+
+
+def binary_name(path: str) -> str:
+    """How a plan knows a link: by the base name of the file that it makes, less any version."""
+    return unversioned(os.path.basename(os.path.realpath(path)))
 
 
 def landmarks(entries: Iterable[_Placed]) -> list[str]:
@@ -164,7 +190,11 @@ def read(directory: str) -> Index:
         if unknown := set(flags) - build_flags.CATALOGUE.keys():
             raise ValueError(f"{min(unknown)} is not a build flag that a plan may set")
         scope = scopes.Scope.from_json(record["scope"]) if "scope" in record else None
-        return Index(record["compiler"] + "", entries, keep, dropped, links, flags, scope)
+        unseen = {name: [] + parts for name, parts in record.get("unseen", {}).items()}
+        checking = bool(record.get("marks")), {**record.get("guards", {})}, unseen
+        return Index(
+            record["compiler"] + "", entries, keep, dropped, links, flags, scope, *checking
+        )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise errors.PlanError(f"{path} is damaged: {error}.") from None
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from compiler_opt import files
-from compiler_opt.plans import cmake, index
+from compiler_opt.plans import cmake, index, marks
 from compiler_opt.plans import rules as rule_files
 from compiler_opt.plans import scope as scopes
 from compiler_opt.plans.kinds.inlining_rule import InliningRule
@@ -20,6 +20,10 @@ from compiler_opt.plans.kinds.llvm_option import LlvmOption
 from compiler_opt.plans.setting import ON, Setting, Settings
 
 _RULES = "rules"
+_FOR_GIT = {
+    ".gitignore": b"# These differ from run to run.\n/result.json\n/report.html\n",
+    ".gitattributes": b"* text eol=lf\n",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +47,7 @@ class ModulePlan:
 
 def link_key(binary: str) -> str:
     """What stands for a link among modules' names, none of which starts with a slash."""
-    return f"/{binary}"
+    return f"/{scopes.unversioned(binary)}"
 
 
 def read_entry(directory: str, entry: index.Entry) -> ModulePlan:
@@ -95,10 +99,13 @@ class Writer:
         plan = head._replace(
             entries=[e for e in ordered if not e.lto], links=[e for e in ordered if e.lto]
         )
-        scripts, stale = _scripts(plan.scope), set[str]()
+        scripts, stale = _scripts(plan, written), {"quiet.sh"}
         with contextlib.suppress(index.Version1Error):
-            stale.update(_scripts(index.read_or_empty(self._directory).scope))
-        texts = {**scripts, index.FILE_NAME: _index_text(plan), **cmake.render(plan)}
+            stale.update(_scripts(index.read_or_empty(self._directory), {}))
+        for name, advice in _FOR_GIT.items():
+            if not os.path.lexists(os.path.join(self._directory, name)):
+                self._update(name, advice)
+        texts = {**scripts, index.FILE_NAME: _index_text(plan), cmake.FILE_NAME: cmake.render(plan)}
         for name, text in texts.items():
             self._update(name, text.encode(errors="surrogateescape"))
         for name in {*self._present, *stale} - {*written, *scripts}:
@@ -126,9 +133,20 @@ class Writer:
             files.write_atomically(path, content)
 
 
-def _scripts(scope: scopes.Scope | None) -> dict[str, str]:
-    binaries = scope.binaries if scope else ()
-    return {binary.script: binary.script_text() for binary in binaries if binary.script}
+def _scripts(plan: index.Index, rules: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
+    """For the linker, by name. `rules` are by file."""
+    scripts = {}
+    for binary in plan.scope.binaries if plan.scope else ():
+        if binary.script:
+            scripts[binary.script] = binary.script_text()
+        if mark := binary.mark(plan.flags):
+            scripts[marks.script(marks.FLAGS, binary.name)] = marks.script_text(mark)
+    for link in (link for link in plan.links if any(link.effect)):
+        mark = marks.symbol(
+            marks.RULES, str(sorted(rules.get(link.rules, {}).items())), *link.option_names
+        )
+        scripts[marks.script(marks.RULES, link.object)] = marks.script_text(mark)
+    return scripts
 
 
 def _index_text(plan: index.Index) -> str:
@@ -138,8 +156,9 @@ def _index_text(plan: index.Index) -> str:
         "compiler": plan.compiler,
         "keep": plan.keep,
         "dropped": plan.dropped,
-        **({"flags": plan.flags} if plan.flags else {}),
     }
+    more = {key: getattr(plan, key) for key in ("flags", "marks", "guards", "unseen")}
+    head |= {key: value for key, value in more.items() if value}
     parts = _fields(head, " ")
     if scope := plan.scope:
         inner = _fields({key: getattr(scope, key) for key in ("cmake", "leave", "accepted")}, "  ")

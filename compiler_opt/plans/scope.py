@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import re
 
-from compiler_opt.plans import build_flags
+from compiler_opt.plans import build_flags, marks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,6 +42,11 @@ def configuration(words: Sequence[str]) -> str:
     machine = dict(re.findall(r"\0--?(target|mcpu|march)[=\0]([^\0]*)", text))
     parts = [level(words), *(["-DNDEBUG"] if defines[-1:] == ["D"] else [])]
     return " ".join([*parts, *(f"-{name}={machine[name]}" for name in sorted(machine))])
+
+
+def unversioned(name: str) -> str:
+    """A binary's name, as in libx.so.1.2.3, libx-1.2.so or app-1.2, less the version."""
+    return re.sub(r"(?<=\.so)(\.\d+)+$|-\d+(\.\d+)+(?=(\.so)?$)", "", name)
 
 
 def is_safe_name(name: str) -> bool:
@@ -116,14 +121,26 @@ class Binary(_BINARY):
         kept = _remaining(names, self.without)
         return [n for n in kept if "lld" not in self.without or n not in build_flags.NEED_LLD]
 
-    def repairs(self, names: Iterable[str], plan_path: str) -> list[str]:
+    def repairs(self, names: Sequence[str], plan_path: str) -> list[str]:
         """For the linker itself. `noinline` needs LTO's passes to be spelled out."""
         words = [f"--undefined={name}" for name in self.keep_symbols]
         kinds = [_PIPELINES[name] for name in self.flags(names) if name in _PIPELINES]
         if self.noinline and kinds:
             words.append(f"--lto-newpm-passes=forceattrs,{kinds[0]}")
             words += [f"--mllvm=-force-attribute={name}:noinline" for name in self.noinline]
-        return [*words, f"{plan_path}/{self.script}"] if self.script else words
+        mark = marks.script(marks.FLAGS, self.name) if self.mark(names) else ""
+        return [*words, *(f"{plan_path}/{script}" for script in (self.script, mark) if script)]
+
+    def mark(self, names: Iterable[str]) -> str:
+        """The symbol that shows its link to have had some flags. Empty if it gets none of them."""
+        linking = [n for n in self.flags(names) if n not in ("Os", "Oz", "sections")]
+        return (
+            marks.symbol(
+                marks.FLAGS, *linking, *self.keep_sections, *self.keep_symbols, *self.noinline
+            )
+            if linking and self.name
+            else ""
+        )
 
     def to_json(self) -> dict[str, Any]:
         keys = ("binary", *self._fields[1:])
@@ -141,7 +158,8 @@ class Scope(_SCOPE):
     """
 
     def binary(self, name: str) -> Binary | None:
-        return next((each for each in self.binaries if each.name == name), None)
+        same = (each for each in self.binaries if unversioned(each.name) == unversioned(name))
+        return max(same, key=lambda each: each.name == name, default=None)
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Scope:
@@ -164,12 +182,12 @@ def for_link(
     names: Iterable[str], binary: Binary, plan_path: str, sources: Sequence[Source] = ()
 ) -> list[str]:
     """What a link by clang gets, with the sources that the same command compiles."""
-    names = binary.flags(names)
+    names, own = binary.flags(names), binary.repairs(list(names), plan_path)
     without = {group for source in sources for group in source.without}
     compiling = _remaining(names, without)
     names = [n for n in names if n in compiling or not build_flags.CATALOGUE[n].compile]
     repairs = [word for source in sources for word in source.repairs]
-    repairs += [
-        word for repair in binary.repairs(names, plan_path) for word in ("-Xlinker", repair)
-    ]
+    if {"lto", "thin-lto"}.isdisjoint(names):
+        own = [word for word in own if not word.startswith(("--lto-newpm", "--mllvm"))]
+    repairs += [word for repair in own for word in ("-Xlinker", repair)]
     return build_flags.for_link(names, repairs)

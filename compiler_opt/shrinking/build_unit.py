@@ -23,7 +23,7 @@ from compiler_opt.tuning import climb
 
 TESTS, RISK = "tests", "risk"  # As guards.
 # Raise it when a guard or a repair changes, so that no earlier verdict is taken for a new one.
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 class _Repaired(Setting):
@@ -151,7 +151,9 @@ class BuildClimb(climb.Climb[BuildMeasurement]):
     def __init__(
         self, unit: BuildUnit, shipped: results.Footprint, allowed: Collection[str], has_tests: bool
     ) -> None:
-        super().__init__(unit, lambda built: built.size.flashed, {}, BuildMeasurement(shipped))
+        super().__init__(
+            unit, lambda built: built.size.cost(shipped), {}, BuildMeasurement(shipped)
+        )
         self.allowed, self.has_tests = allowed, has_tests
 
     @property

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from compiler_opt import files, identity
 from compiler_opt.plans import index, plan
-from compiler_opt.plans import scope as scopes
 from compiler_opt.plans.setting import Setting
 
 
@@ -28,9 +27,8 @@ def copy(source: str, target: str, wanted: Callable[[Setting], object] = bool) -
 class Draft:
     """The next plan, with its search state. It starts from the published one if its flags match."""
 
-    def __init__(
-        self, plan_path: str, flags: Sequence[str], scope: scopes.Scope, keep: Sequence[str]
-    ) -> None:
+    def __init__(self, plan_path: str, head: index.Index) -> None:
+        flags = head.flags
         self._published, earlier = plan_path, index.read_or_empty(plan_path)
         self.path = os.path.join(plan_path, index.SEARCH_STATE, "draft")
         self._mark = os.path.join(self.path, index.SEARCH_STATE, "origin")
@@ -45,7 +43,7 @@ class Draft:
         present, own = plan.parts(self.path), index.read_or_empty(self.path)
         kept = present if is_ahead or self.has_earlier_rules else []
         dropped = list(dict.fromkeys([*earlier.dropped, *own.dropped]))
-        self.head = index.Index(own.compiler or "-", [], keep, dropped, [], flags, scope)
+        self.head = head._replace(dropped=dropped)
         plan.Writer(self.path, present).write(self.head, kept)
         files.write_atomically(self._mark, self._origin())
 

@@ -118,7 +118,7 @@ class Reach:
     def left_sources(self) -> set[str]:
         """Those that are to get no rules."""
         free = {step.source for step in self.open_to("level")}
-        return {step.source for step in self._run.compiles} - free
+        return ({step.source for step in self._run.compiles} - free) | self._run.grouped
 
     def scope(self, repairs: Set[Repair], accepted: Iterable[str] = ()) -> scopes.Scope:
         """For a plan, with the choices and some repairs."""
@@ -160,13 +160,25 @@ class Reach:
         rows.sort(key=lambda row: (row.source, row.object))
         return scopes.Scope(rows, binaries, self._cmake(), self._leave, sorted(accepted))
 
+    def beyond_cmake(self) -> list[str] | None:
+        """The sources that are not of the binaries' CMake project. None if they have none."""
+        tops = {_cmake_cache(self.links[output].link.directory) for output in self.named}
+        steps = list(self.compiles.values())
+        if "" in tops or not any("/CMakeFiles/" in step.output for step in steps):
+            return None
+        outside = (
+            s
+            for s in steps
+            if "/CMakeFiles/" not in s.output or _cmake_cache(s.directory) not in tops
+        )
+        return sorted({os.path.basename(step.source) for step in outside})
+
     def _cmake(self) -> dict[str, str]:
         """As plan.cmake works them out."""
-        step = next(iter(self.compiles.values()), self._run.compiles[0])
-        above = [pathlib.Path(step.directory), *pathlib.Path(step.directory).parents]
-        caches = (str(directory / "CMakeCache.txt") for directory in above)
-        if "/CMakeFiles/" not in step.output or not (
-            path := next(filter(os.path.isfile, caches), "")
+        steps = [step for step in self.compiles.values() if "/CMakeFiles/" in step.output]
+        path = _cmake_cache(self.links[self.named[0]].link.directory) if self.named else ""
+        if not (
+            step := next((s for s in steps if path and _cmake_cache(s.directory) == path), None)
         ):
             return {"level": self.level}
         cache = dict(re.findall(r"^(\w+):\w+=(.*?)\r?$", files.read_text(path, errors.Error), re.M))
@@ -177,6 +189,12 @@ class Reach:
             r" (-O[a-z0-9]*)", " ".join(["", *(cache.get(key, "") for key in keys)])
         )
         return {"type": kind, "level": "".join(levels[-1:])}
+
+
+def _cmake_cache(directory: str) -> str:
+    """The nearest above a directory."""
+    caches = (str(each / "CMakeCache.txt") for each in pathlib.Path(directory, "-").parents)
+    return next(filter(os.path.isfile, caches), "")
 
 
 def repairs_of(scope: scopes.Scope | None, compiles: Iterable[Compile]) -> set[Repair]:

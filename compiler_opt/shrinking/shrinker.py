@@ -25,7 +25,7 @@ from compiler_opt.plans import scope as scopes
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.shrinking import build_unit, draft_directory, flag_search, terms, trial_builds
 from compiler_opt.shrinking import reach as reaches
-from compiler_opt.size import linked, witnesses
+from compiler_opt.size import applied, linked
 from compiler_opt.tuning import (
     plan_directory,
     program,
@@ -83,6 +83,7 @@ def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
         kept_names.check_patterns(earlier.keep, "In plan.json, the pattern to keep")
         keep = list(dict.fromkeys([*earlier.keep, *request.keep]))
         builds = trial_builds.TrialBuilds(user, scratch, request.guarding, keep)
+        builds.wants_marks = request.tuning.marks
         try:
             return _Shrinker(request, tools, builds, scratch).run()
         except BaseException:
@@ -102,31 +103,33 @@ class _Shrinker:
         self._started = time.monotonic()
         self._deadline = self._started + request.seconds
         self._depths: dict[str, list[results.StackDepth]] = {}  # By plan.
-        self._plain: list[linked.Contents] = []  # Of builds that lack some of the plan.
 
     def run(self) -> results.PlanResult | None:
         request, builds = self._request, self._builds
         builds.measure_shipped()
         self._check_project()
-        self._plain.append(linked.contents(builds.binaries))
+        self._plain = linked.contents(builds.binaries)
         earlier = index.read_or_empty(request.output_path).scope
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
         self._reach = reach = reaches.Reach(builds, leave)
         unit = build_unit.BuildUnit(builds, reach, request.output_path, self._key(leave))
         steps = [_step("as shipped", shipped := builds.footprint())]
+        self._shipped = shipped
         progress.say(f"  {shipped.flashed:,} bytes of text and data.")
         climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
         flags = flag_search.FlagSteps(climb, builds, reach, self._started, self._deadline)
         climb.run([flags])
         best, with_flags = climb.best, climb.measurement.size
         scope, with_options = reach.scope(best.repairs, best.accepted), with_flags
-        draft = draft_directory.Draft(request.output_path, best.flags, scope, builds.keep)
+        draft = draft_directory.Draft(
+            request.output_path, builds.head(best.flags, scope)._replace(keep=builds.keep)
+        )
         if outcome := self._tune(draft, best):
             path = draft.path
             with_options = self._with_options(path, with_flags, builds.footprint())
         else:
             path, outcome = os.path.join(self._scratch, "flags"), results.PlanResult(0, 0)
-            plan.Writer(path).write(draft.head._replace(compiler=builds.compiler.version), [])
+            plan.Writer(path).write(draft.head, [])
         if failure := self._failure(path, "with the plan"):
             unit.forget()
             raise errors.Error(
@@ -145,6 +148,7 @@ class _Shrinker:
             )
         outcome.stack = self._depths[path]
         self._complete(outcome, steps, flags.rows)
+        applied.note_unseen(path, builds.binaries)
         draft_directory.copy(path, request.output_path)
         outcome.write(request.output_path)
         return outcome
@@ -212,7 +216,6 @@ class _Shrinker:
                 *(f"skipped {s.what}: {s.reason}" for s in summary.skipped),
             ]:
                 progress.say(f"warning: {warning}")
-            self._plain.append(linked.contents(builds.binaries))
             workspace = self._tools.open_corpus(directory)
             if workspace.corpus.origin.get("lto") and len(summary.links) < len(builds.binaries):
                 progress.say("warning: without its link, no rules can be stored for this build.")
@@ -257,10 +260,10 @@ class _Shrinker:
         path, builds = self._request.output_path, self._builds
         if not any(part.settings for part in plan.parts(path)) or not self._may_stay(path):
             return False
-        size = builds.footprint().flashed
+        size = builds.footprint().cost(self._shipped)
         if failure := self._failure(path, "with the earlier plan"):
             progress.say(f"  It must go, since {failure}")
-        elif builds.footprint().flashed < size:
+        elif builds.footprint().cost(self._shipped) < size:
             return True
         builds.build(new, "with the plan", {})
         return False
@@ -307,16 +310,13 @@ class _Shrinker:
         outcome.predicted_size = outcome.predicted_size or steps[-1].text
         outcome.steps, outcome.flags = steps, rows
         outcome.choices = reaches.describe_choices(self._reach.choices)
-        outcome.sections = linked.section_rows(self._plain[0], after)
-        outcome.witnesses = witnesses.choose(
-            after.symbols, *(plain.symbols for plain in self._plain)
-        ) or witnesses.choose(after.symbols, self._plain[0].symbols)
+        outcome.sections = linked.section_rows(self._plain, after)
+        outcome.beyond_cmake = self._reach.beyond_cmake()
         outcome.settings.pop("corpus", None)
         outcome.settings |= {
             "compiler": self._builds.compiler.version,
             "binaries": list(request.binaries),
-            "build_command": request.build_command,
-            "test_command": request.test_command,
+            "tested": bool(request.test_command),
             "time_budget_seconds": request.seconds,
             "allow": list(request.allow),
             **request.guarding.describe(),
@@ -324,4 +324,4 @@ class _Shrinker:
 
 
 def _step(name: str, size: results.Footprint) -> results.Step:
-    return results.Step(size.text, size.data, size.stripped, name)
+    return results.Step(size.text, size.data, size.stripped, size.padding, name)

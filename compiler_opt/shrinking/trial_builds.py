@@ -14,14 +14,14 @@ from compiler_opt.builds import build_run, interposer, object_cache, user_build
 from compiler_opt.extract import link_records
 from compiler_opt.guards import guarded_build
 from compiler_opt.guards.settings import Guards
-from compiler_opt.llvm import objects, toolchain
+from compiler_opt.llvm import lld, objects, toolchain
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import build_flags, index, plan, probe
 from compiler_opt.plans import scope as scopes
 from compiler_opt.size import linked
 
-# A plan can make a test spin. Tests get this many times as long as they took without one.
-_TEST_PATIENCE, _LEAST_TEST_SECONDS = 10, 60
+# A plan can make a build or a test spin. Each gets this many times as long as it took without one.
+_PATIENCE, _LEAST_SECONDS = 10, 30
 
 
 class TrialBuilds(guarded_build.GuardedBuild):
@@ -48,6 +48,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
         drivers = collections.Counter(step.words[0] for step in run.compiles)
         self.compiler = toolchain.inspect(drivers.most_common(1)[0][0])
         probe.require_rules(self.compiler)
+        self._note_other_lld()
         self._test_shipped()
         self.read_shipped()
         tools = [*drivers, *(link.linker for link in run.links)]
@@ -58,11 +59,25 @@ class TrialBuilds(guarded_build.GuardedBuild):
         }
         self.user = dataclasses.replace(
             self.user,
-            test_seconds=max(
-                _TEST_PATIENCE * (self.test_seconds + self.seconds), _LEAST_TEST_SECONDS
-            ),
+            seconds=min(max(_PATIENCE * self.seconds, _LEAST_SECONDS), self.user.seconds),
+            test_seconds=max(_PATIENCE * (self.test_seconds + self.seconds), _LEAST_SECONDS),
             environment={**self._interposing, **variables},
         )
+
+    def _note_other_lld(self) -> None:
+        linkers = {link.linker for link in self.shipped.run.links}
+        linkers = linkers or {toolchain.companion(self.compiler.path, "ld.lld") or "ld.lld"}
+        for release in sorted(filter(None, {lld.release(lld.version(each)) for each in linkers})):
+            if release.partition(".")[0] != str(self.compiler.release[0]):
+                progress.say(
+                    f"warning: lld {release} is of another release than {self.compiler.version}, "
+                    "so LTO may fail or save less. Install the lld of that release."
+                )
+
+    def head(self, flags: Sequence[str], scope: scopes.Scope) -> index.Index:
+        """A plan that has only build flags."""
+        about = {"marks": self.takes_marks, "guards": self.limits.changes()}
+        return index.Index(self.compiler.version, [], flags=flags, scope=scope, **about)
 
     def _check_shipped(self, has_plan: bool) -> None:
         run = self.shipped.run
@@ -77,7 +92,11 @@ class TrialBuilds(guarded_build.GuardedBuild):
             )
         self._check_recompiled(run, 0)
         words = [*(step.words for step in run.compiles), *(link.arguments for link in run.links)]
-        if has_plan or any(llvm_options.MARK in word for command in words for word in command):
+        if has_plan or any(
+            llvm_options.MARK in word or "/marks/flags-" in word
+            for command in words
+            for word in command
+        ):
             raise errors.Error(
                 "the build has a plan already, so its size without one cannot be measured. Use "
                 "another build directory, or take the plan out: cmake -UCMAKE_PROJECT_INCLUDE DIR."
@@ -114,9 +133,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
     def plan_of(self, flags: Sequence[str], scope: scopes.Scope) -> str:
         """Writes a plan that has only build flags, and returns its path."""
         path = os.path.join(self._scratch, f"plan{next(self._plans)}")
-        plan.Writer(path).write(
-            index.Index(self.compiler.version, [], flags=flags, scope=scope), []
-        )
+        plan.Writer(path).write(self.head(flags, scope), [])
         return path
 
     def with_flags(self, flags: Sequence[str], path: str, note: str = "") -> guarded_build.Built:

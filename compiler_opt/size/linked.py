@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from compiler_opt import results
 from compiler_opt.llvm import link_output, objects, process, toolchain
+from compiler_opt.llvm.objects import padding
 
 
 class Contents(NamedTuple):
@@ -45,9 +46,10 @@ def section_rows(before: Contents, after: Contents) -> list[results.SectionSizes
 
 def footprint(paths: Sequence[str], clang_path: str | None = None) -> results.Footprint:
     """Of ELF binaries. They are stripped, as copies, only if their compiler is given."""
-    data = sum(map(objects.data_size, paths))
+    stored = [section for path in paths for section in objects.sections(path)]
+    text, data = (sum(s.size for s in stored if s.is_text is kind) for kind in (True, False))
     stripped = _stripped_size(paths, clang_path) if clang_path else None
-    return results.Footprint(sum(map(objects.text_size, paths)), data, stripped)
+    return results.Footprint(text, data, stripped, padding=sum(map(padding.of, paths)))
 
 
 def _stripped_size(paths: Sequence[str], clang_path: str) -> int | None:

@@ -11,17 +11,15 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import pathlib
 import sys
 from typing import Any
 
-from compiler_opt import errors, extract, progress, results, settings
+from compiler_opt import errors, extract, progress, settings
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.checking import audit
 from compiler_opt.checking import findings as verdicts
 from compiler_opt.data import corpus
-from compiler_opt.extract import compile_database
-from compiler_opt.guards import guarded_build, kept_names, without_link
+from compiler_opt.guards import guarded_build, kept_names
 from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import index
 from compiler_opt.plans import plan as plan_files
@@ -29,17 +27,15 @@ from compiler_opt.tools import cli, setup
 from compiler_opt.tuning.settings import Tune
 
 _ROWS_SHOWN = 20
-_DIRECTORIES_SEARCHED = 4
 
 COMMAND = cli.Command("check", __doc__, error_status=verdicts.COULD_NOT_CHECK)
 COMMAND.text("binary", "The program, shared library or firmware, as ELF.", required=True)
 COMMAND.count("max_size", None, "Fail above this many bytes.", lowest=0)
 COMMAND.text("baseline", "Fail if it is larger than this binary, and list what grew.")
-COMMAND.text("plan_path", "Say whether it was built with this plan, and what still applies.")
+COMMAND.text("plan_path", "Fail unless it was built with all of this plan.")
 COMMAND.text(
     "build_command",
-    "Run this build without the plan and with it, and check the plan's rules and guards. A plan "
-    "without build flags or -flto needs only a compile_commands.json above the binary.",
+    "Run this build without the plan and with it, and check the plan's rules and guards.",
 )
 COMMAND.switch("json", "Print the findings as JSON.")
 COMMAND.workers()
@@ -66,63 +62,46 @@ def main(flags: Any) -> None:
 def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
     if flags.build_command and not flags.plan_path:
         raise errors.Error("--build_command is for checking a plan. Give --plan_path too.")
-    common: dict[str, Any] = {"binaries": [flags.binary], "num_workers": flags.num_workers}
-    corpus_path = os.path.join(scratch, "corpus")
     if flags.build_command:
-        build = _guarded_build(flags, scratch)
-        violations, known = verdicts.build_both_ways(build, index.read(flags.plan_path))
-        extract.extract_build(
-            flags.build_command,
-            corpus_path,
-            corpus.FlagEdits(),
-            environment=verdicts.steering(),
-            **common,
-        )
+        plan, binaries = _plan(flags.plan_path), [os.path.abspath(flags.binary)]
+        seconds, how = settings.configured(Tune).build_deadline_seconds, _guards(plan)
+        user = user_build.UserBuild(flags.build_command, None, binaries, seconds)
+        build = guarded_build.GuardedBuild(user, scratch, how, plan.keep)
+        violations, known = verdicts.build_both_ways(build, plan)
     findings.weigh(flags.max_size)
     if flags.baseline:
         findings.compare(flags.baseline)
-    if not flags.plan_path:
-        return
-    plan = index.read(flags.plan_path)
-    plan_files.parts(flags.plan_path)
-    findings.look_for_plan(flags.plan_path)
-    if flags.build_command:
-        findings.add_violations(violations)
+    if flags.plan_path:
+        findings.look_for_plan(_plan(flags.plan_path), flags.plan_path)
     if not flags.build_command:
-        if plan.flags or plan.links or not (database := _database_above(flags.binary)):
-            return
-        known = without_link.known([flags.binary])
-        extract.extract(database, corpus_path, corpus.FlagEdits(), **common)
-    elif plan.flags and findings.record["plan"]["used"] is False:
-        return  # The rules were found for other flags than the build has.
-    workspace, binaries = setup.open_corpus(corpus_path), [os.path.abspath(flags.binary)]
-    with setup.executor(flags) as executor:
-        how = _guards(flags.plan_path)
-        findings.add_audit(audit.audit(workspace, executor, flags.plan_path, binaries, how, known))
+        return
+    findings.add_violations(violations)
+    if not plan.has_rules:
+        findings.add_audit(audit.Audit(set(), set(), []))
+    elif findings.record["plan"]["used"] is not False:  # Else its flags are not the rules' own.
+        path, environment = os.path.join(scratch, "corpus"), verdicts.steering()
+        common = {"binaries": binaries, "num_workers": flags.num_workers}
+        extract.extract_build(
+            flags.build_command, path, corpus.FlagEdits(), environment=environment, **common
+        )
+        with setup.executor(flags) as executor:
+            workspace = setup.open_corpus(path)
+            findings.add_audit(
+                audit.audit(workspace, executor, flags.plan_path, binaries, how, known)
+            )
 
 
-def _database_above(binary: str) -> str | None:
-    above = pathlib.Path(binary).absolute().parents[:_DIRECTORIES_SEARCHED]
-    paths = (str(directory / compile_database.FILE_NAME) for directory in above)
-    return next(filter(os.path.isfile, paths), None)
+def _plan(path: str) -> index.Index:
+    plan_files.parts(path)  # Refuses damaged rules.
+    kept_names.check_patterns((plan := index.read(path)).keep, "In plan.json, the pattern to keep")
+    return plan
 
 
-def _guards(plan_path: str) -> Guards:
-    """As the plan was tuned with."""
-    tuned, how = results.PlanResult.read(plan_path).settings, settings.configured(Guards)
-    names = ("frame_allowance_bytes", "stack_allowance_bytes", "stack_allowance_share")
-    allowances = {name: tuned[name] for name in names if name in tuned}
-    return dataclasses.replace(
-        how, enabled=how.enabled and tuned.get("guards") != "off", **allowances
-    )
-
-
-def _guarded_build(flags: Any, scratch: str) -> guarded_build.GuardedBuild:
-    seconds = settings.configured(Tune).build_deadline_seconds
-    user = user_build.UserBuild(flags.build_command, None, [os.path.abspath(flags.binary)], seconds)
-    keep = index.read(flags.plan_path).keep
-    kept_names.check_patterns(keep, "In plan.json, the pattern to keep")
-    return guarded_build.GuardedBuild(user, scratch, _guards(flags.plan_path), keep)
+def _guards(plan: index.Index) -> Guards:
+    """As the plan was made with."""
+    how = settings.configured(Guards)
+    stored = {name: value for name, value in plan.guards.items() if name in vars(how)}
+    return dataclasses.replace(how, **stored)
 
 
 def _print(record: dict[str, Any]) -> None:
@@ -146,11 +125,12 @@ def _print(record: dict[str, Any]) -> None:
 
 
 def _print_plan(plan: dict[str, Any]) -> None:
-    votes = plan["witnesses"]
-    used = {True: "used", False: "did not use", None: "may or may not have used"}[plan["used"]]
-    print(f"The build {used} the plan.")
-    if total := sum(votes.values()):
-        print(f"{votes['with_plan']} of {total} functions that it changed are as it left them.")
+    parts = plan["applied"] + len(plan["not_applied"])
+    used = {True: "used", False: "did not use all of", None: "may or may not have used"}
+    print(f"The build {used[plan['used']]} the plan.")
+    print(f"It has the marks of {plan['applied']} of {parts} parts.")
+    for part in plan["not_applied"][:_ROWS_SHOWN]:
+        print(f"  not applied: {part}")
     if plan["rules"] is None:
         print("Its rules and guards were not checked: that needs --build_command, with the plan.")
         return

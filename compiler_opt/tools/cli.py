@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from absl import flags
 
-from compiler_opt import errors, progress, user_code
+from compiler_opt import errors, installing, progress, user_code
 from compiler_opt.tools import config
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -117,7 +117,7 @@ class Command:
         except (errors.Error, subprocess.CalledProcessError) as error:
             self._fail(config.without_gin_suffix(error))
         except Exception as error:
-            if explained := user_code.explain(error):
+            if explained := installing.explain(error) or user_code.explain(error):
                 self._fail(str(explained))
             if not isinstance(error, OSError):
                 raise

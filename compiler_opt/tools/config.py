@@ -12,7 +12,7 @@ from typing import Any
 
 import gin
 
-from compiler_opt import errors, files, settings
+from compiler_opt import errors, files, installing, settings
 from compiler_opt.training import catalogue
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -65,6 +65,8 @@ def _parse(text: str, name: str) -> None:
     try:
         gin.parse_config(stream)
     except Exception as error:  # gin raises many kinds, and so may a module that a file imports.
+        if explained := installing.explain(error):
+            raise explained from None
         line = re.search(r"line (\d+)", str(error))
         position = error.args[1] if len(error.args) > 1 else None  # From Python's tokenizer.
         number = line[1] if line else position[0] if isinstance(position, tuple) else "1"

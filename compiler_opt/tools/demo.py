@@ -5,7 +5,7 @@ $ compiler-opt demo --output_dir demo
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import os
 import shlex
 import shutil
@@ -40,6 +40,13 @@ def _output_of(program: str) -> bytes | None:
     return bytes(process.run([program]).stdout) if sys.platform == "linux" else None
 
 
+def _learn(root: str, corpus: str, snapshot: str, clone: str, workers: dict[str, int]) -> None:
+    _step("train", snapshot_path=snapshot, root_dir=clone, gin_bindings="Train.rounds=4")
+    result = os.path.join(root, "evaluation.json")
+    policy = os.path.join(clone, "policy")
+    _step("evaluate", data_path=corpus, policy_path=policy, output_path=result, **workers)
+
+
 def main(flags: Any) -> None:
     root = flags.output_dir or "demo"
     compiler = support.find_compiler(config.macro("clang_path"))
@@ -60,10 +67,10 @@ def main(flags: Any) -> None:
     workers = {"num_workers": flags.num_workers}
     _step("extract", input=build, output_dir=corpus, **workers)
     _step("collect", data_path=corpus, output_path=snapshot, **workers)
-    _step("train", snapshot_path=snapshot, root_dir=clone, gin_bindings="Train.rounds=4")
-    result = os.path.join(root, "evaluation.json")
-    policy = os.path.join(clone, "policy")
-    _step("evaluate", data_path=corpus, policy_path=policy, output_path=result, **workers)
+    if importlib.util.find_spec("tf_agents"):
+        _learn(root, corpus, snapshot, clone, workers)
+    else:
+        print("\nSkipping the policy, since the extra `train` is not installed.")
     rebuild = shlex.join([sys.executable, "-m", demo_project.__name__, os.path.abspath(build)])
     shrinking = {"build_command": rebuild, "binary": program}
     if expected is not None:

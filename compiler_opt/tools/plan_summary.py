@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import os
 import shlex
+from collections.abc import Sequence
 
 from compiler_opt import results
 from compiler_opt.llvm import demangle
@@ -36,9 +37,17 @@ def print_findings(result: results.PlanResult) -> None:
         print(f"The plan has {_rules(result.rules)} and sets {options} of LLVM's options.")
 
 
-def print_how_to_apply(path: str) -> None:
-    """Both ways."""
+def print_how_to_apply(path: str, beyond_cmake: Sequence[str] | None = ()) -> None:
+    """`beyond_cmake` has the sources that plan.cmake cannot reach, or is None without CMake."""
     path = os.path.abspath(path)
     script = shlex.quote(os.path.join(path, cmake.FILE_NAME))
-    print(f"Apply it with: cmake -DCMAKE_PROJECT_INCLUDE={script}")
-    print(f"or with COMPILER_OPT_PLAN={shlex.quote(path)} and compiler-opt-cc as the launcher.")
+    print(
+        f"Apply it with COMPILER_OPT_PLAN={shlex.quote(path)} and compiler-opt-cc as the launcher."
+    )
+    if beyond_cmake:
+        print(
+            f"warning: plan.cmake would not give this binary, since another project compiles "
+            f"{', '.join(beyond_cmake[:5])}. Give that one the launcher too."
+        )
+    elif beyond_cmake is not None:
+        print(f"Or with: cmake -DCMAKE_PROJECT_INCLUDE={script}")

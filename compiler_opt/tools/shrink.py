@@ -69,10 +69,13 @@ def main(flags: Any) -> None:
         print(f"The report is in {report}")
     else:
         print(f"The earlier plan in {flags.output_path} is still the smallest, so it stays.")
+    if not ((plan := index.read(flags.output_path)).flags or plan.has_rules):
+        print("Nothing that was tried saves bytes, so the plan is empty.")
+        return
     tested = "which passed the tests" if flags.test_command else "which has not been tested"
     print(f"The build tree now holds the binary with the plan, {tested}.")
     print("Its configuration is unchanged, so rebuild it from clean before you go on.")
-    plan_summary.print_how_to_apply(flags.output_path)
+    plan_summary.print_how_to_apply(flags.output_path, result.beyond_cmake if result else [])
 
 
 def _print_summary(result: results.PlanResult, path: str) -> None:
@@ -85,6 +88,9 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     shipped, free, _, last = (step.flashed for step in steps)
     print(f"\nText and data, in all: {progress.size_change(shipped, last)}")
     print(f"Ours, on top of the free flags: {progress.size_change(free, last)}")
+    if steps[0].padding or steps[-1].padding:
+        content = progress.size_change(shipped - steps[0].padding, last - steps[-1].padding)
+        print(f"Less the padding that fills a page, by which the search went: {content}")
     for depth in result.stack:
         direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth.direct, depth.most))
         more = f", and at most {most} through pointers" if most != direct else ""

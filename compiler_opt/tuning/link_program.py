@@ -14,7 +14,7 @@ from compiler_opt.compiling import compiled, link_unit, module_unit
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data import links as recorded
 from compiler_opt.execution import executors, fan_out
-from compiler_opt.llvm import link_inputs, process
+from compiler_opt.llvm import link_inputs, lld, process
 from compiler_opt.llvm.options import SECOND_PASS
 from compiler_opt.plans import index, plan, setting
 from compiler_opt.plans.setting import Scope
@@ -38,13 +38,12 @@ def program_for(workspace: Workspace, binaries: Sequence[str], sees_all: bool = 
 
 
 def _name_of(link: recorded.RecordedLink) -> str:
-    """How a plan knows a link: by the base name of what it makes."""
-    return os.path.basename(link.binary)
+    return index.binary_name(link.binary)
 
 
 def _chosen_links(corpus: corpora.Corpus, binaries: Sequence[str]) -> list[recorded.RecordedLink]:
     """The corpus's LTO links for some binaries, or all if none is named."""
-    names = set(map(os.path.basename, binaries))
+    names = set(map(index.binary_name, binaries))
     chosen = [link for link in corpus.links if not names or _name_of(link) in names]
     if unknown := names - set(map(_name_of, chosen)):
         raise errors.CorpusError(
@@ -66,8 +65,14 @@ class _Baseline:
 def _baseline(unit: link_unit.LinkUnit) -> _Baseline:
     unit, name = unit.with_linked_modules(), _name_of(unit.link)
     code, image, data_size = unit.run({})
-    code.linked, started = compiled.LinkedSize(image.text_size, image.text_size), time.monotonic()
-    unit = dataclasses.replace(unit, plain_data_size=data_size, callees=unit.live_callees(code))
+    code.linked = code.linked._replace(flashed=code.linked.flashed - data_size)
+    started = time.monotonic()
+    unit = dataclasses.replace(
+        unit,
+        plain_data_size=data_size,
+        plain_text_size=image.text_size,
+        callees=unit.live_callees(code),
+    )
     # Rules need the pipeline to be spelled out, and lld then runs it without the link's summary,
     # which whole-program devirtualisation and control-flow integrity use. So try it first.
     steerable = dataclasses.replace(unit, passes=link_unit.passes_for(unit.link))
@@ -113,9 +118,10 @@ class LinkProgram(Program):
         deadline: float = math.inf,
     ) -> None:
         corpus, compiler = self.workspace.corpus, self.workspace.problem_runner().compiler
-        paths, tasks = {module.name: module.file_paths for module in corpus.modules}, {}
+        takers = (m for m in corpus.modules if len(corpus.links) == 1 and m.name not in self.left)
+        paths, tasks = {module.name: module.file_paths for module in takers}, {}
         for name, link in self._links.items():
-            modules = {module: paths[module] for module in link.modules if len(corpus.links) == 1}
+            modules = {module: paths[module] for module in link.modules if module in paths}
             plain = link_unit.without_plan(link)
             unit = link_unit.LinkUnit(plain, compiler, modules, has_ruled_inputs=plain is not link)
             tasks[name] = functools.partial(_baseline, unit)
@@ -188,4 +194,5 @@ class LinkProgram(Program):
 
     def _entry(self, name: str) -> index.Entry:
         unit = self._baselines[name].unit
-        return index.Entry(name, name, is_loose=True, lto=unit.link.lto, passes=unit.passes)
+        linker = lld.release(lld.version(str(unit.link.linker)))
+        return index.Entry(name, name, "", True, (), unit.link.lto, unit.passes, linker)

@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler_opt import results
-from compiler_opt.llvm.objects.parts import WEAK
 from compiler_opt.plans import rules
 from compiler_opt.plans.setting import Setting
-from compiler_opt.size import witnesses
 from compiler_opt.tuning import program as programs
 from compiler_opt.tuning import search
 
@@ -37,7 +35,6 @@ def describe(
         curve=searched.curve,
         dropped_by_tests=list(dropped),
         exports=results.Exports(sorted(program.lost_exports())),
-        witnesses=_witnesses(program),
     )
     for name, target in program.targets.items():
         state, sides = target.state, (target.plain, target.state.code)
@@ -76,20 +73,6 @@ def _changes(
 def _largest(rows: list[results.FunctionSizes]) -> list[results.FunctionSizes]:
     rows.sort(key=lambda row: (row.policy_size - row.default_size, row.name))
     return rows[:_MAX_ROWS] + rows[_MAX_ROWS:][-_MAX_ROWS:]
-
-
-def _witnesses(program: programs.Program) -> dict[str, list[int]]:
-    """From objects, for want of a binary. Which copy of a weak symbol is linked is not known."""
-    plain, tuned = dict[str, int](), dict[str, int]()
-    for name, target in program.targets.items():
-        if target.state.settings and program.counts(name):
-            for sizes, code in ((plain, target.plain), (tuned, target.state.code)):
-                sizes |= {
-                    symbol: piece.symbol_size
-                    for symbol, piece in code.pieces.items()
-                    if piece.linkage != WEAK or code.linked.text
-                }
-    return witnesses.choose(tuned, plain)
 
 
 def _decisions(target: programs.Target) -> list[results.Decision]:

@@ -13,5 +13,6 @@ class Tune:
     compiles_per_round: int = settings.within(10, 3)
     ranked: bool = True
     llvm_options: bool = True
+    marks: bool = True
     default_policy: str = "builtin"
     build_deadline_seconds: float = settings.within(4 * 3600.0, 1)

@@ -19,10 +19,10 @@ from compiler_opt.guards import comparison, kept_names, without_link
 from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import cc1, objects
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import probe
+from compiler_opt.plans import marks, probe
 from compiler_opt.plans.setting import Setting, Settings
 from compiler_opt.rl import workspace as workspaces
-from compiler_opt.size import linked, witnesses
+from compiler_opt.size import applied, linked
 from compiler_opt.tuning import (
     blame,
     checkpoint,
@@ -39,6 +39,7 @@ from compiler_opt.tuning import (
 from compiler_opt.tuning.unit_state import Refusal, UnitState
 
 _HOSTED = re.compile("linux|apple|bsd|windows|wasi|fuchsia")
+_NOT_ELF = re.compile("apple|windows|wasm|aix")
 _States = Mapping[str, UnitState]
 
 
@@ -130,7 +131,8 @@ class _Tuner:
             names, directory.head.keep, how.enabled, how.frame_allowance_bytes
         )
         self._saved = checkpoint.Checkpoint(directory.path, objective, program.keys())
-        directory.head = directory.head._replace(compiler=workspace.compiler.version)
+        program.left, about = self._left, {"compiler": workspace.compiler.version}
+        directory.head = directory.head._replace(**about, guards=request.guarding.changes())
 
     def run(self, scratch: str) -> results.PlanResult:
         request, plain, program = self._request, self._request.built, self._program
@@ -143,6 +145,8 @@ class _Tuner:
                 user, scratch, request.guarding, self._directory.head.keep
             )
         build = plain.build.user if plain else None
+        has_marks = self._takes_marks() and (plain is None or plain.build.takes_marks)
+        self._directory.head = self._directory.head._replace(marks=has_marks)
         started = time.monotonic()
         program.compile_plain(self._executor, self._saved, request.budget.deadline(started))
         if build and program.is_measured and build.size() != program.default_size:
@@ -205,6 +209,17 @@ class _Tuner:
                     progress.say(f"The plan in {self._directory.path} is not tested.")
                 raise
         return outcome
+
+    def _takes_marks(self) -> bool:
+        """Only in ELF is their section not loaded."""
+        paths = (module.file_paths[1] for module in self._workspace.corpus.modules[:1])
+        words = [
+            word for path in filter(os.path.isfile, paths) for word in corpora.read_command(path)
+        ]
+        is_free = marks.OPTION not in words and not _NOT_ELF.search(
+            cc1.value_of(words, "-triple") or ""
+        )
+        return is_free and self._request.tuning.marks
 
     def _start(self) -> None:
         """Puts each unit under the plan's settings, which its users may have edited."""
@@ -346,7 +361,7 @@ class _Tuner:
             measure()
         outcome, after = self._write(), linked.contents(self._binaries)
         outcome.sections = linked.section_rows(before, after)
-        outcome.witnesses = witnesses.choose(after.symbols, before.symbols)
+        applied.note_unseen(self._directory.path, self._binaries)
         now = {name for path in self._binaries for name in objects.image(path).exported}
         outcome.exports = results.Exports(sorted(exports - now), sorted(now - exports))
         outcome.measured, outcome.policy_size = True, build.size()

@@ -47,7 +47,7 @@ class Elf(ElfFile):
         return [
             parts.Section(self.name(section), section.size, section.is_text)
             for section in self.headers
-            if section.is_text or section.flags & ALLOC and section.type != NOBITS
+            if section.flags & ALLOC and section.type != NOBITS
         ]
 
     def code_and_constants(self) -> list[tuple[bytes, bool]]:
@@ -87,7 +87,7 @@ class Elf(ElfFile):
                     functions[symbol.value].append(symbol.name)
         dynamic = self.symbols(DYNSYM)
         return parts.Image(
-            self.text_size(),
+            sum(section.size for section in self.sections() if section.is_text),
             dict(symbols),
             frozenset(symbol.name for symbol in dynamic if symbol.section),
             frozenset(symbol.name for symbol in dynamic if symbol.name and not symbol.section),

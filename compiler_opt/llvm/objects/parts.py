@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 class Image:
     """A linked binary."""
 
-    text_size: int
+    text_size: int  # What is stored, so no NOLOAD section.
     symbols: dict[str, list[tuple[int, int]]]  # (address, size); static names may repeat.
     exported: frozenset[str]
     imported: frozenset[str]

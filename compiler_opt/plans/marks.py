@@ -1,0 +1,58 @@
+"""The marks that a plan leaves in what it builds, by which `check` knows what was applied.
+
+A compile's mark is a string in a section that is not loaded, and a link's is a hidden symbol with
+no bytes. Each is a hash of what that part of the plan does. plan.cmake works out the same.
+"""
+
+from __future__ import annotations
+
+import zlib
+
+try:
+    from _md5 import md5  # `hashlib` would cost the launcher 5 ms.
+except ImportError:
+    from hashlib import md5
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+SECTION = ".GCC.command.line"
+OPTION = "-record-command-line"
+SYMBOL = "compiler_opt_"
+SCRIPTS = "marks/"
+FLAGS, RULES = "flags", "rules"
+
+
+def _hash(*parts: str, content: bytes = b"") -> str:
+    text = " ".join(parts).encode(errors="surrogateescape") + content.replace(b"\r", b"")
+    return str(md5(text).hexdigest()[:7])
+
+
+def of_flags(source: str, words: Iterable[str]) -> str:
+    """For a source that gets build flags."""
+    return "+" + _hash(FLAGS, source, *words)
+
+
+def of_rules(source: str, options: Iterable[str], content: bytes) -> str:
+    """For a source that gets rules or options. It takes the place of that for its flags."""
+    return "+" + _hash(RULES, source, *options, content=content)
+
+
+def for_compile(mark: str) -> list[str]:
+    """The flags that leave a mark. Joined, since CMake drops a word that repeats."""
+    return [f"-Xclang={OPTION}", f"-Xclang={mark}"]
+
+
+def script(kind: str, binary: str) -> str:
+    """The file in a plan that marks a link."""
+    return f"{SCRIPTS}{kind}-{zlib.crc32(binary.encode(errors='replace')):08x}.ld"
+
+
+def symbol(kind: str, *parts: str) -> str:
+    """A link's mark."""
+    return f"{SYMBOL}{kind}_{_hash(*parts)}"
+
+
+def script_text(name: str) -> str:
+    return f"/* compiler-opt writes this, so that `check` knows the link. */\nHIDDEN({name} = 0);\n"
