@@ -14,6 +14,7 @@ from compiler_opt.guards.image import Atom, Image
 GUARD = "placement"
 _KINDS = ("text", "rodata", "data", "bss")
 _GROUPS = ("lto", "sections", "level")
+_SETS_ADDRESS = re.compile(r"--?(T|section-start|image-base|oformat|omagic|nmagic)|-[Nn]$")
 _Zone = tuple[str, str]
 
 
@@ -35,7 +36,8 @@ def _is_picked(image: Image, atom: Atom) -> bool:
 
 def _heads(image: Image) -> list[Atom]:
     """What hardware or a loader may find by its address, though only the link's order set that."""
-    if image.is_hosted:
+    has_address = image.script or any(map(_SETS_ADDRESS.match, image.inputs.link.command))
+    if image.is_hosted or not has_address:
         return []
     heads = [*image.atoms[:1], *filter(None, [image.entry])]
     return [atom for atom in heads if not _offset(image, atom) and not atom.is_zeroed]

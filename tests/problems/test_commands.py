@@ -65,7 +65,7 @@ def test_each_learner_improves_on_its_start_and_exports(name, agent, more, fake_
     savings = [point["held_out_saving"] for point in log["curve"] if "held_out_saving" in point]
     assert max(savings) > max(savings[0], 0) + 0.01
     assert b"held_out_saving" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
-    assert helpers.read_json(tmp_path / "policy/policy.json")["format_version"] == 3
+    assert helpers.read_json(tmp_path / "policy/policy.json")["format_version"] == 4
     assert catalogue.named(name).decision in (tmp_path / "policy/output_spec.json").read_text()
     helpers.tool("report", input=tmp_path, output_path=tmp_path / "report.html")
     assert "bytes saved" in (tmp_path / "report.html").read_text()

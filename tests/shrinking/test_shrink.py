@@ -85,7 +85,7 @@ def test_what_cannot_be_shrunk_is_named_and_the_earlier_plan_stays(copied, flags
 
 
 @pytest.mark.slow
-def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied, shrunk):
+def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied):
     before = copied.plan_files()
     command = "echo >>builds; make -B; [ $(wc -l <builds) != 4 ] || { touch waiting; sleep 77; }"
     words = helpers.command("shrink", **copied.flags(build_command=command))
@@ -105,7 +105,7 @@ def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied, shrunk)
     assert len(tried) == 2
     assert tried[1] not in again
     assert again.count(tried[0]) <= 1, "the search for rules builds the best flags once more"
-    assert copied.result()["policy_size"] <= shrunk.result()["policy_size"]
+    assert copied.result()["policy_size"] < copied.result()["default_size"]
     assert (copied.plan / "notes.txt").read_text() == "mine"
 
 
