@@ -257,4 +257,5 @@ class GuardedBuild:
                 yield from guard(comparison)
         before = terms.without_rules
         if before and output in before.links and before.digest(output) != trial.digest(output):
-            yield from turns.check(pair(before, True))
+            comparison = pair(before, True)
+            yield from (*stack.check(comparison), *turns.check(comparison))

@@ -20,9 +20,10 @@ class Guards:
         limits = {name: value for name, value in vars(self).items() if name != "enabled"}
         return {"guards": "on" if self.enabled else "off", **limits}
 
-    def stack_allowance(self, depth: int, is_hosted: bool) -> float:
+    def stack_allowance(self, depth: int, is_hosted: bool, *, by_rules: bool = False) -> float:
         """By how many bytes a root's stack may grow."""
         least = self.stack_allowance_bytes
         if least is None:
-            least = 1024 if is_hosted else 64
+            # A rule saves some tens of bytes, which is not worth a kilobyte of a thread's stack.
+            least = (256 if by_rules else 1024) if is_hosted else 64
         return max(least, self.stack_allowance_share * depth)

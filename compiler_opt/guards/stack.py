@@ -33,7 +33,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
     ]
 
     def allowance(depth: int) -> float:
-        return pair.limits.stack_allowance(depth, image.is_hosted)
+        return pair.limits.stack_allowance(depth, image.is_hosted, by_rules=pair.is_for_rules)
 
     violations = []
     for old, new in roots:
@@ -49,7 +49,9 @@ def check(pair: Comparison) -> Iterator[Violation]:
                 violations.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
                 break
     yield from violations
-    for old, new in () if violations else sorted(roots, key=lambda r: -direct(after, r[1])):
+    for old, new in (
+        () if violations or pair.is_for_rules else sorted(roots, key=lambda r: -direct(after, r[1]))
+    ):
         was, now = before.worst_case(old), after.worst_case(new)
         if now > was + allowance(was):
             grown = (

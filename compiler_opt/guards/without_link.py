@@ -69,7 +69,7 @@ def stack_violations(
     for key in sorted(old.keys() & new.keys()):
         if old[key].is_taken or not before.callers.get(old[key]):
             was, now = before.depths[old[key]].direct, after.depths[new[key]].direct
-            if now > (limit := was + limits.stack_allowance(was, is_hosted)):
+            if now > (limit := was + limits.stack_allowance(was, is_hosted, by_rules=True)):
                 deep = stack.too_deep(after, new[key], stack.direct, limit)
                 growths = {function: function.frame - frames.get(function, 0) for function in deep}
                 names = {function.name for function in stack.most_grown(growths, now - limit)}

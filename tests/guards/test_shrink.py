@@ -150,7 +150,7 @@ def test_rules_that_each_add_little_do_not_add_up_to_much_stack(tmp_path):
     project.make()
     before = int(project.output())
     assert "The stack guard refused" in project.shrink().stdout
-    assert int(project.output()) <= before + 1024
+    assert int(project.output()) <= before + 256
 
 
 def test_a_rule_leaves_placed_code_canaries_and_secrets_alone(tmp_path):
