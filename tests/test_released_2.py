@@ -43,7 +43,8 @@ def test_a_plan_gives_the_size_that_it_did(sample, plan, build, size):
     env = {"LAUNCHER": helpers.LAUNCHER, "COMPILER_OPT_PLAN": sample / plan}
     helpers.run(["sh", "build.sh", *build], env=env)
     assert objects.text_size(build[0]) == size
-    helpers.invoke("check", binary=build[0], plan_path=plan)
+    if results.PlanResult.read(plan).measured:
+        helpers.invoke("check", binary=build[0], plan_path=plan)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,12 @@ _ONE_QUIET_JOB = (
 )
 # These also split the job, and have no opposite.
 _SPLITS_JOB = ("-save-temps", "--save-temps", "-no-integrated-cpp", "--no-integrated-cpp")
-_NO_LTO = ("-fno-lto", "-fno-whole-program-vtables")
+_NO_LTO = (
+    "-fno-lto",
+    "-fno-whole-program-vtables",
+    "-fno-virtual-function-elimination",
+    "-fno-sanitize=cfi",
+)
 _MISSING_INPUT = re.compile(r"no such file or directory: '(.*?)'(?:; did you mean.*)?")
 
 

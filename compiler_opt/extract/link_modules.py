@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from compiler_opt import files
@@ -14,8 +15,8 @@ from compiler_opt.extract.inventory import BITCODE_MAGICS, Candidate
 from compiler_opt.extract.link_files import Input
 
 # With these the front end writes other bitcode for LTO than it wrote for the corpus.
-_CHANGES_BITCODE = frozenset(
-    ("-fwhole-program-vtables", "-fvirtual-function-elimination", "-funified-lto")
+_CHANGES_BITCODE = re.compile(
+    r"-f(whole-program-vtables|virtual-function-elimination|unified-lto|sanitize=.*cfi)"
 )
 
 
@@ -35,7 +36,7 @@ class ModuleFinder:
                 if step.source == module.source:
                     self.names[step.output] = module.name
                     self._lto[module.name] = step.lto
-                    if not _CHANGES_BITCODE.isdisjoint(step.words):
+                    if any(map(_CHANGES_BITCODE.match, step.words)):
                         self._fixed.add(module.name)
         self._by_digest, self._deleted = (
             collections.defaultdict(list),

@@ -31,6 +31,7 @@ case "$*" in *-L.compiler-opt-begin*)
     case $word in
       -L.compiler-opt-begin) inside=1 ;;
       -L.compiler-opt-end) inside= ;;
+      *@PLAN@*) [ -z "$inside" ] || set -- "$@" "${word%%@PLAN@*}$plan${word#*@PLAN@}" ;;
       *) [ -z "$inside" ] || set -- "$@" "$word" ;;
     esac
   done
@@ -231,6 +232,10 @@ function(compiler_opt_give binary full_name for_driver for_lld)
       string(APPEND name "$<TARGET_FILE_SUFFIX:${target}>")
       set(when "$<OR:$<STREQUAL:${name},${binary}>,$<STREQUAL:${name},${full_name}>>")
       list(JOIN words "\" \"" words)
+      # CMake escapes a $ in a link's options wrongly, so then the script fills the path in.
+      if(CMAKE_CURRENT_FUNCTION_LIST_DIR MATCHES "[$]" AND CMAKE_HOST_UNIX)
+        string(REPLACE "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" @PLAN@ words "${words}")
+      endif()
       string(REPLACE ">" "$<ANGLE-R>" words "${words}")
       set(words "-L.compiler-opt-begin \"${words}\" -L.compiler-opt-end")
       set_property(TARGET ${target} APPEND PROPERTY LINK_OPTIONS
@@ -308,8 +313,8 @@ endfunction()
 
 # Sets `path` to a source's, `holders` to the targets that may compile it, and `when` to the
 # condition for the compile of it that is meant.
-function(compiler_opt_locate root)
-  set(path "${${root}}/${source}")
+function(compiler_opt_locate base)
+  set(path "${${base}}/${source}")
   if(place STREQUAL "loose")
     get_filename_component(name "${source}" NAME)
     get_property(paths GLOBAL PROPERTY "compiler_opt_named ${name}")
@@ -495,7 +500,8 @@ function(compiler_opt_apply)
   set(script "${CMAKE_BINARY_DIR}/CMakeFiles/compiler-opt.sh")
   get_property(text GLOBAL PROPERTY compiler_opt_script)
   string(REPLACE "\r" "" text "${text}")
-  file(WRITE "${script}" "${text}")
+  string(REPLACE "'" "'\\''" path "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
+  file(WRITE "${script}" "plan='${path}'\n${text}")
   set(linked_targets "")
   foreach(target IN LISTS targets)
     compiler_opt_wrap(${target} RULE_LAUNCH_COMPILE)

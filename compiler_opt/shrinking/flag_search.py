@@ -15,8 +15,6 @@ from compiler_opt.tuning.climb import Move, Proposals
 
 # These seldom lose, so one build tries them all. Only if that fails is each tried by itself.
 _USUAL = (("Os",), ("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
-# Trials that seldom change the plan start only within this share of the budget.
-_SHARE_FOR_EXTRAS = 0.35
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
 _CAREFUL_ROUNDS = 8  # Of repairs. After so many, whole files are left alone.
 
@@ -24,7 +22,7 @@ _CAREFUL_ROUNDS = 8  # Of repairs. After so many, whole files are left alone.
 class FlagSteps(Move):
     """Each step adds to the best flags so far, and leaves a row.
 
-    The budget runs from `started` to `deadline`.
+    Those that seldom change the plan start only before `extras_end`.
     """
 
     def __init__(
@@ -32,11 +30,11 @@ class FlagSteps(Move):
         climb: build_unit.BuildClimb,
         builds: trial_builds.TrialBuilds,
         reach: reaches.Reach,
-        started: float,
+        extras_end: float,
         deadline: float,
     ) -> None:
         self._climb, self._builds, self._reach, self._deadline = climb, builds, reach, deadline
-        self._extras_end = started + _SHARE_FOR_EXTRAS * (deadline - started)
+        self._extras_end = extras_end
         self._shipped, self._allowed = configuration.of(reach), climb.allowed
         self.rows: list[results.FlagTrial] = []
         self._steps = self._all_steps()

@@ -117,7 +117,8 @@ class _Shrinker:
         self._shipped = shipped
         progress.say(f"  {shipped.flashed:,} bytes of text and data.")
         climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
-        flags = flag_search.FlagSteps(climb, builds, reach, self._started, self._deadline)
+        extras_end = self._started + request.tuning.share_for_extra_flags * request.seconds
+        flags = flag_search.FlagSteps(climb, builds, reach, extras_end, self._deadline)
         climb.run([flags])
         best, with_flags = climb.best, climb.measurement.size
         scope, with_options = reach.scope(best.repairs, best.accepted), with_flags

@@ -13,6 +13,7 @@ class Tune:
     compiles_per_round: int = settings.within(10, 3)
     ranked: bool = True
     llvm_options: bool = True
+    share_for_extra_flags: float = settings.within(0.35, 0, 1)
     marks: bool = True
     default_policy: str = "builtin"
     build_deadline_seconds: float = settings.within(4 * 3600.0, 1)

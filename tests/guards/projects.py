@@ -83,7 +83,7 @@ class Project:
     def shrink(self, *arguments, ok=True, **flags):
         flags = {"test_command": "true", "time_budget": "1m", "num_workers": 1, **flags}
         flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan", **flags}
-        flags.setdefault("gin", ["Tune.llvm_options=False"])  # Each would take a link.
+        flags.setdefault("gin", helpers.QUICK_SHRINK)
         flags = {name: value for name, value in flags.items() if value is not None}
         return helpers.tool("shrink", *arguments, ok=ok, cwd=self.root, **flags)
 

@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from compiler_opt.shrinking import flag_search
 from tests import helpers
 from tests.guards import generated
 from tests.shrinking.projects import linux_only
@@ -23,11 +22,11 @@ def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, monkeypatch
     project = generated.project(tmp_path, seed)
     project.make()
     (behaviour, stack), size = observe(project), project.size()
-    if seed % 10 < 8:  # Trials that seldom win are half of the time.
-        monkeypatch.setattr(flag_search, "_SHARE_FOR_EXTRAS", 0)
+    # Trials that seldom win are half of the time.
+    gin = [f"Tune.share_for_extra_flags={int(seed % 10 >= 8)}"]
     monkeypatch.chdir(tmp_path)
     flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan"}
-    helpers.invoke("shrink", **flags, test_command="true", num_workers=1)
+    helpers.invoke("shrink", **flags, test_command="true", num_workers=1, gin=gin)
     project.make(project.plan)
     assert project.size() < size
     assert observe(project)[0] == behaviour

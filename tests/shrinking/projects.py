@@ -53,7 +53,7 @@ class MakeProject:
         return f"{shlex.quote(str(self.binary))}; test $? = {subprocess.call([self.binary])}"
 
     def flags(self, **flags):
-        flags.setdefault("gin", ["Tune.llvm_options=False"])  # Each would take a link.
+        flags.setdefault("gin", helpers.QUICK_SHRINK)
         return {"build_command": "make -B", "binary": "app", "output_path": "plan", **flags}
 
     def shrink(self, *arguments, ok=True, **flags):

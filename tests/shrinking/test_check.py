@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 
@@ -84,8 +85,20 @@ def test_an_lto_plans_rules_and_guards_are_checked_on_its_build(copied):
     assert (status, found["plan"]["broken_guards"][0]["guard"]) == (3, "keep")
 
 
-@pytest.mark.parametrize("edit", ["section", "rename"])
-def test_an_edit_that_breaks_a_guard_or_a_rule_is_found_from_the_database(tmp_path, compiler, edit):
+def test_a_file_that_bypasses_the_plan_is_named_and_an_edit_is_no_fault(copied):
+    helpers.edit(copied.root / "src/stage.h", "emit(total); }", "emit(total); emit(1); }")
+    copied.make(copied.plan)
+    assert check(copied.root, binary="app", plan_path="plan")[0] == 0
+    helpers.run(["make", "-B", "src/a/util.o"], cwd=copied.root)
+    launched = ["make", f"CXX={helpers.LAUNCHER} clang++-22"]
+    helpers.run(launched, cwd=copied.root, env={"COMPILER_OPT_PLAN": copied.plan})
+    status, found = check(copied.root, binary="app", plan_path="plan")
+    assert (status, found["plan"]["used"]) == (3, False)
+    assert {part.rpartition(" ")[2] for part in found["plan"]["not_applied"]} == {"src/a/util.cc"}
+
+
+@pytest.mark.slow
+def test_an_edit_that_breaks_a_guard_or_a_rule_is_found_by_building(tmp_path, compiler):
     project = helpers.Project(tmp_path, compiler)
     project.build()
     project.extract()
@@ -94,22 +107,19 @@ def test_an_edit_that_breaks_a_guard_or_a_rule_is_found_from_the_database(tmp_pa
     flags = {"binary": project.binary, "plan_path": tmp_path / "plan"}
     assert check(tmp_path, **flags)[0] == 3
     project.build(plan=tmp_path / "plan")
-    status, found = check(tmp_path, **flags)
-    assert (status, found["plan"]["stale_rules"]) == (0, [])
+    assert check(tmp_path, **flags)[0] == 0
+    helpers.edit(
+        tmp_path / "plan/rules/b/util.cc.csv", "\n", "\ngone,function-inline-cost=100000\n"
+    )
+    assert check(tmp_path, **flags)[1]["plan"]["not_applied"] == ["the rules for b/util.cc"]
 
-    if edit == "section":
-        helpers.edit(
-            tmp_path / "src/a/util.cc", "int second", '__attribute__((section(".ram"))) int second'
-        )
-    else:
-        helpers.edit(tmp_path / "src/a/util.cc", "Stage<3>", "Stage<4>")
-    project.build(plan=tmp_path / "plan")
-    status, found = check(tmp_path, **flags)
-    if edit == "section":
-        assert (status, found["plan"]["broken_guards"][0]["function"]) == (3, "second(int)")
-    else:
-        assert status == 0
-        assert {name.partition("::")[0] for name in found["plan"]["stale_rules"]} == {"Stage<3>"}
+    helpers.edit(
+        tmp_path / "src/a/util.cc", "int second", '__attribute__((section(".ram"))) int second'
+    )
+    flags["build_command"] = " && ".join(map(shlex.join, project.commands()))
+    status, found = check(project.build_dir, {"COMPILER_OPT_PLAN": tmp_path / "plan"}, **flags)
+    assert (status, found["plan"]["stale_rules"]) == (3, ["gone"])
+    assert "second(int)" in {row["function"] for row in found["plan"]["broken_guards"]}
 
 
 def test_too_large_is_the_verdict_where_the_plan_is_broken_too(shrunk):
@@ -121,16 +131,9 @@ def test_a_binary_as_large_as_its_baseline_passes(shrunk):
     assert check(shrunk.root, binary="app", baseline="app")[0] == 0
 
 
-def test_a_plan_that_changes_no_function_is_known_by_its_size(shrunk, tmp_path):
-    shutil.copytree(shrunk.plan, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "result.json").write_text(json.dumps(shrunk.result() | {"witnesses": {}}))
-    assert check(shrunk.root, binary="app", plan_path=tmp_path)[0] == 0
-    assert check(shrunk.root, binary="shipped", plan_path=tmp_path)[0] == 3
-
-
-def test_a_binary_that_is_like_neither_build_could_not_be_checked(shrunk, tmp_path):
-    shutil.copytree(shrunk.plan, tmp_path, dirs_exist_ok=True)
-    witnesses = {"witnesses": {"main": [1, 2]}}
-    (tmp_path / "result.json").write_text(json.dumps(shrunk.result() | witnesses))
-    status, found = check(shrunk.root, binary="app", plan_path=tmp_path)
+def test_a_plan_with_no_marks_is_known_only_by_its_very_size(shrunk, copied):
+    shutil.rmtree(copied.plan / "marks")
+    helpers.edit(copied.plan / "plan.json", '"marks": true', '"marks": false')
+    assert check(copied.root, binary=shrunk.binary, plan_path="plan")[0] == 0
+    status, found = check(copied.root, binary=shrunk.root / "shipped", plan_path="plan")
     assert (status, found["plan"]["used"]) == (2, None)

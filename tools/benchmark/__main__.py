@@ -18,6 +18,7 @@ FIGURES = {
     "full_lto": "best_builds",
     "no_lto": "best_builds",
     "launcher": "plans",
+    "plan_cmake": "plans",
     "collect": "collecting",
     "blind": "unseen",
     "algorithms": "learning",

@@ -1,4 +1,4 @@
-"""What the plans of `no_lto` cost a build."""
+"""What a plan costs a build."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler_opt import files
-from tools.benchmark import bench, packages, projects, rebuilding
+from compiler_opt.plans import index, plan, scope
+from compiler_opt.plans.kinds.inlining_rule import InliningRule
+from tools.benchmark import bench, collecting, packages, projects, rebuilding
 
 
 def _cpu_seconds(checkout: projects.Checkout, build: pathlib.Path, env: dict[str, str]) -> float:
@@ -52,13 +54,47 @@ def launcher(on: bench.Bench) -> dict[str, Any]:
 
 def _side_by_side(checkout: projects.Checkout) -> dict[str, float]:
     """Each way's CPU seconds."""
-    if not (plan := checkout.root / "plan-timed").exists():
+    if not (tuned := checkout.root / "plan-timed").exists():
         raise SystemExit("Run the section no_lto first.")
     ways: dict[str, dict[str, Any]] = {"plain": {}, "launcher": {"launcher": True}}
     if checkout.name != "lua5.4":
-        ways["plan.cmake"] = {"plan": plan}
+        ways["plan.cmake"] = {"plan": tuned}
     for way, through in ways.items():
         checkout.configure(checkout.root / way, **through)
-    build = functools.partial(_cpu_seconds, checkout, env=rebuilding.under(checkout, plan.name))
+    build = functools.partial(_cpu_seconds, checkout, env=rebuilding.under(checkout, tuned.name))
     with concurrent.futures.ProcessPoolExecutor(len(ways)) as pool:
         return dict(zip(ways, pool.map(build, [checkout.root / w for w in ways]), strict=True))
+
+
+def _many_sources(root: pathlib.Path, count: int) -> None:
+    """Libraries of 100 sources each, and a plan with flags and a rule for every source."""
+    names = [f"part{n // 100}/source{n}.c" for n in range(count)]
+    for name in names:
+        files.write_atomically(str(root / name), b"")
+    lines = ["cmake_minimum_required(VERSION 3.19)", "project(many C)"]
+    for part in (f"part{n}" for n in range(count // 100)):
+        (root / part / "CMakeLists.txt").write_text(
+            f"file(GLOB all *.c)\nadd_library({part} ${{all}})"
+        )
+        lines.append(f"add_subdirectory({part})")
+    (root / "CMakeLists.txt").write_text("\n".join(lines))
+    sources = [scope.Source(f"{name}.o", name, False, "", (), (), False) for name in names]
+    head = index.Index("", [], flags=["Oz"], scope=scope.Scope(sources, [], {}, [], []), marks=True)
+    parts = [plan.ModulePlan(index.Entry(f"{n}.o", n), {InliningRule("f"): 1}) for n in names]
+    plan.Writer(str(root / "plan")).write(head, parts)
+
+
+def plan_cmake(on: bench.Bench) -> dict[str, Any]:
+    """CPU seconds for CMake to configure and generate, without plan.cmake and with it, where each
+    source has flags and a file of rules."""
+    figures = {}
+    for count in (500, 5000):
+        _many_sources(root := on.scratch("sources"), count)
+        start = ["cmake", "-GNinja", f"-DCMAKE_C_COMPILER={projects.CC}", "-S", root, "-B"]
+        ways = (
+            [root / "plain"],
+            [root / "planned", f"-DCMAKE_PROJECT_INCLUDE={root}/plan/plan.cmake"],
+        )
+        runs = (functools.partial(projects.run, [*start, *way]) for way in ways)
+        figures[str(count)] = [round(collecting.cpu_seconds(run), 2) for run in runs]
+    return figures
