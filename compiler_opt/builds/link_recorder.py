@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 VARIABLE = "_COMPILER_OPT_RECORDS"
+EXACT = "_COMPILER_OPT_EXACT"  # Set if the output must be the same as without us, byte for byte.
 _STARTED, _INPUTS, _DESCRIPTION = "started", "inputs", "link.json"
 # With these the user's link cannot leave a whole record, or would not do all that it was asked to.
 _IN_THE_WAY = re.compile(
@@ -127,6 +128,9 @@ class _Recorder:
             if own_map:
                 shutil.copyfile(own_map, f"{self._place}/map")
             self._describe()
+            # Asked for ThinLTO's objects, lld adds an empty one, which shows in the symbol table.
+            if os.environ.get(EXACT) and os.path.exists(f"{self._place}/code1"):
+                return subprocess.call(self._given, close_fds=False)
         return 0
 
     def link_aside(self) -> None:

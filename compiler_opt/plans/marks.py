@@ -25,7 +25,9 @@ FLAGS, RULES = "flags", "rules"
 
 
 def _hash(*parts: str, content: bytes = b"") -> str:
-    text = " ".join(parts).encode(errors="surrogateescape") + content.replace(b"\r", b"")
+    lines = (line.lstrip(b"\xef\xbb\xbf \t") for line in content.splitlines())
+    rules = b"".join(line for line in lines if line[:1] != b"#")
+    text = " ".join(parts).encode(errors="surrogateescape") + rules
     return str(md5(text).hexdigest()[:7])
 
 

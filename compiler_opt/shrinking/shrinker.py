@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors, extract, identity, progress, records, results
-from compiler_opt.builds import build_run, user_build
+from compiler_opt.builds import build_run, link_recorder, user_build
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors
 from compiler_opt.guards import (
@@ -38,6 +38,7 @@ from compiler_opt.tuning import (
 # In builds: extracting and compiling the corpus once, and measuring each step at the end.
 _BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 4
 _SPARE_SECONDS = 5
+_FOR_THE_TREE = {link_recorder.EXACT: "1"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -248,7 +249,7 @@ class _Shrinker:
         """Builds everything with a plan, and says how that fails the guards or the tests."""
         builds, stored = self._builds, index.read(path)
         try:
-            built = builds.build(path, what, {})
+            built = builds.build(path, what, _FOR_THE_TREE)
         except build_run.BuildError as error:
             return str(error)
         violations = builds.violations(built, terms.stored(stored, builds))
@@ -266,7 +267,7 @@ class _Shrinker:
             progress.say(f"  It must go, since {failure}")
         elif builds.footprint().cost(self._shipped) < size:
             return True
-        builds.build(new, "with the plan", {})
+        builds.build(new, "with the plan", _FOR_THE_TREE)
         return False
 
     def _may_stay(self, path: str) -> bool:

@@ -111,7 +111,7 @@ def test_a_library_keeps_its_plan_in_its_next_version(root):
 
 
 def test_rules_without_lto_are_left_out_of_a_build_with_it_and_another_project_is_named(root):
-    build = cmake_project(root, "add_executable(app a.c main.c)", "-GNinja")
+    build = cmake_project(root, "add_executable(app a.c main.c)")
     steps = (f"void step{n}(void) {{ {cases.BUSY * 3} PORT({n}) = 0; }}" for n in range(4))
     with (root / "a.c").open("a") as file:
         file.write("".join(steps) + "void all(void) { step0(), step1(), step2(), step3(); }")
