@@ -194,7 +194,7 @@ class GuardedBuild:
         placed, replaceable, recursive = set[str](), set[str](), set[str]()
         for output in filter(None, self.named.values()) if self.limits.enabled else ():
             side = (built or self.shipped).side(output)
-            placed |= {name for a in placement.placed(side.image) if a.is_code for name in a.names}
+            placed |= {name for a in placement.placed(side) if a.is_code for name in a.names}
             replaceable |= {atom.name for atom in meaning.interposable(side.image)}
             replaceable |= side.image.wrapped
             recursive |= turns.recursive_names(side.graph)

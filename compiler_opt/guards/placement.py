@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from compiler_opt.guards import roots
-from compiler_opt.guards.comparison import Comparison, Violation
-from compiler_opt.guards.image import Atom, Image
+from compiler_opt.guards.comparison import Comparison, Side, Violation
+from compiler_opt.guards.image import Atom, CannotSeeError, Image
 
 GUARD = "placement"
 _KINDS = ("text", "rodata", "data", "bss")
@@ -34,22 +34,36 @@ def _is_picked(image: Image, atom: Atom) -> bool:
     )
 
 
-def _heads(image: Image) -> list[Atom]:
+def _heads(side: Side) -> list[Atom]:
     """What hardware or a loader may find by its address, though only the link's order set that."""
+    image = side.image
     has_address = image.script or any(map(_SETS_ADDRESS.match, image.inputs.link.command))
     if image.is_hosted or not has_address:
         return []
-    heads = [*image.atoms[:1], *filter(None, [image.entry])]
+    first = [atom for atom in image.atoms[:1] if not (image.entry and _only_returns(side, atom))]
+    heads = [*first, *filter(None, [image.entry])]
     return [atom for atom in heads if not _offset(image, atom) and not atom.is_zeroed]
+
+
+def _only_returns(side: Side, atom: Atom) -> bool:
+    """Whether it is a function that calls nothing and returns, and so starts no program."""
+    try:
+        function = side.functions.get(atom)
+    except CannotSeeError:
+        return False
+    if function is None or function.callees or function.holds:
+        return False
+    return function.has_return and function.at_pointer is None
 
 
 def _offset(image: Image, atom: Atom) -> int:
     return atom.address - image.outputs[atom.source.output].address
 
 
-def placed(image: Image) -> list[Atom]:
+def placed(side: Side) -> list[Atom]:
     """In the order of the map."""
-    usual, heads = usual_zones(image), _heads(image)
+    image, heads = side.image, _heads(side)
+    usual = usual_zones(image)
     return [
         atom
         for atom in image.atoms
@@ -61,7 +75,7 @@ def placed(image: Image) -> list[Atom]:
 
 
 def check(pair: Comparison) -> Iterator[Violation]:
-    atoms = placed(pair.old.image)
+    atoms = placed(pair.old)
     yield from _entry(pair)
     yield from _places(pair, atoms)
     yield from _order(pair, atoms)
@@ -83,7 +97,7 @@ def _entry(pair: Comparison) -> Iterator[Violation]:
         if not new.entry or old.entry.name not in new.entry.names:
             remedies = pair.leaving(old.entry, groups=_GROUPS)
             yield pair.violation(GUARD, old.entry, "would no longer be the entry", remedies)
-    for atom in _heads(old):
+    for atom in _heads(pair.old):
         if (now := pair.counterpart(atom)) and _offset(new, now):
             first = next(new.in_order(now.source.output))
             remedies = [*pair.leaving(atom, groups=_GROUPS), *pair.leaving(first, groups=_GROUPS)]

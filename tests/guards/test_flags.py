@@ -145,3 +145,13 @@ def test_another_binary_is_guarded_however_it_is_linked(tmp_path, link):
     trial.repair(violations)
     assert helpers.run([project.root / "other"]).stdout == "500"
     assert (project.root / "own.map").exists() == ("Map" in link)
+
+
+@pytest.mark.parametrize(("body", "stays"), [("PORT(0) = 1;", False), ("reset();", True)])
+def test_an_images_first_function_stays_if_it_could_start_the_program(tmp_path, body, stays):
+    sources = {
+        "first.c": f"void reset(void); void first(void) {{ {body} }}",
+        "main.c": "void reset(void) { for (;;) PORT(1) = 1; }",
+        "link.ld": projects.script(cases.TEXT),
+    }
+    assert bool(trial_of(tmp_path, cases.Case(cases.GC, "", "", "", sources))[1].build()) == stays
