@@ -117,7 +117,7 @@ class Footprint(Struct):
 
 
 class Step(Footprint):
-    """A real build: "as shipped", and then with "free flags", "options" and "rules" added."""
+    """A real build: "as shipped", then with "free flags", "options", "attributes" and "rules"."""
 
     name: str = ""
 
@@ -177,6 +177,7 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
     curve: Curve = []
     modules: list[TunedModule] = []
     rules: int = 0
+    attributes: int = 0
     options: list[ChosenOption] = []
     decisions: list[Decision] = []
     refusals: list[RefusedRule] = []

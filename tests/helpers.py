@@ -22,7 +22,12 @@ from compiler_opt.problems import support
 NEED_ALL_TOOLS = "COMPILER_OPT_TESTS_NEED_ALL_TOOLS"
 ROOT = pathlib.Path(__file__).parents[1]
 # Without the trials that few tests are about.
-QUICK_SHRINK = ["Tune.llvm_options=False", "Tune.share_for_extra_flags=0", "Compile.inline=True"]
+QUICK_SHRINK = [
+    "Tune.llvm_options=False",
+    "Tune.attributes=False",
+    "Tune.share_for_extra_flags=0",
+    "Compile.inline=True",
+]
 LAUNCHER = os.path.join(os.path.dirname(sys.executable), "compiler-opt-cc")
 
 

@@ -51,7 +51,7 @@ def audit(
     if stage.failures or program.failures:
         raise errors.Error("some modules could not be compiled, so the guards were not checked.")
     applying = set[str]().union(*(called for called, _ in outcomes.values()))
-    named = {function for part in contents.stored for function in part.rules}
+    named = {key.function for part in contents.stored for key in part.settings} - {""}
     violations = [violation for name in tasks for violation in outcomes[name][1]]
     return Audit(applying, named - applying, violations)
 
@@ -60,4 +60,7 @@ def _try(job: unit_climb.Job, settings: Settings) -> tuple[set[str], list[screen
     climb = unit_climb.UnitClimb(job)
     sides = (code := climb.compile(settings), job.state.code)
     called = {call.callee for side in sides for calls in side.calls.values() for call in calls}
-    return {key.function for key in settings} & called, climb.violations(settings, code)
+    present = {
+        key.function for key in settings if key.function in called or key.changes in code.frames
+    }
+    return present, climb.violations(settings, code)

@@ -59,6 +59,8 @@ class CompiledModule:
     callees: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     never_return: list[str] = dataclasses.field(default_factory=list)
     linked: LinkedSize = LinkedSize()
+    # Only of a plain compile too. True until its IR has been seen to have no such assembly.
+    may_use_frame_register: bool = True
 
     @property
     def object_size(self) -> int:

@@ -14,6 +14,8 @@ from compiler_opt.plans import rules as plan_rules
 from compiler_opt.plans.setting import Settings
 
 _NEVER_RETURNS = re.compile(rb"\n; Function Attrs:.* noreturn\b.*\nde.*? @([\w.$]+)\(")
+_ASSEMBLY = re.compile(rb' asm (?:\w+ )*("[^"]*", "[^"]*")')
+_FRAME_REGISTER = re.compile(rb"(?i)(?:\b|\\0[9A])([er]?bpl?|r7|r11|[xw]29|fp|s0|x8)\b")
 
 
 def write_settings(directory: str, settings: Settings) -> tuple[str, bytes, list[str]]:
@@ -45,13 +47,16 @@ class ModuleUnit:
         with self.compiler.compile(self.file_paths, flags=flags, seconds=seconds) as done:
             return compiled.from_records(done.pieces(), done.records(), is_plain=not settings)
 
-    def never_return(self) -> list[str]:
-        """The functions that the module declares `noreturn`, which no object or record shows."""
+    def read_source(self) -> tuple[list[str], bool]:
+        """What no object or record shows.
+
+        That is the functions that the module declares `noreturn`, and whether its inline assembly
+        may use the register that a frame pointer would take.
+        """
         command = self.compiler.command(self.file_paths)
         if "-emit-obj" not in command:
-            return []
+            return [], True
         command[command.index("-emit-obj")] = "-emit-llvm"
-        text = process.run(
-            [*command, "-disable-llvm-passes", "-o", "-"], self.compiler.limits
-        ).stdout
-        return [name.decode(errors="replace") for name in _NEVER_RETURNS.findall(text)]
+        done = process.run([*command, "-disable-llvm-passes", "-o", "-"], self.compiler.limits)
+        names = [name.decode(errors="replace") for name in _NEVER_RETURNS.findall(done.stdout)]
+        return names, any(map(_FRAME_REGISTER.search, _ASSEMBLY.findall(done.stdout)))

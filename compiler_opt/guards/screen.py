@@ -43,8 +43,10 @@ class Violation(NamedTuple):
 
     def blame(self, settings: Iterable[Setting]) -> list[Setting]:
         """Those of some settings that should go first."""
-        suspected = sorted(key for key in settings if key.function in self.suspects)
-        return [key for key in suspected if key.function in self.likeliest] or suspected
+        ordered = sorted(settings)
+        suspected = [key for key in ordered if key.function in self.suspects and not key.changes]
+        likeliest = [key for key in suspected if key.function in self.likeliest]
+        return likeliest or suspected or [key for key in ordered if key.changes == self.name]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,10 @@ REASONS = {
     "-disable-constant-hoisting": "A hoisted constant holds a register.",
     "-disable-block-placement": "The source's order of blocks can need shorter branches.",
 }
+BUNDLE = (  # These seldom lose.
+    *("-apply-ext-tsp-for-size", "-disable-machine-licm", "-disable-lsr"),
+    *("-optsize-jump-table-density=70", "-tail-merge-size=2"),
+)
 # Ours, for an LTO link only: lld's pipeline simplifies little after it inlines, so it is followed
 # by the one that a compile runs.
 SECOND_PASS = "-optimise-twice"

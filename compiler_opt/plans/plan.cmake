@@ -169,8 +169,8 @@ endfunction()
 
 # Clang ignores a line that it cannot use, and obeys attributes that are not safe.
 function(compiler_opt_check file)
-  set(rule "[A-Za-z0-9_$.?@+-][^,\r\n]*,function-inline-")
-  string(APPEND rule "(cost=-?100000|threshold=-?[0-9][0-9]?[0-9]?[0-9]?[0-9]?)")
+  set(rule "[A-Za-z0-9_$.?@+-][^,\r\n]*,(frame-pointer=all|function-inline-")
+  string(APPEND rule "(cost=-?100000|threshold=-?[0-9][0-9]?[0-9]?[0-9]?[0-9]?))")
   file(READ "${file}" start LIMIT 4 HEX)
   file(READ "${file}" text)
   string(ASCII 239 187 191 byte_order_mark)

@@ -15,6 +15,7 @@ from compiler_opt import files
 from compiler_opt.plans import cmake, index, marks
 from compiler_opt.plans import rules as rule_files
 from compiler_opt.plans import scope as scopes
+from compiler_opt.plans.kinds.attribute import Attribute
 from compiler_opt.plans.kinds.inlining_rule import InliningRule
 from compiler_opt.plans.kinds.llvm_option import LlvmOption
 from compiler_opt.plans.setting import ON, Setting, Settings
@@ -36,8 +37,8 @@ class ModulePlan:
 
     @property
     def rules(self) -> dict[str, int]:
-        """Those that go into its file, by function."""
-        return {key.function: value for key, value in self.settings.items() if key.function}
+        """Those that go into its file, by name."""
+        return {key.name: value for key, value in self.settings.items() if key.function}
 
     def only(self, wanted: Callable[[Setting], object]) -> ModulePlan:
         """With some of its settings."""
@@ -55,9 +56,12 @@ def read_entry(directory: str, entry: index.Entry) -> ModulePlan:
     rules, saved = (
         rule_files.read(os.path.join(directory, entry.rules))[1:] if entry.rules else ({}, {})
     )
-    rows = [(InliningRule(name), rule, saved[name]) for name, rule in rules.items()]
+    rows = [
+        ((Attribute if "," in name else InliningRule)(name), rule, saved[name])
+        for name, rule in rules.items()
+    ]
     options = [(LlvmOption(name), ON, count) for name, count in entry.options]
-    values = {key: value for key, value, _ in (*rows, *options)}
+    values: Settings = {key: value for key, value, _ in (*rows, *options)}
     return ModulePlan(entry, values, {key: count for key, _, count in (*rows, *options)})
 
 
@@ -87,7 +91,7 @@ class Writer:
                 if not name or written.get(name, rules) != rules:
                     name = self._new_name(source, shared, taken)
                 if name not in written and self._present.get(name) != rules:
-                    saved = {key.function: count for key, count in module.saved.items()}
+                    saved = {key.name: count for key, count in module.saved.items()}
                     content = rule_files.render(source, rules, saved)
                     files.write_atomically(os.path.join(self._directory, name), content)
                 written[name] = rules

@@ -19,6 +19,9 @@ ALWAYS, NEVER = 100_000, -100_000
 # What clang prints for each rule whose function is gone. A link's threads mix up its parts.
 NOISE = rb"(Function in CSV file at line |[0-9])* does not exist\.\n"
 
+FRAME_POINTER = "frame-pointer=all"
+ATTRIBUTES = {FRAME_POINTER: "keep a frame pointer"}  # Those that a plan may set, in words.
+
 _COST, _THRESHOLD = "function-inline-cost", "function-inline-threshold"
 _SAVES = "; saves "
 
@@ -81,16 +84,22 @@ def render(source: str, rules: Mapping[str, int], saved: Mapping[str, int]) -> b
         return "# " + "".join(c if c.isprintable() else "?" for c in text).replace(",", ";") + "\n"
 
     parts = [comment(f"Inlining rules for {source}")]
-    for symbol, rule in sorted(rules.items()):
-        name = demangle.demangle(symbol)
-        name = name if len(name) <= 240 else f"{name[:160]}...{name[-77:]}"
+    for symbol, rule in sorted(rules.items(), key=lambda item: ("," in item[0], item)):
+        function, _, attribute = symbol.partition(",")
         worth = f"{_SAVES}{saved.get(symbol, 0)} bytes"
+        if attribute:
+            parts += [comment(f"{ATTRIBUTES[attribute]}{worth}"), f"{symbol}\n"]
+            continue
+        name = demangle.demangle(function)
+        name = name if len(name) <= 240 else f"{name[:160]}...{name[-77:]}"
         parts += [comment(f"{describe(rule)}{worth}: {name}"), line(symbol, rule)]
     return "".join(parts).encode()
 
 
 def read(path: str) -> tuple[bytes, dict[str, int], dict[str, int]]:
     """A file's content, its rules, and the bytes that its comments credit each with.
+
+    An inlining rule is known by its function, and an attribute by its whole line.
 
     Clang reads the same file and ignores what it cannot use, so whatever it might misread is an
     error here.
@@ -114,6 +123,7 @@ def read(path: str) -> tuple[bytes, dict[str, int], dict[str, int]]:
                 f"{path}, line {number}: {row[:200]!r} is not a rule. Write SYMBOL,{_COST}={NEVER} "
                 f"to inline, or ={ALWAYS} not to, with no spaces, quotes or byte-order mark."
             )
+        symbol = row if attribute in ATTRIBUTES else symbol
         if symbol in rules:
             raise errors.PlanError(f"{path}, line {number}: {symbol} has a rule already.")
         rules[symbol], saved[symbol], worth = rule, int(worth) if worth.isdecimal() else 0, ""
@@ -121,6 +131,8 @@ def read(path: str) -> tuple[bytes, dict[str, int], dict[str, int]]:
 
 
 def _rule(attribute: str) -> int | None:
+    if attribute in ATTRIBUTES:
+        return ALWAYS
     name, _, value = attribute.partition("=")
     digits = value.removeprefix("-")
     if not (digits.isascii() and digits.isdigit() and len(digits) <= 6):

@@ -19,6 +19,7 @@ class Setting:
 
     kind = ""
     function = ""  # The function that it is for, if it is for one.
+    changes = ""  # That function again, if it is the only one whose code changes.
     llvm_option = ""
 
     def __init__(self, name: str, scope: Scope = Scope.UNIT) -> None:

@@ -22,6 +22,7 @@ from compiler_opt.guards import (
 from compiler_opt.guards import settings as guard_settings
 from compiler_opt.plans import build_flags, index, placement, plan
 from compiler_opt.plans import scope as scopes
+from compiler_opt.plans.setting import Setting
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.shrinking import build_unit, draft_directory, flag_search, terms, trial_builds
 from compiler_opt.shrinking import reach as reaches
@@ -36,7 +37,7 @@ from compiler_opt.tuning import (
 )
 
 # In builds: extracting and compiling the corpus once, and measuring each step at the end.
-_BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 4
+_BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 5
 _SPARE_SECONDS = 5
 _FOR_THE_TREE = {link_recorder.EXACT: "1"}
 
@@ -122,16 +123,18 @@ class _Shrinker:
         flags = flag_search.FlagSteps(climb, builds, reach, extras_end, self._deadline)
         climb.run([flags])
         best, with_flags = climb.best, climb.measurement.size
-        scope, with_options = reach.scope(best.repairs, best.accepted), with_flags
+        scope = reach.scope(best.repairs, best.accepted)
+        steps.append(_step("free flags", with_flags))
         draft = draft_directory.Draft(
             request.output_path, builds.head(best.flags, scope)._replace(keep=builds.keep)
         )
         if outcome := self._tune(draft, best):
             path = draft.path
-            with_options = self._with_options(path, with_flags, builds.footprint())
+            steps += self._credits(path, with_flags, builds.footprint())
         else:
             path, outcome = os.path.join(self._scratch, "flags"), results.PlanResult(0, 0)
             plan.Writer(path).write(draft.head, [])
+            steps.append(_step("options", with_flags))
         if failure := self._failure(path, "with the plan"):
             unit.forget()
             raise errors.Error(
@@ -141,7 +144,6 @@ class _Shrinker:
         if path != draft.path or not draft.has_earlier_rules:
             if self._earlier_plan_wins(path):
                 return None
-        steps += [_step("free flags", with_flags), _step("options", with_options)]
         steps += [_step("rules", builds.footprint())]
         if steps[-1].flashed > steps[0].flashed:
             raise errors.Error(
@@ -288,20 +290,25 @@ class _Shrinker:
             and stored.scope.binary(choice.target)
         )
 
-    def _with_options(
+    def _credits(
         self, path: str, with_flags: results.Footprint, with_plan: results.Footprint
-    ) -> results.Footprint:
-        """Under a plan's options alone, which may need a build."""
-        are_options = {bool(key.llvm_option) for part in plan.parts(path) for key in part.settings}
-        if are_options != {True, False}:
-            return with_plan if True in are_options else with_flags
-        part = os.path.join(self._scratch, "options")
-        draft_directory.copy(path, part, lambda key: key.llvm_option)
-        try:
-            self._builds.build(part, "with the options alone, to credit them")
-        except build_run.BuildError:
-            return with_flags
-        return self._builds.footprint()
+    ) -> list[results.Step]:
+        """The steps between the flags and the whole plan. Each may need a build."""
+        keys = [key for part in plan.parts(path) for key in part.settings]
+        wanted: dict[str, Callable[[Setting], object]] = {"options": lambda key: key.llvm_option}
+        if any(key.changes for key in keys):
+            wanted["attributes"] = lambda key: key.llvm_option or key.changes
+        steps, size = [], with_flags
+        for name, is_wanted in wanted.items():
+            if keys and all(map(is_wanted, keys)):
+                size = with_plan
+            elif any(map(is_wanted, keys)):
+                draft_directory.copy(path, part := os.path.join(self._scratch, name), is_wanted)
+                with contextlib.suppress(build_run.BuildError):
+                    self._builds.build(part, f"with the plan up to its {name}, to credit them")
+                    size = self._builds.footprint()
+            steps.append(_step(name, size))
+        return steps
 
     def _complete(
         self, outcome: results.PlanResult, steps: list[results.Step], rows: list[results.FlagTrial]

@@ -35,6 +35,8 @@ def print_findings(result: results.PlanResult) -> None:
     if result.rules or result.options:
         options = len({row.option for row in result.options})
         print(f"The plan has {_rules(result.rules)} and sets {options} of LLVM's options.")
+    if result.attributes:
+        print(f"The plan gives {result.attributes} functions a frame pointer.")
 
 
 def print_how_to_apply(path: str, beyond_cmake: Sequence[str] | None = ()) -> None:

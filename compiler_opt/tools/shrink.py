@@ -85,7 +85,7 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
         stripped = "-" if step.stripped is None else f"{step.stripped:,}"
         saved = "" if step is before else f"{before.flashed - step.flashed:,}"
         print(f"{step.name:12}{step.text:12,}{step.data:10,}{stripped:>12}{saved:>12}".rstrip())
-    shipped, free, _, last = (step.flashed for step in steps)
+    shipped, free, *_, last = (step.flashed for step in steps)
     print(f"\nText and data, in all: {progress.size_change(shipped, last)}")
     print(f"Ours, on top of the free flags: {progress.size_change(free, last)}")
     if steps[0].padding or steps[-1].padding:

@@ -72,7 +72,7 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     if result.counts == "object":
         print("These are object bytes. The link may discard much of the gain; give --binary.")
     plan_summary.print_findings(result)
-    if result.rules or result.options:
+    if result.rules or result.options or result.attributes:
         plan_summary.print_how_to_apply(path)
 
 

@@ -44,4 +44,6 @@ def _nearby(
             yield from ((name, key) for key in keys[: (len(keys) + 1) // 2])
         else:
             suspects = target.guards.suspects(state.code, functions)
-            yield from ((name, key) for key in state.settings if key.function in suspects)
+            rules = [key for key in state.settings if key.function in suspects and not key.changes]
+            own = [key for key in state.settings if key.changes in functions]
+            yield from ((name, key) for key in (*rules, *own))

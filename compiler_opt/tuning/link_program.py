@@ -23,6 +23,8 @@ from compiler_opt.size import link_model
 from compiler_opt.tuning import checkpoint
 from compiler_opt.tuning.module_program import ModuleProgram
 from compiler_opt.tuning.moves.alone import Alone
+from compiler_opt.tuning.moves.bundle import Bundle
+from compiler_opt.tuning.moves.frame_pointers import FramePointers
 from compiler_opt.tuning.moves.options import Options
 from compiler_opt.tuning.moves.packed_flips import PackedFlips
 from compiler_opt.tuning.program import Program, Target
@@ -62,7 +64,7 @@ class _Baseline:
     size_model: link_model.SizeModel
 
 
-def _baseline(unit: link_unit.LinkUnit) -> _Baseline:
+def _baseline(unit: link_unit.LinkUnit, sources: Sequence[Sequence[str]]) -> _Baseline:
     unit, name = unit.with_linked_modules(), _name_of(unit.link)
     code, image, data_size = unit.run({})
     code.linked = code.linked._replace(flashed=code.linked.flashed - data_size)
@@ -87,8 +89,9 @@ def _baseline(unit: link_unit.LinkUnit) -> _Baseline:
     except process.ToolError:
         pass
     seconds = time.monotonic() - started
-    for paths in unit.modules.values():
-        code.never_return += module_unit.ModuleUnit(unit.compiler, paths).never_return()
+    read = [module_unit.ModuleUnit(unit.compiler, paths).read_source() for paths in sources]
+    code.never_return = [name for names, _ in read for name in names]
+    code.may_use_frame_register = not read or any(uses for _, uses in read)
     model = link_model.ProgramModel({name: image}, {name: code.pieces})
     state = UnitState(code, compiles=1, seconds_per_compile=seconds)
     return _Baseline(unit, state, model.size_model(name, set()))
@@ -122,9 +125,10 @@ class LinkProgram(Program):
         paths, tasks = {module.name: module.file_paths for module in takers}, {}
         for name, link in self._links.items():
             modules = {module: paths[module] for module in link.modules if module in paths}
+            sources = [each.file_paths for each in corpus.modules if each.name in link.modules]
             plain = link_unit.without_plan(link)
             unit = link_unit.LinkUnit(plain, compiler, modules, has_ruled_inputs=plain is not link)
-            tasks[name] = functools.partial(_baseline, unit)
+            tasks[name] = functools.partial(_baseline, unit, sources)
         with fan_out.FanOut(executor, "baseline", len(tasks), unit="links") as stage:
             self._baselines: dict[str, _Baseline] = dict(stage.run(tasks.items(), name=str))
         if stage.failures:
@@ -166,7 +170,11 @@ class LinkProgram(Program):
             dropped=self.dropped,
             llvm_options=[*options, SECOND_PASS] if options and baseline.unit.passes else options,
             objective=_flashed,
-            moves=(Options, Alone, PackedFlips),
+            moves=(FramePointers, Bundle, Options, Alone, PackedFlips),
+            attributes=self.attributes
+            and bool(baseline.unit.passes)
+            and not self.left
+            and not self.targets[name].plain.may_use_frame_register,
             traits={"in a link": 1},
         )
 

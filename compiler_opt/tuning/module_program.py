@@ -16,6 +16,7 @@ from compiler_opt.rl.workspace import Workspace
 from compiler_opt.size import link_model
 from compiler_opt.tuning import binaries as plain_binaries
 from compiler_opt.tuning import checkpoint
+from compiler_opt.tuning.moves.frame_pointers import FramePointers
 from compiler_opt.tuning.moves.options import Options
 from compiler_opt.tuning.moves.packed_flips import PackedFlips
 from compiler_opt.tuning.program import OutOfTimeError, Program, Target
@@ -27,7 +28,8 @@ def _plain_state(unit: ModuleUnit) -> UnitState:
     started = time.monotonic()
     code = unit.measure({})
     seconds = time.monotonic() - started
-    code.never_return = unit.never_return() if code.calls else []
+    if code.frames:
+        code.never_return, code.may_use_frame_register = unit.read_source()
     return UnitState(code, compiles=1, seconds_per_compile=seconds)
 
 
@@ -125,7 +127,8 @@ class ModuleProgram(Program):
             target.guards,
             self.dropped,
             self.llvm_options,
-            moves=(Options, PackedFlips),
+            attributes=self.attributes and not target.plain.may_use_frame_register,
+            moves=(FramePointers, Options, PackedFlips),
         )
 
     def set_state(self, name: str, state: UnitState) -> None:

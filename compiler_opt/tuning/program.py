@@ -54,6 +54,7 @@ class Program(abc.ABC):
         self.failures: list[results.FailedModule] = []
         self.model = link_model.ProgramModel({}, {})  # What the units share.
         self.default_size = self.compiles = 0
+        self.attributes = False
         self.left = set[str]()  # The modules that are to get no settings.
         self.dropped, self.llvm_options = frozenset[str](), list[str]()
 

@@ -46,10 +46,13 @@ def describe(
             )
             out.frames += _changes(name, *(side.frames for side in sides))
         out.decisions += _decisions(target)
+        out.attributes += sum(bool(key.changes) for key in state.settings)
         options = (key for key in state.settings if key.llvm_option)
         out.options += [results.ChosenOption(k.name, state.saved.get(k, 0), name) for k in options]
         refused = (key for key in state.refusals if key not in state.settings)
-        out.refusals += [results.RefusedRule(k.name, *state.refusals[k], name) for k in refused]
+        out.refusals += [
+            results.RefusedRule(k.function or k.name, *state.refusals[k], name) for k in refused
+        ]
     out.modules.sort(key=lambda row: row.name)
     out.options.sort(key=lambda row: (-row.saved, row.option, row.module))
     out.refusals.sort(key=lambda row: (-row.cost, row.callee, row.module))

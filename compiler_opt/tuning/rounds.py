@@ -15,9 +15,14 @@ def run(job: Job, *allowance: Any) -> UnitState:
     climb = UnitClimb(job, *allowance)
     moves, first = [move(climb) for move in job.moves], climb.cost
     climb.run(moves)
-    if climb.cost < first:  # A rule whose function is no longer called does nothing.
+    if climb.cost < first:  # A setting for a function that is gone does nothing.
         called = {call.callee_rule for calls in climb.measurement.calls.values() for call in calls}
-        climb.settings = {k: v for k, v in climb.settings.items() if k in called or not k.function}
+        frames = climb.measurement.frames
+        climb.settings = {
+            key: value
+            for key, value in climb.settings.items()
+            if key in called or key.changes in frames or not key.function
+        }
     state = climb.result()
     state.gain, state.expected_gain = int(first - climb.cost), max(m.promise() for m in moves)
     return state

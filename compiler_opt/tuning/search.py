@@ -17,7 +17,7 @@ from compiler_opt.tuning.unit_state import UnitState
 # The plan is written after each round, so a large corpus has large rounds.
 _LEAST_ROUND, _ROUNDS_PER_PASS = 256, 4
 _GRACE_SECONDS = 3
-_COMPILES_FOR_POLICY = 4
+_COMPILES_FOR_POLICY, _COMPILES_TO_JOIN = 4, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +142,10 @@ class Search:
             changed, saved = rounds.all_changes(base, states)
             if states[1:] and changed != program.targets[name].state.settings:
                 job = program.job(name)
-                together[name] = functools.partial(starts.from_settings, job, changed, saved, 1)
+                compiles = int(min(max(self._compiles_left(name), 1), _COMPILES_TO_JOIN))
+                together[name] = functools.partial(
+                    starts.from_settings, job, changed, saved, compiles
+                )
         for name, state in self._run(together, stage).items():
             program.keep_if_smaller({name: state})
 

@@ -12,6 +12,7 @@ class Tune:
     flips_per_compile: int = settings.within(1000, 1)
     compiles_per_round: int = settings.within(10, 3)
     ranked: bool = True
+    attributes: bool = True
     llvm_options: bool = True
     share_for_extra_flags: float = settings.within(0.35, 0, 1)
     marks: bool = True

@@ -163,6 +163,7 @@ class _Tuner:
             known = plain.build.known(plain.terms.without_rules)
         program.install_guards(request.guarding, self._directory.head.keep, known)
         program.dropped = frozenset(self._directory.head.dropped)
+        program.attributes = request.tuning.attributes
         if request.tuning.llvm_options:
             program.llvm_options = llvm_options.supported(self._workspace.compiler)
         chosen = {

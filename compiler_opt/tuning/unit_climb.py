@@ -41,12 +41,17 @@ class Job:
     guards: screen.Screen | None = None
     dropped: Set[str] = frozenset()  # The names of the settings that failed the user's tests.
     llvm_options: Sequence[str] = ()  # Those that may be set.
+    attributes: bool = False  # Whether functions may be given any.
     objective: climb.Objective[CompiledModule] | None = None  # By default, the size model's.
     moves: Sequence[Callable[[UnitClimb], climb.Move]] = ()
     traits: Mapping[str, float] = dataclasses.field(default_factory=dict)  # For the ranking.
 
     def allows(self, key: Setting) -> bool:
         """Whether a setting may be used at all."""
+        if key.changes and (
+            not self.attributes or self.guards and key.changes in self.guards.kept_names
+        ):
+            return False
         return key.name not in self.dropped and key.llvm_option in ("", *self.llvm_options)
 
 

@@ -15,7 +15,7 @@ pytestmark = projects.linux_only
 
 def test_each_step_is_measured_and_credited_to_its_owner(shrunk, tmp_path):
     result = shrunk.result()
-    shipped, free, options, last = result["steps"]
+    shipped, free, options, *_, last = result["steps"]
     assert result["default_size"] == shipped["text"] == objects.text_size(f"{shrunk.root}/shipped")
     assert result["policy_size"] == last["text"] == objects.text_size(str(shrunk.binary))
     assert last["text"] < options["text"] <= free["text"] < shipped["text"]

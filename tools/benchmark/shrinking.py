@@ -38,12 +38,13 @@ def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> 
     command = projects.tool("shrink", *flags, f"--output_path={plan}", f"--time_budget={minutes}m")
     seconds = bench.timed(lambda: (checkout.root / "summary").write_text(projects.run(command)))
     result = json.loads((plan / "result.json").read_text())
-    shipped, free, options, last = (step["text"] + step["data"] for step in result["steps"])
+    sizes = {step["name"]: step["text"] + step["data"] for step in result["steps"]}
+    shipped, free, *_, last = sizes.values()
     if checkout.linked_size(build) != result["policy_size"]:
         sys.exit(f"{checkout.name}: the tree does not hold the plan's binary.")
     repairs = [made for row in result["flags"] for made in row["repairs"]]
     return {
-        "text and data": [shipped, free, options, last],
+        "text and data": sizes,
         "linked %": bench.percent(free, last),
         "against shipped %": bench.percent(shipped, last),
         "flags": json.loads((plan / "plan.json").read_text()).get("flags", []),
@@ -66,8 +67,8 @@ def _start(checkout: projects.Checkout) -> None:
 def shrink(on: bench.Bench) -> dict[str, Any]:
     """`shrink` for --minutes, 4 unless given, on each project configured as MinSizeRel, or with
     -Os, and the system's linker. Its test is that the programs behave as they did. Sizes are as
-    shipped, and then with the free flags, the options and the rules. The saving is ours alone.
-    The firmware's stack is also measured, by painting it."""
+    shipped, and then with the free flags, the options, the attributes and the rules. The saving is
+    ours alone. The firmware's stack is also measured, by painting it."""
 
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
         _start(checkout)

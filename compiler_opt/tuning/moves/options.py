@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from compiler_opt.plans.kinds.llvm_option import LlvmOption
 from compiler_opt.tuning import flips, ranking
 from compiler_opt.tuning.candidate_features import CandidateFeatures
@@ -10,7 +12,13 @@ from compiler_opt.tuning.moves import alone
 from compiler_opt.tuning.unit_climb import UnitClimb
 
 _LEAST_GAIN = 0.25  # In bytes, for an option to be worth a compile.
+_SHARE_FOR_UNDOING = 0.05
 _LEAST_BYTES = 100  # The ranking overrates them for a unit of a few instructions.
+
+
+def _undoing(option: flips.Flip) -> flips.Flip:
+    gain = _SHARE_FOR_UNDOING * option.expected_gain
+    return dataclasses.replace(option, value=-option.value, expected_gain=gain)
 
 
 class Options(Move):
@@ -25,7 +33,12 @@ class Options(Move):
 
     def _open(self) -> list[flips.Flip]:
         climb = self._climb
-        return alone.untried(climb, (f for f in self._ranked if f.setting not in climb.settings))
+        # One that came in a bundle may have lost, unseen.
+        changes = (
+            _undoing(f) if f.setting in climb.settings else f
+            for f in alone.untried(climb, self._ranked)
+        )
+        return alone.untried(climb, changes)
 
     def promise(self) -> float:
         return max((option.expected_gain for option in self._open()), default=0)
