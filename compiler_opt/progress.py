@@ -46,6 +46,17 @@ class Progress:
             self._bar.close()
 
 
+def duration(seconds: float) -> str:
+    """As --time_budget takes it."""
+    return f"{seconds:.0f}s" if seconds < 120 else f"{round(seconds / 60, 1):g}m"
+
+
+def time_left(deadline: float) -> str:
+    """The end of a line of progress, if there is a deadline by `time.monotonic`."""
+    seconds = max(deadline - time.monotonic(), 0)
+    return "" if seconds == float("inf") else f", {duration(seconds)} left"
+
+
 def cost_change(before: float, after: float) -> str:
     """As `size_change`, for a cost in the user's own unit, which may be fractional."""
     share = abs((before - after) / before) if before else 0

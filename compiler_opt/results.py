@@ -117,9 +117,10 @@ class Footprint(Struct):
 
 
 class Step(Footprint):
-    """A real build: "as shipped", then with "free flags", "options", "attributes" and "rules"."""
+    """A build: "as shipped", then with "free flags", "options", "attributes" and "rules"."""
 
     name: str = ""
+    estimated: bool = False  # From the search's credit, where a build would have taken too long.
 
 
 class RepairMade(Struct):
@@ -178,6 +179,7 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
     modules: list[TunedModule] = []
     rules: int = 0
     attributes: int = 0
+    credit: dict[str, int] = {}  # By kind of setting, the bytes that each saved when it was found.
     options: list[ChosenOption] = []
     decisions: list[Decision] = []
     refusals: list[RefusedRule] = []

@@ -85,7 +85,8 @@ def _value(option: re.Pattern[str], words: Sequence[str]) -> str:
     return ["", *(match[1] or following for match, following in matches if match)][-1]
 
 
-def _without_obstacles(words: Sequence[str]) -> list[str]:
+def quiet(words: Sequence[str]) -> list[str]:
+    """A link's command, less what strips its output or writes other files."""
     kept, rest = [], iter(words)
     for word in rest:
         if not (match := _IN_THE_WAY.fullmatch(word)):
@@ -136,7 +137,7 @@ class _Recorder:
     def link_aside(self) -> None:
         """Links again, into the record alone."""
         outputs = [*self._flags(), f"-Map={self._place}/map", "-o", f"{self._place}/binary"]
-        command = [*_without_obstacles(self._command), *outputs]
+        command = [*quiet(self._command), *outputs]
         if not subprocess.run(command, cwd=self._directory, capture_output=True).returncode:
             self._describe()
 

@@ -59,8 +59,11 @@ class CompiledModule:
     callees: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     never_return: list[str] = dataclasses.field(default_factory=list)
     linked: LinkedSize = LinkedSize()
-    # Only of a plain compile too. True until its IR has been seen to have no such assembly.
-    may_use_frame_register: bool = True
+    seconds: float = dataclasses.field(default=0.0, compare=False)  # What the compiler took.
+    # Only of a plain compile too: the target, its features, and who may have each attribute.
+    triple: str = ""
+    features: str = ""
+    open_to: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     @property
     def object_size(self) -> int:

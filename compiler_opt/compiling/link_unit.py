@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from compiler_opt.plans import setting
 from compiler_opt.plans.setting import Scope, Setting, Settings
 
 _VARIANTS_KEPT = 3
+_HAS_ENDING = re.compile(r"passes=forceattrs,\w+<O\d>,")
 
 
 class _Prelinked(NamedTuple):
@@ -42,7 +45,8 @@ def without_plan(link: links.RecordedLink) -> links.RecordedLink:
     options = tuple(filter(lambda option: not _is_a_plans(" ".join(option)), link.options))
     if any(word.endswith(":noinline") for option in options for word in option):
         options += ((f"--lto-newpm-passes={passes_for(link)}",),)  # A repair needs them.
-    has_plan = any(llvm_options.MARK in word or ",default<O2>" in word for word in link.arguments())
+    words = link.arguments()
+    has_plan = any(llvm_options.MARK in word or _HAS_ENDING.search(word) for word in words)
     return dataclasses.replace(link, options=options) if has_plan else link
 
 
@@ -68,8 +72,11 @@ class LinkUnit:
     plain_data_size: int = 0
     plain_text_size: int = 0
     has_ruled_inputs: bool = False  # Then every module is compiled again, even with no rules.
-    # For each module, the functions whose rules before the link it gets.
+    # For each module: the functions whose rules before the link it gets, those whose attributes it
+    # gets, and what a plain compile of it decides.
     callees: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    defined: Mapping[str, frozenset[str]] = dataclasses.field(default_factory=dict)
+    plain_parts: Mapping[str, compiled.CompiledModule] = dataclasses.field(default_factory=dict)
 
     def measure(self, settings: Settings, seconds: float | None = None) -> compiled.CompiledModule:
         return self.run(settings, seconds)[0]
@@ -77,11 +84,16 @@ class LinkUnit:
     def with_linked_modules(self) -> LinkUnit:
         """Leaves out the members of archives that the link does not take."""
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
-            command = [*self.link.command(), "--trace", "--lto-O0", "-o", f"{directory}/binary"]
+            command = [*self.link.command(), "--trace", "--lto-O0", "--plugin-opt=emit-llvm"]
+            command += ["-o", f"{directory}/binary"]
             done = process.run(command, self.compiler.limits, self.link.directory)
         taken = os.fsdecode(bytes(done.stdout)).split("\n")
         kept = {n: paths for n, paths in self.modules.items() if self.link.modules[n] in taken}
         return dataclasses.replace(self, modules=kept)
+
+    def plain_part(self, name: str) -> compiled.CompiledModule:
+        """What a module's compile decides with no rules."""
+        return self._prelink(name, {}).code
 
     def live_callees(self, plain: compiled.CompiledModule) -> dict[str, frozenset[str]]:
         """What each module calls from code that reaches the binary. No other need be recompiled."""
@@ -89,7 +101,7 @@ class LinkUnit:
         return {
             name: frozenset(
                 call.callee
-                for caller, calls in self._prelink(name, {}).code.calls.items()
+                for caller, calls in self.plain_parts[name].calls.items()
                 if caller in live
                 for call in calls
             )
@@ -108,19 +120,21 @@ class LinkUnit:
             replaced, parts, has_before = dict[str, str](), [], False
             for name in self.modules:
                 own = self.for_module(name, settings)
-                bitcode, code = self._prelink(name, own)
-                parts.append(code)
                 has_before |= bool(own)
                 if own or self.has_ruled_inputs:
+                    bitcode, code = self._prelink(name, own)
                     replaced[name] = os.path.join(directory, f"{len(replaced)}.bc")
                     files.write_atomically(replaced[name], bitcode)
+                parts.append(code if own else self.plain_parts[name])
             in_link = setting.in_scope(settings, Scope.UNIT)
             path, content, chosen = module_unit.write_settings(directory, in_link)
             flags = plan_rules.link_flags(path, content, chosen, self.passes, has_before)
             flags += [f"--lto-newpm-passes={self.passes}"] if spelled_out else []
             flags += [*link_output.flags(directory), "-o", f"{directory}/binary"]
+            started = time.monotonic()
             process.run([*self.link.command(replaced), *flags], limits, self.link.directory)
-            code = _read(directory, parts, is_plain=not settings)
+            took = time.monotonic() - started
+            code = dataclasses.replace(_read(directory, parts, not settings), seconds=took)
             image, data_size = objects.image(flags[-1]), objects.data_size(flags[-1])
             fill = padding.of(flags[-1])
         growth = max(data_size - self.plain_data_size, 0) - fill
@@ -130,8 +144,10 @@ class LinkUnit:
 
     def for_module(self, name: str, settings: Settings) -> dict[Setting, int]:
         """Those that a module gets before the link."""
-        callees = self.callees.get(name, ())
-        own = {key: value for key, value in settings.items() if key.function in callees}
+        callees, defined = self.callees.get(name, ()), self.defined.get(name, ())
+        own = {
+            k: v for k, v in settings.items() if k.function in (defined if k.changes else callees)
+        }
         return setting.in_scope(own, Scope.BEFORE_LINK)
 
     def _prelink(self, name: str, settings: Settings) -> _Prelinked:

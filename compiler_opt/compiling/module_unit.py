@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
+import tempfile
+import time
 from collections.abc import Sequence
 
 from compiler_opt import files
 from compiler_opt.compiling import compiled, module_compiler
-from compiler_opt.llvm import process, remarks
+from compiler_opt.llvm import ir, process, remarks
 from compiler_opt.plans import rules as plan_rules
 from compiler_opt.plans.setting import Settings
-
-_NEVER_RETURNS = re.compile(rb"\n; Function Attrs:.* noreturn\b.*\nde.*? @([\w.$]+)\(")
-_ASSEMBLY = re.compile(rb' asm (?:\w+ )*("[^"]*", "[^"]*")')
-_FRAME_REGISTER = re.compile(rb"(?i)(?:\b|\\0[9A])([er]?bpl?|r7|r11|[xw]29|fp|s0|x8)\b")
 
 
 def write_settings(directory: str, settings: Settings) -> tuple[str, bytes, list[str]]:
@@ -44,19 +41,19 @@ class ModuleUnit:
                 *plan_rules.flags(*write_settings(directory, settings)),
             ]
 
+        started = time.monotonic()
         with self.compiler.compile(self.file_paths, flags=flags, seconds=seconds) as done:
-            return compiled.from_records(done.pieces(), done.records(), is_plain=not settings)
+            took = time.monotonic() - started
+            code = compiled.from_records(done.pieces(), done.records(), is_plain=not settings)
+        return dataclasses.replace(code, seconds=took)
 
-    def read_source(self) -> tuple[list[str], bool]:
-        """What no object or record shows.
-
-        That is the functions that the module declares `noreturn`, and whether its inline assembly
-        may use the register that a frame pointer would take.
-        """
+    def read_source(self) -> ir.Module:
+        """What no object or record shows."""
         command = self.compiler.command(self.file_paths)
         if "-emit-obj" not in command:
-            return [], True
+            return ir.Module()
         command[command.index("-emit-obj")] = "-emit-llvm"
-        done = process.run([*command, "-disable-llvm-passes", "-o", "-"], self.compiler.limits)
-        names = [name.decode(errors="replace") for name in _NEVER_RETURNS.findall(done.stdout)]
-        return names, any(map(_FRAME_REGISTER.search, _ASSEMBLY.findall(done.stdout)))
+        with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
+            command += ["-disable-llvm-passes", "-o", f"{directory}/ir"]
+            process.run(command, self.compiler.limits)
+            return ir.read(files.read_bytes(command[-1]))

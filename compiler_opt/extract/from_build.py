@@ -28,12 +28,17 @@ def load(
     clang_path: str | None,
     num_workers: int,
     environment: Mapping[str, str] | None,
+    done: build_run.BuildRun | None,
 ) -> Iterator[Inventory]:
-    """The inventory's links can be recorded during the `with` block."""
+    """The inventory's links can be recorded during the `with` block.
+
+    `done` is a run of the build that has just ended, and spares another.
+    """
     inventory = loaders.new_inventory(clang_path)
-    progress.say(f"Building: {command}")
     with build_run.scratch_directory() as scratch:
-        run = build_run.run(command, binaries, scratch, environment)
+        if not done:
+            progress.say(f"Building: {command}")
+        run = done or build_run.run(command, binaries, scratch, environment)
         if not run.compiles:
             raise errors.CorpusError(
                 "--build_command succeeded, but clang compiled nothing. If the tree was up to "

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors, files, progress
+from compiler_opt.builds import build_run
 from compiler_opt.data import carried, corpus, links
 from compiler_opt.extract import findings, from_build, loaders, staging
 from compiler_opt.extract.inventory import Candidate, Inventory, Skipped
@@ -65,6 +66,7 @@ def extract_build(
     binaries: Sequence[str] = (),
     num_workers: int = 1,
     environment: Mapping[str, str] | None = None,
+    done: build_run.BuildRun | None = None,
 ) -> ExtractSummary:
     """Runs a shell command, and writes a corpus of its compiles and its binaries' LTO links."""
     output_dir, binaries = os.path.abspath(output_dir), list(map(os.path.abspath, binaries))
@@ -72,7 +74,7 @@ def extract_build(
     corpus.name_filter(module_filter)
     if os.path.exists(output_dir):
         _claim(output_dir)
-    with from_build.load(command, binaries, clang_path, num_workers, environment) as loaded:
+    with from_build.load(command, binaries, clang_path, num_workers, environment, done) as loaded:
         return _write(loaded, "the build", output_dir, edits, module_filter, binaries, num_workers)
 
 

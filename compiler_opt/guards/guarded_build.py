@@ -63,6 +63,7 @@ class Built:
         self, run: build_run.BuildRun, directory: str, compiles: Sequence[build_run.Compile]
     ) -> None:
         self.run, self._directory = run, directory
+        self.is_whole = True  # Unless some of its compiles were spared.
         origins, recorded = inputs.Origins(compiles), link_recorder.read(f"{directory}/links")
         self.links = {link.output: inputs.LinkInputs(link, origins) for link in recorded}
         self._sides: dict[str, Side] = {}
@@ -97,6 +98,7 @@ class GuardedBuild:
         self._scratch, self._numbers = scratch, itertools.count()
         self._interposing = interposer.environment(scratch)
         self._packs_links, self.seconds, self.wants_marks = True, 0.0, True
+        self.status: Callable[[], str] = str  # For the end of a line of progress.
         self._compiles: Sequence[build_run.Compile] = ()
 
     def start(self, variables: Mapping[str, str] | None = None) -> Built:
@@ -146,7 +148,7 @@ class GuardedBuild:
         self, plan_path: str | None, what: str, variables: Mapping[str, str] | None = None
     ) -> Built:
         """Raises BuildError."""
-        progress.say(f"Building {what}")
+        progress.say(f"Building {what}{self.status()}")
         user, started = self.user, time.monotonic()
         environment = {**self.environment(plan_path), **(variables or {})}
         directory = os.path.join(self._scratch, f"build{next(self._numbers)}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 from compiler_opt.compiling import compiled
 from compiler_opt.guards import screen, settings, stack
@@ -31,7 +31,7 @@ def known(binaries: Iterable[str]) -> screen.Known:
     return screen.Known(placed, replaceable)
 
 
-def _functions(modules: _Modules, plain: _Modules) -> dict[_Key, Function]:
+def _functions(modules: _Modules, plain: _Modules, frameless: Set[str]) -> dict[_Key, Function]:
     """From the inliner's records, which have every direct call that it saw in a plain compile."""
 
     def key(module: str, name: str) -> _Key:
@@ -55,17 +55,20 @@ def _functions(modules: _Modules, plain: _Modules) -> dict[_Key, Function]:
                 gone = {c.callee for c in decided} - {c.callee for c in decided if not c.inlined}
                 for target in {*plain[module].callees.get(part, ())} - gone:
                     if callee := functions.get(key(module, target)):
-                        caller.add_call(callee, caller.frame)
+                        caller.add_call(callee, 0 if name in frameless else caller.frame)
     return functions
 
 
 def stack_violations(
-    plain: _Modules, trial: _Modules, limits: settings.Guards, is_hosted: bool
+    plain: _Modules, trial: _Modules, limits: settings.Guards, is_hosted: bool, held: Set[str]
 ) -> Iterator[Violation]:
-    """The roots whose depth by direct calls grows by more than the allowance."""
-    old, new = _functions(plain, plain), _functions(trial, plain)
+    """The roots whose depth by direct calls grows by more than the allowance.
+
+    `held` are the functions that make no tail calls now. All their calls may have been such.
+    """
+    old, new = _functions(plain, plain, held), _functions(trial, plain, set())
     before, after = CallGraph(old.values()), CallGraph(new.values())
-    frames = {new[key]: old[key].frame for key in old.keys() & new.keys()}
+    frames = {new[key]: old[key].frame for key in old.keys() & new.keys() if key[1] not in held}
     for key in sorted(old.keys() & new.keys()):
         if old[key].is_taken or not before.callers.get(old[key]):
             was, now = before.depths[old[key]].direct, after.depths[new[key]].direct

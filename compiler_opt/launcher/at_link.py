@@ -9,7 +9,7 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.launcher import compile_command
 from compiler_opt.llvm import link_inputs, lld
-from compiler_opt.llvm.options import SECOND_PASS
+from compiler_opt.llvm.options import ENDINGS
 from compiler_opt.plans import index, marks, rules
 
 
@@ -63,11 +63,11 @@ def flags(command: compile_command.CompileCommand, plan: index.Index, path: str)
             "Tune again to check its guards and its saving.",
             key=(path, tuned_with, version),
         )
-    options = [name for name in entry.option_names if is_same or name == SECOND_PASS]
+    options = [name for name in entry.option_names if is_same or name in ENDINGS]
     has_rules_before = any(module.rules for module in plan.entries)
     content = rules.read(file)[0] if file else b""
     passes, mark = entry.passes, os.path.join(path, marks.script(marks.RULES, entry.object))
-    if (file or SECOND_PASS in options) and _has_cfi(command, link):
+    if (file or ENDINGS.keys() & options) and _has_cfi(command, link):
         passes, file, content, mark = "", "", b"", ""
         compile_command.note_once(
             f"{name} is linked without its rules, since lld would drop its CFI checks with them.",

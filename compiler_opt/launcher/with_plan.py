@@ -9,7 +9,7 @@ from compiler_opt import errors
 from compiler_opt.launcher import compile_command, with_flags
 from compiler_opt.llvm import command_line, toolchain
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import index, marks, rules
+from compiler_opt.plans import attributes, index, marks, rules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,10 +43,26 @@ def apply(
         _note_other_compiler(path, plan.compiler, compiler)
         # Another release may not know them.
         options = options if toolchain.release_name(compiler.version) == plan.release else ()
-    flags = rules.flags(file, content := rules.read(file)[0] if file else b"", options)
+    content, lines, _ = rules.read(file) if file else (b"", {}, {})
+    if features := {attributes.split(line.partition(",")[2])[0] for line in lines} - {""}:
+        _require_features(command, features)
+    flags = rules.flags(file, content, options)
     if plan.marks and command.can_be_marked:
         flags += marks.for_compile(marks.of_rules(entry.source, entry.option_names, content))
     return _with_flags(command, flags + compile_command.colour_flags(command.expanded)), ()
+
+
+def _require_features(command: compile_command.CompileCommand, features: set[str]) -> None:
+    """A line that repeats another processor's features would make code for that one."""
+    from compiler_opt.llvm import ir, process
+
+    asked = [*command.start, *command.arguments, *attributes.SHOW_FEATURES]
+    try:
+        text = bytes(process.run(asked, process.Limits(None, None)).stdout)
+    except process.ToolError:
+        return  # The compiler will say why.
+    if {ir.read(text).features} != features:
+        raise errors.Error(attributes.OTHER_FEATURES)
 
 
 def _with_flags(command: compile_command.CompileCommand, flags: list[str]) -> list[str]:

@@ -28,14 +28,23 @@ REASONS = {
     "-split-spill-mode=size": "Splits live ranges for the fewest copies, not the fastest.",
     "-disable-constant-hoisting": "A hoisted constant holds a register.",
     "-disable-block-placement": "The source's order of blocks can need shorter branches.",
+    "-lsr-preferred-addressing-mode=postindexed": "A load can step its own pointer for nothing.",
+    "-addr-sink-using-gep=false": "Addresses that are sunk as integers can share their parts.",
+    "-outliner-benefit-threshold=3": "An outlined function's alignment can eat a small gain.",
 }
+_ARM_ONLY = ("-lsr-preferred", "-addr-sink", "-outliner")
 BUNDLE = (  # These seldom lose.
     *("-apply-ext-tsp-for-size", "-disable-machine-licm", "-disable-lsr"),
     *("-optsize-jump-table-density=70", "-tail-merge-size=2"),
 )
-# Ours, for an LTO link only: lld's pipeline simplifies little after it inlines, so it is followed
-# by the one that a compile runs.
-SECOND_PASS = "-optimise-twice"
+# Ours, for an LTO link only. lld's pipeline simplifies little after it inlines, so these follow
+# it, in this order. AGAIN stands for that pipeline.
+ENDINGS = {
+    "-optimise-twice": "default<O2>",
+    "-link-twice": "AGAIN",
+    "-clean-up": "function(instcombine<no-verify-fixpoint>,simplifycfg,early-cse,dse,adce)",
+    "-sink-last": "function(sink)",
+}
 # Among every plan's flags. It names no function, so it does nothing. Caches and build systems see
 # the name of a file of rules but not its content, so this carries the content's hash.
 MARK = "-force-remove-attribute=compiler-opt-"
@@ -49,6 +58,12 @@ def supported(compiler: toolchain.Compiler) -> list[str]:
 
     topic = f"options-{zlib.crc32(' '.join(REASONS).encode()):08x}"
     return list(toolchain.remembered(compiler.path, topic, probe)["options"])
+
+
+def for_target(names: list[str], triple: str) -> list[str]:
+    """Less those that do nothing there."""
+    is_arm = triple.startswith(("arm", "thumb", "aarch64"))
+    return [name for name in names if is_arm or not name.startswith(_ARM_ONLY)]
 
 
 def _accepts(path: str, option: str) -> bool:

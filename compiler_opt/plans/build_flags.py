@@ -23,7 +23,9 @@ class Flag(_FLAG):
 
     @property
     def words(self) -> str:
-        return f"{self.compile}{self.driver}{self.linker and '-Wl,'}{self.linker}"
+        return " ".join(
+            filter(None, [self.compile, self.driver, self.linker and f"-Wl,{self.linker}"])
+        )
 
 
 CATALOGUE = {
@@ -37,6 +39,9 @@ CATALOGUE = {
     "lto": Flag("-flto=full", group="lto"),
     "thin-lto": Flag("-flto=thin", group="lto"),
     "no-lto": Flag("-fno-lto", group="lto"),
+    "frame-pointer": Flag("-fno-omit-frame-pointer -momit-leaf-frame-pointer", group="frames"),
+    "omit-frame-pointer": Flag("-fomit-frame-pointer", group="frames"),
+    "save-restore": Flag("-msave-restore"),
     "icf-all": Flag(
         linker="--icf=all", group="icf", risk="Pointers to different functions may compare equal."
     ),
@@ -51,8 +56,21 @@ CATALOGUE = {
         "-fvisibility=hidden -fvisibility-inlines-hidden",
         risk="Only the symbols that the source marks as visible are exported.",
     ),
+    "no-plt": Flag(
+        "-fno-plt", risk="Every call to a shared library is bound when the program loads."
+    ),
+    "no-pie": Flag(
+        "-fno-pie", "-no-pie", risk="The program's own code is at one address in every run."
+    ),
+    "virtual-function-elimination": Flag(
+        "-fvisibility=hidden -fwhole-program-vtables -fvirtual-function-elimination",
+        risk="Every class must be whole inside the link, and LLVM has had miscompiles from it.",
+    ),
 }
 NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
+# These change every function's code, so a source that keeps its own level goes without them too.
+WITH_LEVEL = frozenset(("frame-pointer", "omit-frame-pointer", "save-restore"))
+HIDE_SYMBOLS = frozenset(("hidden-visibility", "virtual-function-elimination"))
 HEADERS = (".pch", ".gch", ".pcm")  # Compiled, they must have the flags of those that use them.
 # A build with -Werror must not fail for a flag that one of its commands has no use for.
 QUIETLY = "--start-no-unused-arguments", "--end-no-unused-arguments"

@@ -74,7 +74,7 @@ class Entry(_ENTRY):
         rules, passes = row.get("rules", "") + "", row.get("passes", "")
         if rules and not files.is_inside(rules) or passes and passes not in _PASSES:
             raise ValueError("it names a file outside the plan, or unknown passes")
-        known = {*llvm_options.REASONS, *([llvm_options.SECOND_PASS] if passes else [])}
+        known = {*llvm_options.REASONS, *(llvm_options.ENDINGS if passes else [])}
         if unknown := dict(options).keys() - known:
             raise ValueError(f"{min(unknown)} is not an option that a plan may set")
         if "binary" in row:

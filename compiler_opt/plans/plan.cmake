@@ -41,6 +41,21 @@ case "$*" in
   *-force-remove-attribute=compiler-opt-*) ;;
   *) exec "$@" ;;
 esac
+# A line that repeats another processor's features would make code for that one.
+for word; do
+  case $word in -mllvm=-forceattrs-csv-path=*) rules=${word#*path=} ;; *) continue ;; esac
+  wanted=$(sed -nE 's/,[+](reserve-r9|disable-postra-scheduler)//g; s/^[^#,]*,target-features=//p' "$rules" | tr -d '\r' | sort -u)
+  [ -n "$wanted" ] || break
+  found=$("$@" -w -Qunused-arguments -MF /dev/null -S -emit-llvm -Xclang -disable-llvm-passes -o - 2>/dev/null |
+          sed -n 's/^attributes .*"target-features"="\([^"]*\)".*/\1/p' | sort -u)
+  [ -n "$found" ] && [ "$found" != "$wanted" ] || break
+  echo "compiler-opt: warning: $rules is for other features of the processor, so it is left out. Shrink or tune this build." >&2
+  for word; do
+    shift
+    case $word in -mllvm=-forceattrs-csv-path=* | -Xclang=-record-command-line | -Xclang=+???????) ;; *) set -- "$@" "$word" ;; esac
+  done
+  break
+done
 case "$*" in
   *--mllvm=* | *color-diagnostics* | *diagnostics-color*) ;;
   *) [ -t 2 ] && [ "${TERM:-dumb}" != dumb ] && [ -z "$NO_COLOR" ] && set -- "$@" -fcolor-diagnostics ;;
@@ -169,7 +184,12 @@ endfunction()
 
 # Clang ignores a line that it cannot use, and obeys attributes that are not safe.
 function(compiler_opt_check file)
-  set(rule "[A-Za-z0-9_$.?@+-][^,\r\n]*,(frame-pointer=all|function-inline-")
+  set(rule "[A-Za-z0-9_$.?@+-][^,\r\n]*,(frame-pointer=all|frame-pointer=none|")
+  if(CMAKE_HOST_UNIX)  # Only the script can tell whether they are for this processor.
+    string(APPEND rule "target-features=[+-][A-Za-z0-9_.,+-]*,[+]reserve-r9|")
+    string(APPEND rule "target-features=[+-][A-Za-z0-9_.,+-]*,[+]disable-postra-scheduler|")
+  endif()
+  string(APPEND rule "disable-tail-calls=true|function-inline-")
   string(APPEND rule "(cost=-?100000|threshold=-?[0-9][0-9]?[0-9]?[0-9]?[0-9]?))")
   file(READ "${file}" start LIMIT 4 HEX)
   file(READ "${file}" text)

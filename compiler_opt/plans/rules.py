@@ -9,6 +9,7 @@ import zlib
 
 from compiler_opt import errors, files
 from compiler_opt.llvm import options as llvm_options
+from compiler_opt.plans import attributes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,9 +19,6 @@ if TYPE_CHECKING:
 ALWAYS, NEVER = 100_000, -100_000
 # What clang prints for each rule whose function is gone. A link's threads mix up its parts.
 NOISE = rb"(Function in CSV file at line |[0-9])* does not exist\.\n"
-
-FRAME_POINTER = "frame-pointer=all"
-ATTRIBUTES = {FRAME_POINTER: "keep a frame pointer"}  # Those that a plan may set, in words.
 
 _COST, _THRESHOLD = "function-inline-cost", "function-inline-threshold"
 _SAVES = "; saves "
@@ -54,9 +52,10 @@ def link_flags(
 
 def pipeline(passes: str, has_rules: bool, options: Sequence[str]) -> tuple[str, list[str]]:
     """The passes that a link must spell out, if any, and those of its options that are LLVM's."""
-    own = [option for option in options if option != llvm_options.SECOND_PASS]
+    own = [option for option in options if option not in llvm_options.ENDINGS]
     if passes and len(own) < len(options):
-        return f"{passes},default<O2>", own
+        endings = (text for name, text in llvm_options.ENDINGS.items() if name in options)
+        return ",".join([passes, *endings]).replace("AGAIN", passes.partition(",")[2]), own
     return passes if has_rules else "", own
 
 
@@ -88,7 +87,7 @@ def render(source: str, rules: Mapping[str, int], saved: Mapping[str, int]) -> b
         function, _, attribute = symbol.partition(",")
         worth = f"{_SAVES}{saved.get(symbol, 0)} bytes"
         if attribute:
-            parts += [comment(f"{ATTRIBUTES[attribute]}{worth}"), f"{symbol}\n"]
+            parts += [comment(f"{attributes.describe(attribute)}{worth}"), f"{symbol}\n"]
             continue
         name = demangle.demangle(function)
         name = name if len(name) <= 240 else f"{name[:160]}...{name[-77:]}"
@@ -123,7 +122,7 @@ def read(path: str) -> tuple[bytes, dict[str, int], dict[str, int]]:
                 f"{path}, line {number}: {row[:200]!r} is not a rule. Write SYMBOL,{_COST}={NEVER} "
                 f"to inline, or ={ALWAYS} not to, with no spaces, quotes or byte-order mark."
             )
-        symbol = row if attribute in ATTRIBUTES else symbol
+        symbol = row if attributes.describe(attribute) else symbol
         if symbol in rules:
             raise errors.PlanError(f"{path}, line {number}: {symbol} has a rule already.")
         rules[symbol], saved[symbol], worth = rule, int(worth) if worth.isdecimal() else 0, ""
@@ -131,7 +130,7 @@ def read(path: str) -> tuple[bytes, dict[str, int], dict[str, int]]:
 
 
 def _rule(attribute: str) -> int | None:
-    if attribute in ATTRIBUTES:
+    if attributes.describe(attribute):
         return ALWAYS
     name, _, value = attribute.partition("=")
     digits = value.removeprefix("-")

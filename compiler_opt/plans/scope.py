@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ALL = "all"  # In place of a group of flags.
 _PIPELINES = {"lto": "lto<O2>", "thin-lto": "thinlto<O2>"}
+_NOT_FOR_LINKS = {"Os", "Oz", "sections", "no-plt", *build_flags.WITH_LEVEL}
 _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
@@ -64,6 +65,9 @@ def _names(row: dict[str, Any], key: str) -> tuple[str, ...]:
 
 def _remaining(flags: Iterable[str], without: Iterable[str]) -> list[str]:
     without = set(without)
+    without |= (
+        set(map(build_flags.group_of, build_flags.WITH_LEVEL)) if "level" in without else set()
+    )
     return [n for n in flags if ALL not in without and build_flags.group_of(n) not in without]
 
 
@@ -133,7 +137,7 @@ class Binary(_BINARY):
 
     def mark(self, names: Iterable[str]) -> str:
         """The symbol that shows its link to have had some flags. Empty if it gets none of them."""
-        linking = [n for n in self.flags(names) if n not in ("Os", "Oz", "sections")]
+        linking = [n for n in self.flags(names) if n not in _NOT_FOR_LINKS]
         return (
             marks.symbol(
                 marks.FLAGS, *linking, *self.keep_sections, *self.keep_symbols, *self.noinline

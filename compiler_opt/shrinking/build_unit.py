@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from compiler_opt import errors, files, identity, records, results
 from compiler_opt.builds import build_run
 from compiler_opt.guards import guarded_build
 from compiler_opt.guards.comparison import Repair, Violation
+from compiler_opt.llvm import process
 from compiler_opt.plans import build_flags, index
 from compiler_opt.plans.kinds.build_flag import BuildFlag
 from compiler_opt.plans.setting import ON, Scope, Setting, Settings
@@ -76,6 +78,7 @@ class BuildUnit:
         self._builds, self._reach, self._key = builds, reach, key
         self._directory = os.path.join(plan_path, index.SEARCH_STATE, "flags")
         self._tree: tuple[str, str, guarded_build.Built] | None = None  # Its record, plan and run.
+        self._passed: tuple[BuildSettings, guarded_build.Built] | None = None  # The last that did.
 
     def _path(self, chosen: BuildSettings) -> str:
         name = identity.fingerprint(chosen.flags, sorted(map(tuple, chosen.repairs)))[:24]
@@ -109,7 +112,7 @@ class BuildUnit:
     def _build(self, chosen: BuildSettings) -> tuple[str, guarded_build.Built]:
         """Unless the tree is built so already."""
         if not self._tree or self._tree[0] != self._path(chosen):
-            if self._tree:
+            if self._tree and self._tree[2] is not self._base()[1]:
                 self._tree[2].discard()
             self._tree, builds = None, self._builds
             plan = builds.plan_of(chosen.flags, self._reach.scope(chosen.repairs))
@@ -117,9 +120,42 @@ class BuildUnit:
             self._tree = self._path(chosen), plan, built
         return self._tree[1:]
 
+    def _base(self) -> tuple[BuildSettings, guarded_build.Built]:
+        return self._passed or (BuildSettings(), self._builds.shipped)
+
+    def whole_build(self, chosen: BuildSettings) -> guarded_build.Built:
+        """A run that compiled everything, and after which the tree is as it left it."""
+        if self._tree and self._tree[0] == self._path(chosen) and self._tree[2].is_whole:
+            return self._tree[2]
+        plan = self._builds.plan_of(chosen.flags, self._reach.scope(chosen.repairs))
+        return self._builds.build(plan, "with the best flags, to search on top of them", {})
+
+    def needs_build(self, chosen: BuildSettings) -> bool:
+        """And not only a link, to measure some flags."""
+        base = self._base()[0]
+        changed = {*base.flags} ^ {*chosen.flags}
+        is_undone = not {*map(build_flags.group_of, base.flags)} <= {
+            *map(build_flags.group_of, chosen.flags)
+        }
+        is_for_links = all(build_flags.CATALOGUE[name].linker for name in changed)
+        return is_undone or not is_for_links or chosen.repairs != base.repairs or not changed
+
+    def _relinked(self, chosen: BuildSettings) -> results.Footprint:
+        (base, built), scope = self._base(), self._reach.scope(chosen.repairs)
+        binaries = {output: scope.binary(os.path.basename(output)) for output in self._reach.named}
+        flags = {
+            output: [name for name in binary.flags(chosen.flags) if name not in base.flags]
+            for output, binary in binaries.items()
+            if binary
+        }
+        return self._builds.relinked(built, flags)
+
     def measure(self, settings: Settings, seconds: float | None = None) -> BuildMeasurement:
         if measurement := self.stored(chosen := BuildSettings.of(settings)):
             return measurement
+        if not self.needs_build(chosen):
+            with contextlib.suppress(process.ToolError, KeyError):  # The build will say why.
+                return self._store(chosen, BuildMeasurement(self._relinked(chosen)))
         try:
             self._build(chosen)
         except build_run.BuildError as error:  # Not stored, since the machine may be at fault.
@@ -130,9 +166,14 @@ class BuildUnit:
         """The tests run only if the guards hold."""
         if measurement.violations is None:
             told = terms.of(chosen.flags, chosen.repairs, ())
+            try:
+                built = self._build(chosen)[1]
+            except build_run.BuildError as error:  # Only its link had run.
+                return [Violation(TESTS, "", str(error))]
+            measurement.size = self._builds.footprint()
             measurement.violations = [
                 v._replace(units={*v.units}, remedies=[*map(set, v.remedies)], functions=set())
-                for v in self._builds.violations(self._build(chosen)[1], told)
+                for v in self._builds.violations(built, told)
             ]
         broken = [each for each in measurement.violations if str(each) not in chosen.accepted]
         if not broken and measurement.test_failure is None:
@@ -140,6 +181,10 @@ class BuildUnit:
             measurement.test_failure = self._builds.user.confirmed_failure(plan) or ""
         self._store(chosen, measurement)
         failure = measurement.test_failure
+        if not broken and not failure and self._tree and self._tree[0] == self._path(chosen):
+            if self._passed and self._passed[1] is not self._tree[2]:
+                self._passed[1].discard()
+            self._passed = chosen, self._tree[2]
         return broken or ([Violation(TESTS, "", failure)] if failure else [])
 
 

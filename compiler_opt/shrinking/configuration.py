@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from compiler_opt.plans import build_flags
 from compiler_opt.shrinking import reach as reaches
+from compiler_opt.shrinking import target as targets
 
 _LTO = {"full": "lto", "thin": "thin-lto", None: "no-lto"}
 
@@ -16,13 +17,17 @@ class Configuration(NamedTuple):
 
     present: frozenset[str]
     barred: dict[str, str]
+    guess: tuple[str, ...] = ()  # The flags that usually pay on its target alone.
 
 
 def of(reach: reaches.Reach) -> Configuration:
     """From what the shipped build ran."""
     links = [reach.links[output] for output in reach.named]
-    present, barred = set[str](), dict[str, str]()
+    target = targets.Target(reach)
+    present, barred = target.futile, target.barred
     for name, flag in build_flags.CATALOGUE.items():
+        if name in present:
+            continue
         group = build_flags.group_of(name)
         is_open = reach.open_to(group) if flag.compile else reach.links_open_to(group)
         if not is_open and name != "no-lto":
@@ -39,7 +44,7 @@ def of(reach: reaches.Reach) -> Configuration:
         barred |= dict.fromkeys(for_links, "zig runs the link, with flags of its own")
     if any(each.script and not each.link.is_lld for each in links):
         barred["lld"] = "another linker reads the build's linker script, perhaps not as lld would"
-    return Configuration(frozenset(present), barred)
+    return Configuration(frozenset(present), barred, tuple(target.guess))
 
 
 def _is_present(reach: reaches.Reach, name: str) -> bool:
@@ -49,7 +54,7 @@ def _is_present(reach: reaches.Reach, name: str) -> bool:
     if group == "lto":
         return all(_LTO[step.lto] == name for step in reach.open_to(group))
     links = [each.link for each in reach.links_open_to(group)]
-    if flag.driver:
+    if name == "lld":
         return all(link.is_lld for link in links)
     if flag.linker:
         spellings = {flag.linker, flag.linker[1:], *(["--icf=all"] if name == "icf" else [])}

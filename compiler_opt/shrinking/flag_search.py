@@ -3,38 +3,34 @@
 from __future__ import annotations
 
 import re
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from compiler_opt import progress, results
 from compiler_opt.plans import build_flags
+from compiler_opt.shrinking import budget as budgets
 from compiler_opt.shrinking import build_unit, configuration, repairs, terms, trial_builds
 from compiler_opt.shrinking import reach as reaches
 from compiler_opt.tuning.climb import Move, Proposals
 
-# These seldom lose, so one build tries them all. Only if that fails is each tried by itself.
+# These seldom lose, so one build tries them all if the best guess has failed.
 _USUAL = (("Os",), ("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
+_BUILDS_ONE_BY_ONE = 8
 _CAREFUL_ROUNDS = 8  # Of repairs. After so many, whole files are left alone.
 
 
 class FlagSteps(Move):
-    """Each step adds to the best flags so far, and leaves a row.
-
-    Those that seldom change the plan start only before `extras_end`.
-    """
+    """Starts with the best guess. Each step adds to the best flags so far, and leaves a row."""
 
     def __init__(
         self,
         climb: build_unit.BuildClimb,
         builds: trial_builds.TrialBuilds,
         reach: reaches.Reach,
-        extras_end: float,
-        deadline: float,
+        budget: budgets.Budget,
     ) -> None:
-        self._climb, self._builds, self._reach, self._deadline = climb, builds, reach, deadline
-        self._extras_end = extras_end
+        self._climb, self._builds, self._reach, self._budget = climb, builds, reach, budget
         self._shipped, self._allowed = configuration.of(reach), climb.allowed
         self.rows: list[results.FlagTrial] = []
         self._steps = self._all_steps()
@@ -43,24 +39,56 @@ class FlagSteps(Move):
         return self._steps
 
     def _all_steps(self) -> Proposals[None]:
+        """In order of the bytes that each is expected to save in a second."""
+        own = self._shipped.guess
+        if not (yield from self._guess()):
+            yield from self._one_by_one()
+        for name in own:
+            yield from self._try([name], is_extra=name == "frame-pointer")
+        for name in (name for name in _RISKY if name in self._allowed):
+            yield from self._try([name])
+        if self._has("lto") or self._has("thin-lto"):
+            yield from self._try(["no-lto"], is_extra=True)
+        yield from self._try(["Os" if self._has("Oz") else "Oz"], is_extra=True)
+        # What the guess had to leave out, since it needs tests or is barred.
+        for names in (["lto"], *_USUAL[1:]):
+            if self._risk(names) or self._bar(self._new(names)):
+                yield from self._try(names, is_extra=True)
+        yield from self._try(["thin-lto"], is_extra=True)
+        for name in (name for name in _RISKY if name not in self._allowed):
+            yield from self._try([name], is_extra=True)
+
+    def _free(self, parts: Iterable[Sequence[str]]) -> list[str]:
+        """The flags of those parts that are new, and need nothing from the user."""
+        new = (part for part in map(self._new, parts) if not self._bar(part))
+        return [name for part in new if not self._risk(part) for name in part]
+
+    def _guess(self) -> Proposals[bool]:
+        """Whether it won. A failure leaves no row, since it does not show the flag at fault."""
+        usual = self._free([["Oz"], *_USUAL[1:], ["lto"]])
+        own = self._free([name] for name in self._shipped.guess)
+        if not usual:
+            return False
+        if (yield from self._try(usual + own, is_quiet=True)):
+            return True
+        # One by one, the repairs are the least that will do. That takes many builds.
+        if self._budget.fits_flags(_BUILDS_ONE_BY_ONE, is_extra=True) or not self._was_refused:
+            return False
+        return (yield from self._try(usual, is_quiet=True, may_repair=True))
+
+    def _one_by_one(self) -> Proposals[None]:
         parts = [part for part in map(self._new, _USUAL) if part]
         if "Oz" in self._shipped.present:
             parts = [part for part in parts if part != ("Os",)]
-        free = [part for part in parts if not self._bar(part) and not self._risk(part)]
-        together = [name for part in free for name in part]
-        if len(free) > 1 and (yield from self._try(together, is_quiet=True)):
-            parts = [part for part in parts if part not in free]
+        together = self._free(parts)
+        if len(together) > 2 and (yield from self._try(together, is_quiet=True)):
+            parts = [part for part in parts if part[0] not in together]
         for names in (*parts, ["Oz"], ["lto"]):
-            yield from self._try(names)
+            if not self._risk(names):
+                yield from self._try(names)
         lost = [row.names for row in self.rows if row.outcome == "no gain"]
         if ["Oz"] in lost and ["lto"] in lost:  # LTO inlines too much at -Os, and less at -Oz.
             yield from self._try(["Oz", "lto"])
-        if self._has("lto") or self._has("thin-lto"):
-            yield from self._try(["no-lto"], is_extra="lto" in self._climb.best.flags)
-        yield from self._try(["thin-lto"], is_extra=True)
-        yield from self._try(["Os" if self._has("Oz") else "Oz"], is_extra=True)
-        for name in sorted(_RISKY, key=lambda name: name not in self._allowed):
-            yield from self._try([name], is_extra=name not in self._allowed)
 
     def _has(self, name: str) -> bool:
         return name in build_flags.combined(self._shipped.present, self._climb.best.flags)
@@ -81,13 +109,20 @@ class FlagSteps(Move):
         if "lld" in self._with_lld(names) and "lld" not in names:
             if ["lld"] in failed or self._bar(["lld"]):
                 reasons.append("it needs lld as the linker")
+        if "virtual-function-elimination" in names and not self._has("lto"):
+            reasons.append("it needs -flto=full")
         return next(filter(None, reasons), "")
 
     def _risk(self, names: Sequence[str]) -> str:
         return terms.risk(self._with_lld(names), self._allowed, self._climb.has_tests)
 
     def _try(
-        self, names: Sequence[str], *, is_extra: bool = False, is_quiet: bool = False
+        self,
+        names: Sequence[str],
+        *,
+        is_extra: bool = False,
+        is_quiet: bool = False,
+        may_repair: bool = False,
     ) -> Proposals[bool]:
         """Whether the flags are now among the best. If `is_quiet`, a failure leaves no trace."""
         if not (names := self._new(names)):
@@ -95,21 +130,21 @@ class FlagSteps(Move):
         if reason := self._bar(names):
             row = _row(names, "not tried", f"{reason}. {self._risk(names)}")
         else:
-            end = self._extras_end if is_extra else self._deadline
-            row = yield from self._repaired(names, end, may_repair=not is_quiet)
+            row = yield from self._repaired(names, is_extra, may_repair or not is_quiet)
+        self._was_refused = row.outcome == "refused"
+        self._budget.saved += (row.saved or 0) if row.outcome == "used" else 0
         if row.outcome == "used" or not is_quiet:
             kept = (old for old in self.rows if old.names != row.names or old.outcome == "used")
             self.rows = [*kept, row]
             progress.say(f"  {describe(row)}")
         return row.outcome == "used"
 
-    def _can_try(self, chosen: build_unit.BuildSettings, end: float) -> bool:
-        """There must be time for its build, and for the last, which the plan that wins needs."""
-        needed = 2 * self._builds.full_seconds + self._builds.test_seconds
-        return time.monotonic() + needed <= end or bool(self._climb.unit.stored(chosen))
+    def _can_try(self, chosen: build_unit.BuildSettings, is_extra: bool) -> bool:
+        is_known = bool(self._climb.unit.stored(chosen))
+        return is_known or self._budget.fits_flags(1, is_extra=is_extra)
 
     def _repaired(
-        self, names: Sequence[str], end: float, *, may_repair: bool
+        self, names: Sequence[str], is_extra: bool, may_repair: bool
     ) -> Proposals[results.FlagTrial]:
         """Builds, and repairs and builds again, until the guards hold or nothing is saved."""
         best, risk = self._climb.best, self._risk(names)
@@ -123,7 +158,7 @@ class FlagSteps(Move):
         mends = repairer.foreseen(best.repairs)
         rounds = [results.RepairRound(repairer.describe(mends))] if mends else []
         chosen = best._replace(flags=flags, repairs=best.repairs.union(mends))
-        if not self._can_try(chosen, end):
+        if not self._can_try(chosen, is_extra):
             return _row(names, "not tried", f"there was no time. {risk}")
         first = trial = yield chosen.settings()
         if risk and not trial.error:
@@ -146,7 +181,7 @@ class FlagSteps(Move):
             if mends and not may_repair or not mends and not overrules:
                 break
             chosen = build_unit.BuildSettings(flags, chosen.repairs.union(mends), accepted)
-            if not self._can_try(chosen, self._deadline):
+            if not self._can_try(chosen, is_extra):
                 late = " There was no time to repair that."
                 break
             before, trial = trial, (yield chosen.settings())

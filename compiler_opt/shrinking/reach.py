@@ -30,7 +30,7 @@ class Reach:
 
     def __init__(self, build: guarded_build.GuardedBuild, leave: Sequence[str]) -> None:
         shipped, self._leave = build.shipped, list(leave)
-        self._run, self.links = shipped.run, shipped.links
+        self._run, self.links, self.sources = shipped.run, shipped.links, build.sources
         self.named = [output for output in dict.fromkeys(build.named.values()) if output]
         self.units = {output: inputs.units_of(self.links, output) for output in self.links}
         self.outside_symbols = {
@@ -57,6 +57,8 @@ class Reach:
                 yield Repair(WITHOUT, key, "lto"), "it is built with -fno-lto"
             elif not step.lto and any(word.startswith("-mllvm") for word in step.words):
                 yield Repair(WITHOUT, key, "lto"), "LTO would forget its -mllvm options"
+            if "-mno-save-restore" in step.words:
+                yield Repair(WITHOUT, key, "save-restore"), "it is built with -mno-save-restore"
             if {"-fno-function-sections", "-fno-data-sections"} & {*step.words}:
                 yield Repair(WITHOUT, key, "sections"), "it asks for no sections of its own"
 

@@ -34,6 +34,7 @@ class Repairer:
     def __init__(self, reach: reaches.Reach, flags: Sequence[str], fixed: Collection[str]) -> None:
         self._reach, self._flags, self._fixed = reach, flags, fixed
         self._groups = set(map(build_flags.group_of, flags))
+        self._groups |= {"level"} if build_flags.WITH_LEVEL & {*flags} else set()
 
     @functools.cached_property
     def _can_spell_out_passes(self) -> bool:
@@ -41,6 +42,7 @@ class Repairer:
         commands = [step.words for step in reach.compiles.values()]
         commands += [reach.links[output].link.command for output in reach.named]
         is_free = not any(_NEEDS_OWN_PASSES.match(word) for words in commands for word in words)
+        is_free &= "virtual-function-elimination" not in self._flags
         return is_free and not {"lto", "thin-lto"}.isdisjoint(self._flags)
 
     def foreseen(self, made: Set[Repair]) -> dict[Repair, Violation]:

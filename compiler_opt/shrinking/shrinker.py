@@ -6,9 +6,10 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from compiler_opt import errors, extract, identity, progress, records, results
 from compiler_opt.builds import build_run, link_recorder, user_build
@@ -16,14 +17,15 @@ from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors
 from compiler_opt.guards import (
     comparison,
+    guarded_build,
     image,
     kept_names,
 )
 from compiler_opt.guards import settings as guard_settings
 from compiler_opt.plans import build_flags, index, placement, plan
 from compiler_opt.plans import scope as scopes
-from compiler_opt.plans.setting import Setting
 from compiler_opt.rl import workspace as workspaces
+from compiler_opt.shrinking import budget as budgets
 from compiler_opt.shrinking import build_unit, draft_directory, flag_search, terms, trial_builds
 from compiler_opt.shrinking import reach as reaches
 from compiler_opt.size import applied, linked
@@ -36,9 +38,6 @@ from compiler_opt.tuning import (
     verification,
 )
 
-# In builds: extracting and compiling the corpus once, and measuring each step at the end.
-_BUILDS_BEFORE_SEARCH, _BUILDS_AFTER_SEARCH = 3, 5
-_SPARE_SECONDS = 5
 _FOR_THE_TREE = {link_recorder.EXACT: "1"}
 
 
@@ -102,8 +101,9 @@ class _Shrinker:
         self, request: Request, tools: Tools, builds: trial_builds.TrialBuilds, scratch: str
     ) -> None:
         self._request, self._tools, self._builds, self._scratch = request, tools, builds, scratch
-        self._started = time.monotonic()
-        self._deadline = self._started + request.seconds
+        self._budget = budgets.Budget(builds, request.seconds, request.tuning.share_for_extra_flags)
+        builds.status = self._budget.status
+        self._tested: guarded_build.Built | None = None  # The search's last build, if it passed.
         self._depths: dict[str, list[results.StackDepth]] = {}  # By plan.
 
     def run(self) -> results.PlanResult | None:
@@ -119,8 +119,10 @@ class _Shrinker:
         self._shipped = shipped
         progress.say(f"  {shipped.flashed:,} bytes of text and data.")
         climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
-        extras_end = self._started + request.tuning.share_for_extra_flags * request.seconds
-        flags = flag_search.FlagSteps(climb, builds, reach, extras_end, self._deadline)
+        if warning := self._budget.shortfall(builds=1):
+            progress.say(f"warning: {warning}")
+        self._budget.step = "flags"
+        flags = flag_search.FlagSteps(climb, builds, reach, self._budget)
         climb.run([flags])
         best, with_flags = climb.best, climb.measurement.size
         scope = reach.scope(best.repairs, best.accepted)
@@ -128,14 +130,15 @@ class _Shrinker:
         draft = draft_directory.Draft(
             request.output_path, builds.head(best.flags, scope)._replace(keep=builds.keep)
         )
-        if outcome := self._tune(draft, best):
-            path = draft.path
-            steps += self._credits(path, with_flags, builds.footprint())
+        if outcome := self._tune(draft, unit, best):
+            path, with_plan = draft.path, builds.footprint()
+            self._budget.step, self._budget.saved = "last", shipped.flashed - with_plan.flashed
+            steps += self._credits(path, with_flags, with_plan, outcome.credit)
         else:
             path, outcome = os.path.join(self._scratch, "flags"), results.PlanResult(0, 0)
             plan.Writer(path).write(draft.head, [])
             steps.append(_step("options", with_flags))
-        if failure := self._failure(path, "with the plan"):
+        if failure := self._failure(path, "with the plan", self._tested):
             unit.forget()
             raise errors.Error(
                 f"with the plan, {failure}\nThat did not happen in its trials. Make "
@@ -181,24 +184,18 @@ class _Shrinker:
             records.plain(builds.footprint()),
         )
 
-    def _seconds_for_search(self) -> float:
-        builds = self._builds
-        needed = (
-            _BUILDS_AFTER_SEARCH * builds.full_seconds + 2 * builds.test_seconds + _SPARE_SECONDS
-        )
-        return self._deadline - time.monotonic() - needed
-
     def _tune(
-        self, draft: draft_directory.Draft, best: build_unit.BuildSettings
+        self,
+        draft: draft_directory.Draft,
+        unit: build_unit.BuildUnit,
+        best: build_unit.BuildSettings,
     ) -> results.PlanResult | None:
         """Leaves the tree built with the draft, and tested. None if there could be no search."""
-        request, builds = self._request, self._builds
-        too_short = "there is no time left to search for rules. Give a longer --time_budget."
-        if self._seconds_for_search() < _BUILDS_BEFORE_SEARCH * builds.full_seconds:
+        request, builds, budget = self._request, self._builds, self._budget
+        if too_short := budget.shortfall(builds=0):
             progress.say(f"warning: {too_short}")
             return None
-        with_flags = builds.plan_of(best.flags, draft.head.scope)
-        built = builds.with_flags(best.flags, with_flags) if best.flags else builds.shipped
+        budget.step, built = "search", unit.whole_build(best)
         try:
             builds.known(built)
         except image.CannotSeeError as error:
@@ -213,7 +210,7 @@ class _Shrinker:
                 corpora.FlagEdits(),
                 binaries=builds.binaries,
                 num_workers=request.num_workers,
-                environment=builds.environment(with_flags),
+                done=built.run,
             )
             for warning in [
                 *summary.warnings,
@@ -224,8 +221,10 @@ class _Shrinker:
             if workspace.corpus.origin.get("lto") and len(summary.links) < len(builds.binaries):
                 progress.say("warning: without its link, no rules can be stored for this build.")
                 return None
-            seconds = max(self._seconds_for_search(), 1)
-            progress.say(f"Searching for rules and options, for up to {seconds:.0f} s.")
+            seconds = max(budget.for_search(), 1)
+            progress.say(
+                f"Searching for rules and options, for up to {seconds:.0f} s{budget.status()}"
+            )
             wanted = tuner.Request(
                 draft.path,
                 search.Budget(None, seconds),
@@ -234,22 +233,35 @@ class _Shrinker:
                 keep=request.keep,
                 tuning=request.tuning,
                 guarding=request.guarding,
-                built=verification.Baseline(builds, told),
+                built=verification.Baseline(builds, told, _FOR_THE_TREE, self._keep_tested),
                 left_sources=self._reach.left_sources(),
             )
             try:
                 with self._tools.executor() as executor:
                     outcome = tuner.tune(workspace, executor, wanted)
             except program.OutOfTimeError:
-                progress.say(f"warning: {too_short}")
+                progress.say(f"warning: {budget.shortfall(builds=0)}")
                 return None
         if outcome.interrupted:
             raise KeyboardInterrupt
         return outcome
 
-    def _failure(self, path: str, what: str) -> str | None:
-        """Builds everything with a plan, and says how that fails the guards or the tests."""
+    def _keep_tested(self, built: guarded_build.Built | None) -> None:
+        if self._tested:
+            self._tested.discard()
+        self._tested = built
+
+    def _failure(
+        self, path: str, what: str, tested: guarded_build.Built | None = None
+    ) -> str | None:
+        """Builds everything with a plan, and says how that fails the guards or the tests.
+
+        `tested` is such a build, if the tree holds one that has passed both.
+        """
         builds, stored = self._builds, index.read(path)
+        if tested:
+            self._depths[path] = builds.depths(tested)
+            return None
         try:
             built = builds.build(path, what, _FOR_THE_TREE)
         except build_run.BuildError as error:
@@ -291,23 +303,35 @@ class _Shrinker:
         )
 
     def _credits(
-        self, path: str, with_flags: results.Footprint, with_plan: results.Footprint
+        self,
+        path: str,
+        with_flags: results.Footprint,
+        with_plan: results.Footprint,
+        credit: Mapping[str, int],
     ) -> list[results.Step]:
         """The steps between the flags and the whole plan. Each may need a build."""
-        keys = [key for part in plan.parts(path) for key in part.settings]
-        wanted: dict[str, Callable[[Setting], object]] = {"options": lambda key: key.llvm_option}
-        if any(key.changes for key in keys):
-            wanted["attributes"] = lambda key: key.llvm_option or key.changes
-        steps, size = [], with_flags
-        for name, is_wanted in wanted.items():
-            if keys and all(map(is_wanted, keys)):
-                size = with_plan
-            elif any(map(is_wanted, keys)):
-                draft_directory.copy(path, part := os.path.join(self._scratch, name), is_wanted)
+        kinds = {key.kind for part in plan.parts(path) for key in part.settings}
+        names = {"option": "options"} | (
+            {"attribute": "attributes"} if "attribute" in kinds else {}
+        )
+        steps, step, so_far = [], _step("", with_flags), set[str]()
+        for kind, name in names.items():
+            so_far.add(kind)
+            if kinds and kinds <= so_far:
+                step = _step(name, with_plan)
+            elif kind in kinds and self._budget.has_time_for_credit:
+                self._keep_tested(None)
+                part = os.path.join(self._scratch, name)
+                draft_directory.copy(path, part, lambda key: key.kind in so_far)
                 with contextlib.suppress(build_run.BuildError):
                     self._builds.build(part, f"with the plan up to its {name}, to credit them")
-                    size = self._builds.footprint()
-            steps.append(_step(name, size))
+                    step = _step(name, self._builds.footprint())
+            elif kind in kinds:
+                share: float = sum(max(credit.get(each, 0), 0) for each in so_far)
+                share /= sum(max(each, 0) for each in credit.values()) or 1
+                text = with_flags.text - round(share * (with_flags.text - with_plan.text))
+                step = results.Step(text, with_flags.data, None, 0, name, estimated=True)
+            steps.append(msgspec.structs.replace(step, name=name))
         return steps
 
     def _complete(

@@ -30,7 +30,7 @@ def risk(names: Sequence[str], allowed: Collection[str], has_tests: bool) -> str
 def of(flags: Sequence[str], made: Set[Repair], accepted: Collection[str]) -> guarded_build.Terms:
     """For a plan that has only flags."""
     changes_code = any(build_flags.CATALOGUE[name].compile for name in flags if name != "sections")
-    hidden = [meaning.NOT_EXPORTED] if "hidden-visibility" in flags else []
+    hidden = [meaning.NOT_EXPORTED] if build_flags.HIDE_SYMBOLS & {*flags} else []
     return guarded_build.Terms(made, {*accepted, *hidden}, changes_code)
 
 

@@ -6,11 +6,12 @@ import collections
 import dataclasses
 import itertools
 import os
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 
 from compiler_opt import errors, progress, results
-from compiler_opt.builds import build_run, interposer, object_cache, user_build
+from compiler_opt.builds import build_run, interposer, object_cache, relinking, user_build
 from compiler_opt.extract import link_records
 from compiler_opt.guards import guarded_build
 from compiler_opt.guards.settings import Guards
@@ -27,7 +28,8 @@ _PATIENCE, _LEAST_SECONDS = 10, 30
 class TrialBuilds(guarded_build.GuardedBuild):
     """`tree` says how the last build differed from the shipped one, if it did.
 
-    `full_seconds` is what a build takes that has to compile everything.
+    `full_seconds` is what a build takes that has to compile everything, and `busy_seconds` the
+    part of that in which a processor is at work.
     """
 
     def __init__(
@@ -37,13 +39,13 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self.binaries, self._plans = user.binaries, itertools.count()
         self._objects = os.path.join(scratch, "objects")
         self.tree = ""
-        self.full_seconds = self.test_seconds = 0.0
+        self.full_seconds = self.busy_seconds = self.test_seconds = 0.0
 
     def measure_shipped(self) -> None:
         """Builds and tests the project as it is shipped. Raises unless that can be shrunk."""
         witness = os.path.join(self._scratch, "plan.cmake-ran")
         run = self.start({"_COMPILER_OPT_WITNESS": witness}).run
-        self.full_seconds = self.seconds
+        self._packs_links = True  # Any trial may be the one that the corpus is made from.
         self._check_shipped(has_plan=os.path.exists(witness))
         drivers = collections.Counter(step.words[0] for step in run.compiles)
         self.compiler = toolchain.inspect(drivers.most_common(1)[0][0])
@@ -151,17 +153,34 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self, plan_path: str | None, what: str, variables: Mapping[str, str] | None = None
     ) -> guarded_build.Built:
         """Spares the compiles that it can, unless `variables` are given."""
-        if plan_path is None:
-            return super().build(None, what, variables)
-        self.tree = what
+        cache = {object_cache.VARIABLE: self._objects} if plan_path else {}
+        self.tree, used = what if plan_path else self.tree, sum(os.times()[2:4])
         object_cache.take_log(self._objects)
-        cache = {object_cache.VARIABLE: self._objects}
         built = super().build(plan_path, what, cache if variables is None else variables)
         self._was_steered, spared = object_cache.take_log(self._objects)
-        self._check_recompiled(built.run, spared)
+        if plan_path:
+            self._check_recompiled(built.run, spared)
+        built.is_whole = not spared
         if not spared:
             self.full_seconds = self.seconds
+            self.busy_seconds = min(sum(os.times()[2:4]) - used, self.seconds)
         return built
+
+    def relinked(
+        self, built: guarded_build.Built, flags: Mapping[str, Sequence[str]]
+    ) -> results.Footprint:
+        """Of a run's binaries, with more flags for some of their links. Raises ToolError."""
+        names = dict.fromkeys(name for names in flags.values() for name in names)
+        progress.say(f"Linking with {build_flags.describe(names)}{self.status()}")
+        with tempfile.TemporaryDirectory(dir=self._scratch) as directory:
+            paths = []
+            for output in filter(None, self.named.values()):
+                link, words = built.links[output].link, build_flags.for_lld(flags.get(output, ()))
+                place, seconds = tempfile.mkdtemp(dir=directory), self.user.seconds
+                paths.append(
+                    relinking.run(link, words, place, seconds) if words else link.file("binary")
+                )
+            return linked.footprint(paths, self.compiler.path)
 
     def footprint(self) -> results.Footprint:
         """Of the binaries as they are now."""

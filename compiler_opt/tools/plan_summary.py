@@ -36,7 +36,7 @@ def print_findings(result: results.PlanResult) -> None:
         options = len({row.option for row in result.options})
         print(f"The plan has {_rules(result.rules)} and sets {options} of LLVM's options.")
     if result.attributes:
-        print(f"The plan gives {result.attributes} functions a frame pointer.")
+        print(f"The plan has {result.attributes} attributes, each for one function.")
 
 
 def print_how_to_apply(path: str, beyond_cmake: Sequence[str] | None = ()) -> None:

@@ -84,6 +84,7 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     for before, step in itertools.pairwise([steps[0], *steps]):
         stripped = "-" if step.stripped is None else f"{step.stripped:,}"
         saved = "" if step is before else f"{before.flashed - step.flashed:,}"
+        saved = f"about {saved}" if step.estimated else saved
         print(f"{step.name:12}{step.text:12,}{step.data:10,}{stripped:>12}{saved:>12}".rstrip())
     shipped, free, *_, last = (step.flashed for step in steps)
     print(f"\nText and data, in all: {progress.size_change(shipped, last)}")

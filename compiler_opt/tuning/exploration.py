@@ -17,10 +17,10 @@ def explore(job: Job, compiles: int, seed: int) -> tuple[UnitState, list[bytes]]
     # A policy sees nothing that a guard looks at, so refusals would only confuse it.
     climb = UnitClimb(dataclasses.replace(job, unit=unit, guards=None), compiles, seed)
     code, traces = climb.compile({}), list[bytes]()
-    breakdown, rank = job.size_model.weigh(code.pieces), functools.partial(map, ranking.uncertainty)
+    rank = functools.partial(map, ranking.uncertainty)
 
     def proposals() -> Proposals[None]:
-        while climb.has_room(1) and (some := flip_history.open_flips(climb, code, breakdown, rank)):
+        while climb.has_room(1) and (some := flip_history.open_flips(climb, code, rank)):
             chosen = flips.independent(ranking.shuffled(some, climb.random))
             trial = yield flips.applied(chosen, {})
             effects = flip_history.credit_flips(climb, chosen, code, trial)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from compiler_opt.compiling.compiled import CompiledModule
 from compiler_opt.guards import screen
 from compiler_opt.plans.setting import Setting
-from compiler_opt.size import credit, link_model
+from compiler_opt.size import credit
 from compiler_opt.tuning import flips
 from compiler_opt.tuning.climb import Trial
 from compiler_opt.tuning.unit_climb import UnitClimb
@@ -23,7 +23,6 @@ _NEAR_MISS_BYTES = 15
 def open_flips(
     climb: UnitClimb,
     code: CompiledModule,
-    breakdown: link_model.SizeBreakdown,
     expected_gains: Callable[[list[flips.Flip]], Iterable[float]],
 ) -> list[flips.Flip]:
     """The flips that are new or worth another try, each with its expected gain set."""
@@ -34,7 +33,7 @@ def open_flips(
             last.times <= _MAX_ATTEMPTS and last.neighbourhood != flip.neighbourhood(code.pieces)
         )
 
-    allowed = (flip for flip in flips.possible(code, breakdown) if climb.job.allows(flip.setting))
+    allowed = (flip for flip in climb.possible(code) if climb.job.allows(flip.setting))
     candidates = list(filter(is_open, allowed))
     for flip, gain in zip(candidates, expected_gains(candidates), strict=True):
         if last := climb.state.trials.get(str(flip)):

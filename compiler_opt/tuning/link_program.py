@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import dataclasses
 import functools
 import math
 import os
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from compiler_opt import errors, identity, progress
 from compiler_opt.compiling import compiled, link_unit, module_unit
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data import links as recorded
 from compiler_opt.execution import executors, fan_out
+from compiler_opt.guards import attribute_screen
 from compiler_opt.llvm import link_inputs, lld, process
-from compiler_opt.llvm.options import SECOND_PASS
-from compiler_opt.plans import index, plan, setting
+from compiler_opt.llvm import options as llvm_options
+from compiler_opt.plans import attributes, index, plan, setting
 from compiler_opt.plans.setting import Scope
 from compiler_opt.rl.workspace import Workspace
 from compiler_opt.size import link_model
@@ -24,9 +25,9 @@ from compiler_opt.tuning import checkpoint
 from compiler_opt.tuning.module_program import ModuleProgram
 from compiler_opt.tuning.moves.alone import Alone
 from compiler_opt.tuning.moves.bundle import Bundle
-from compiler_opt.tuning.moves.frame_pointers import FramePointers
 from compiler_opt.tuning.moves.options import Options
 from compiler_opt.tuning.moves.packed_flips import PackedFlips
+from compiler_opt.tuning.moves.sweep import SWEEPS
 from compiler_opt.tuning.program import Program, Target
 from compiler_opt.tuning.unit_climb import Job
 from compiler_opt.tuning.unit_state import UnitState
@@ -62,39 +63,48 @@ class _Baseline:
     unit: link_unit.LinkUnit
     state: UnitState
     size_model: link_model.SizeModel
+    defined: Mapping[str, Set[str]]  # By module, its functions.
 
 
-def _baseline(unit: link_unit.LinkUnit, sources: Sequence[Sequence[str]]) -> _Baseline:
-    unit, name = unit.with_linked_modules(), _name_of(unit.link)
-    code, image, data_size = unit.run({})
+def _spelled_out(unit: link_unit.LinkUnit) -> compiled.CompiledModule | None:
+    """Rules need the pipeline to be spelled out, and lld then runs it without the link's summary.
+
+    Whole-program devirtualisation and control-flow integrity use that. So it is tried first.
+    """
+    inputs = (f"{top}/{name}" for top, _, names in os.walk(unit.link.directory) for name in names)
+    try:
+        return None if link_inputs.has_cfi(inputs) else unit.run({}, spelled_out=True)[0]
+    except process.ToolError:
+        return None
+
+
+def _baseline(
+    unit: link_unit.LinkUnit, sources: Mapping[str, Sequence[str]], threads: int
+) -> _Baseline:
+    name, passes = _name_of(unit.link), link_unit.passes_for(unit.link)
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        units = (module_unit.ModuleUnit(unit.compiler, paths) for paths in sources.values())
+        reading = pool.map(module_unit.ModuleUnit.read_source, units)
+        unit = pool.submit(unit.with_linked_modules).result()
+        parts = dict(zip(unit.modules, pool.map(unit.plain_part, unit.modules), strict=True))
+        unit = dataclasses.replace(unit, plain_parts=parts)
+        plain = pool.submit(unit.run, {})
+        probed = pool.submit(_spelled_out, dataclasses.replace(unit, passes=passes)).result()
+        (code, image, data_size), read = plain.result(), dict(zip(sources, reading, strict=True))
     code.linked = code.linked._replace(flashed=code.linked.flashed - data_size)
-    started = time.monotonic()
     unit = dataclasses.replace(
         unit,
+        passes=passes if probed and probed.pieces == code.pieces else "",
         plain_data_size=data_size,
         plain_text_size=image.text_size,
         callees=unit.live_callees(code),
+        defined={module: frozenset(read[module].calls) for module in unit.modules},
     )
-    # Rules need the pipeline to be spelled out, and lld then runs it without the link's summary,
-    # which whole-program devirtualisation and control-flow integrity use. So try it first.
-    steerable = dataclasses.replace(unit, passes=link_unit.passes_for(unit.link))
-    try:
-        probed = steerable.run({}, spelled_out=True)[0]
-        inputs = (
-            f"{top}/{name}" for top, _, names in os.walk(unit.link.directory) for name in names
-        )
-        unit = (
-            steerable if probed.pieces == code.pieces and not link_inputs.has_cfi(inputs) else unit
-        )
-    except process.ToolError:
-        pass
-    seconds = time.monotonic() - started
-    read = [module_unit.ModuleUnit(unit.compiler, paths).read_source() for paths in sources]
-    code.never_return = [name for names, _ in read for name in names]
-    code.may_use_frame_register = not read or any(uses for _, uses in read)
+    attribute_screen.describe(code, list(read.values()))
     model = link_model.ProgramModel({name: image}, {name: code.pieces})
-    state = UnitState(code, compiles=1, seconds_per_compile=seconds)
-    return _Baseline(unit, state, model.size_model(name, set()))
+    state = UnitState(code, compiles=1, seconds_per_compile=code.seconds)
+    defined = {module: set(source.calls) for module, source in read.items()}
+    return _Baseline(unit, state, model.size_model(name, set()), defined)
 
 
 def _flashed(code: compiled.CompiledModule) -> int:
@@ -123,12 +133,13 @@ class LinkProgram(Program):
         corpus, compiler = self.workspace.corpus, self.workspace.problem_runner().compiler
         takers = (m for m in corpus.modules if len(corpus.links) == 1 and m.name not in self.left)
         paths, tasks = {module.name: module.file_paths for module in takers}, {}
+        threads = max(min(executor.num_workers, os.cpu_count() or 1) // len(self._links), 1)
         for name, link in self._links.items():
             modules = {module: paths[module] for module in link.modules if module in paths}
-            sources = [each.file_paths for each in corpus.modules if each.name in link.modules]
+            sources = {m.name: m.file_paths for m in corpus.modules if m.name in link.modules}
             plain = link_unit.without_plan(link)
             unit = link_unit.LinkUnit(plain, compiler, modules, has_ruled_inputs=plain is not link)
-            tasks[name] = functools.partial(_baseline, unit, sources)
+            tasks[name] = functools.partial(_baseline, unit, sources, threads)
         with fan_out.FanOut(executor, "baseline", len(tasks), unit="links") as stage:
             self._baselines: dict[str, _Baseline] = dict(stage.run(tasks.items(), name=str))
         if stage.failures:
@@ -161,20 +172,27 @@ class LinkProgram(Program):
         }
 
     def job(self, name: str, policy_path: str = "") -> Job:
-        baseline, options = self._baselines[name], self.llvm_options
+        baseline, plain = self._baselines[name], self.targets[name].plain
+        options, unit = llvm_options.for_target(self.llvm_options, plain.triple), baseline.unit
+        # Features are for the compiles, each of which can tell whether it is for that processor.
+        left = set[str]().union(*(baseline.defined.get(module, ()) for module in self.left))
+        offered = {
+            attribute: functions - left
+            for attribute, functions in self.offered(name).items()
+            if (unit.modules if attribute in attributes.ARM_FEATURES else unit.passes)
+        }
         return Job(
-            baseline.unit,
+            unit,
             baseline.size_model,
             self.targets[name].state,
             guards=self.targets[name].guards,
             dropped=self.dropped,
-            llvm_options=[*options, SECOND_PASS] if options and baseline.unit.passes else options,
+            llvm_options=[*options, *llvm_options.ENDINGS] if options and unit.passes else options,
             objective=_flashed,
-            moves=(FramePointers, Bundle, Options, Alone, PackedFlips),
-            attributes=self.attributes
-            and bool(baseline.unit.passes)
-            and not self.left
-            and not self.targets[name].plain.may_use_frame_register,
+            moves=(*SWEEPS, Bundle, Options, Alone, PackedFlips),
+            attributes=offered,
+            features=plain.features,
+            scope_of_compiles=Scope.BEFORE_LINK,
             traits={"in a link": 1},
         )
 

@@ -4,33 +4,31 @@ from __future__ import annotations
 
 import functools
 import math
-import time
 from collections.abc import Mapping, Sequence
 
 from compiler_opt import errors
 from compiler_opt.compiling.module_unit import ModuleUnit
 from compiler_opt.execution import executors, fan_out
+from compiler_opt.guards import attribute_screen
 from compiler_opt.llvm import objects
+from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import plan
 from compiler_opt.rl.workspace import Workspace
 from compiler_opt.size import link_model
 from compiler_opt.tuning import binaries as plain_binaries
 from compiler_opt.tuning import checkpoint
-from compiler_opt.tuning.moves.frame_pointers import FramePointers
 from compiler_opt.tuning.moves.options import Options
 from compiler_opt.tuning.moves.packed_flips import PackedFlips
+from compiler_opt.tuning.moves.sweep import SWEEPS
 from compiler_opt.tuning.program import OutOfTimeError, Program, Target
 from compiler_opt.tuning.unit_climb import Job
 from compiler_opt.tuning.unit_state import UnitState
 
 
 def _plain_state(unit: ModuleUnit) -> UnitState:
-    started = time.monotonic()
     code = unit.measure({})
-    seconds = time.monotonic() - started
-    if code.frames:
-        code.never_return, code.may_use_frame_register = unit.read_source()
-    return UnitState(code, compiles=1, seconds_per_compile=seconds)
+    attribute_screen.describe(code, [unit.read_source()] if code.frames else [])
+    return UnitState(code, compiles=1, seconds_per_compile=code.seconds)
 
 
 class ModuleProgram(Program):
@@ -57,7 +55,8 @@ class ModuleProgram(Program):
             image.require_symbols(path)
         corpus, known = self.workspace.corpus, saved.stored if saved else {}
         modules = corpus.largest_first()
-        states = {m: UnitState(known[m.name].plain) for m in modules if m.name in known}
+        read = {name: each.plain for name, each in known.items() if each.plain.triple}
+        states = {module: UnitState(read[module.name]) for module in modules if module.name in read}
         tasks = {
             module: functools.partial(
                 _plain_state, ModuleUnit(self._runner.compiler, module.file_paths)
@@ -126,9 +125,10 @@ class ModuleProgram(Program):
             policy_path,
             target.guards,
             self.dropped,
-            self.llvm_options,
-            attributes=self.attributes and not target.plain.may_use_frame_register,
-            moves=(FramePointers, Options, PackedFlips),
+            llvm_options.for_target(self.llvm_options, target.plain.triple),
+            self.offered(name),
+            target.plain.features,
+            moves=(*SWEEPS, Options, PackedFlips),
         )
 
     def set_state(self, name: str, state: UnitState) -> None:

@@ -54,7 +54,7 @@ class Program(abc.ABC):
         self.failures: list[results.FailedModule] = []
         self.model = link_model.ProgramModel({}, {})  # What the units share.
         self.default_size = self.compiles = 0
-        self.attributes = False
+        self.attributes = frozenset[str]()  # Those that may be tried.
         self.left = set[str]()  # The modules that are to get no settings.
         self.dropped, self.llvm_options = frozenset[str](), list[str]()
 
@@ -115,6 +115,14 @@ class Program(abc.ABC):
             )
             for name in names:
                 self.targets[name].guards = screens[name]
+
+    def offered(self, name: str) -> dict[str, set[str]]:
+        """For each attribute, the functions of a target that may have it."""
+        plain, guards = self.targets[name].plain, self.targets[name].guards
+        barred = {*guards.kept_names, *guards.known.placed} if guards else set()
+        return {
+            a: set(names) - barred for a, names in plain.open_to.items() if a in self.attributes
+        }
 
     def counts(self, name: str) -> bool:
         """Whether a unit is a target that reaches a binary."""

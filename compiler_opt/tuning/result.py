@@ -44,6 +44,8 @@ def describe(
             out.functions += _changes(
                 name, *({n: p.size for n, p in s.pieces.items()} for s in sides)
             )
+            for key in state.settings:
+                out.credit[key.kind] = out.credit.get(key.kind, 0) + state.saved.get(key, 0)
             out.frames += _changes(name, *(side.frames for side in sides))
         out.decisions += _decisions(target)
         out.attributes += sum(bool(key.changes) for key in state.settings)

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 
-from compiler_opt import results
+from compiler_opt import progress, results
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.tuning import deals, rounds, settings, starts
 from compiler_opt.tuning import program as programs
@@ -16,7 +16,7 @@ from compiler_opt.tuning.unit_state import UnitState
 
 # The plan is written after each round, so a large corpus has large rounds.
 _LEAST_ROUND, _ROUNDS_PER_PASS = 256, 4
-_GRACE_SECONDS = 3
+_GRACE_SECONDS, _FIRST_ROUND = 3, 2
 _COMPILES_FOR_POLICY, _COMPILES_TO_JOIN = 4, 3
 
 
@@ -132,8 +132,12 @@ class Search:
             shares = int(max(min(workers, (left - 1) / 2), 1))
             if shares > 1 or left > 2 and job.state.drop_costs:
                 left -= 1  # To try the shares' gains together, or for deals.
-            compiles = int(left / shares if left / shares < usual * 1.5 else usual)
-            task = functools.partial(rounds.run, job, compiles, self._seed, self._options, ends_at)
+            compiles, end = int(left / shares if left / shares < usual * 1.5 else usual), ends_at
+            if shares > 1:
+                end -= job.state.seconds_per_compile
+                # The first trials gain most, and all workers should soon build on them.
+                compiles = compiles if job.state.trials else min(compiles, _FIRST_ROUND)
+            task = functools.partial(rounds.run, job, compiles, self._seed, self._options, end)
             tasks[name] = [functools.partial(task, (index, shares)) for index in range(shares)]
         together = dict[str, executors.Task]()
         for name, states in self._run_shares(tasks, stage).items():
@@ -171,7 +175,8 @@ class Search:
         def advance(key: tuple[str, int], state: UnitState) -> tuple[int, str]:
             nonlocal saved
             saved += state.gain
-            return state.compiles - targets[key[0]].state.compiles, f"{saved:,} bytes saved"
+            note = f"{saved:,} bytes saved{progress.time_left(self._deadline)}"
+            return state.compiles - targets[key[0]].state.compiles, note
 
         states = {}
         try:

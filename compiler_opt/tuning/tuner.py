@@ -19,7 +19,7 @@ from compiler_opt.guards import comparison, kept_names, without_link
 from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import cc1, objects
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import marks, probe
+from compiler_opt.plans import attributes, marks, probe
 from compiler_opt.plans.setting import Setting, Settings
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.size import applied, linked
@@ -163,7 +163,11 @@ class _Tuner:
             known = plain.build.known(plain.terms.without_rules)
         program.install_guards(request.guarding, self._directory.head.keep, known)
         program.dropped = frozenset(self._directory.head.dropped)
-        program.attributes = request.tuning.attributes
+        if request.tuning.attributes:
+            # A frame pointer that the build itself asks for stays.
+            is_ours = "frame-pointer" in self._directory.head.flags
+            other = attributes.FRAME_POINTER if is_ours else attributes.NO_FRAME_POINTER
+            program.attributes = frozenset(attributes.WORDS.keys() - {other})
         if request.tuning.llvm_options:
             program.llvm_options = llvm_options.supported(self._workspace.compiler)
         chosen = {
@@ -295,7 +299,9 @@ class _Tuner:
         tuned = {name: targets[name].state.code for name in plain}
         command = corpora.read_command(self._workspace.corpus.modules[0].file_paths[1])
         is_hosted = bool(_HOSTED.search(cc1.value_of(command, "-triple") or "linux"))
-        return list(without_link.stack_violations(plain, tuned, limits, is_hosted))
+        keys = (key for name in plain for key in targets[name].state.settings)
+        held = {key.changes for key in keys if key.name.endswith(attributes.NO_TAIL_CALLS)}
+        return list(without_link.stack_violations(plain, tuned, limits, is_hosted, held))
 
     def _refuse(self, violations: Sequence[comparison.Violation]) -> None:
         progress.say(f"With the plan, {violations[0]}. Taking out the rules at fault.")

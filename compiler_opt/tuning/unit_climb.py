@@ -18,12 +18,16 @@ from compiler_opt.compiling.compiled import CompiledModule
 from compiler_opt.compiling.unit import Unit
 from compiler_opt.guards import screen
 from compiler_opt.llvm import process
-from compiler_opt.plans.setting import Setting, Settings
+from compiler_opt.plans.kinds.attribute import Attribute
+from compiler_opt.plans.setting import Scope, Setting, Settings
 from compiler_opt.size import link_model
-from compiler_opt.tuning import climb
+from compiler_opt.tuning import climb, flips
 from compiler_opt.tuning.settings import Tune
 from compiler_opt.tuning.unit_state import Refusal, UnitState
 
+SLOW = "build time"  # As a guard.
+_SLOW_RATIO, _SLOW_SECONDS = 2, 0.5
+_PRICE_OF_A_COMPILE = 0.01  # The share of a unit's size that its time once more must save.
 _OUT_OF_ROOM = re.compile("No space left|quota exceeded|File too large|IO failure on output")
 
 
@@ -41,15 +45,18 @@ class Job:
     guards: screen.Screen | None = None
     dropped: Set[str] = frozenset()  # The names of the settings that failed the user's tests.
     llvm_options: Sequence[str] = ()  # Those that may be set.
-    attributes: bool = False  # Whether functions may be given any.
+    attributes: Mapping[str, Set[str]] = dataclasses.field(default_factory=dict)  # And for whom.
+    features: str = ""  # The processor's.
+    scope_of_compiles: Scope = Scope.UNIT
     objective: climb.Objective[CompiledModule] | None = None  # By default, the size model's.
     moves: Sequence[Callable[[UnitClimb], climb.Move]] = ()
     traits: Mapping[str, float] = dataclasses.field(default_factory=dict)  # For the ranking.
 
     def allows(self, key: Setting) -> bool:
         """Whether a setting may be used at all."""
-        if key.changes and (
-            not self.attributes or self.guards and key.changes in self.guards.kept_names
+        if isinstance(key, Attribute) and (
+            key.own_features not in ("", self.features)
+            or any(key.function not in self.attributes.get(part, ()) for part in key.parts)
         ):
             return False
         return key.name not in self.dropped and key.llvm_option in ("", *self.llvm_options)
@@ -71,6 +78,7 @@ class UnitClimb(climb.Climb[CompiledModule]):
         objective = job.objective or (lambda code: job.size_model.weigh(code.pieces).total)
         super().__init__(job.unit, objective, state.settings, state.code)
         self.state = state.copy()
+        self._possible: tuple[CompiledModule | None, list[flips.Flip]] = None, []
         self.random = random.Random(
             os.fsencode(f"{self.seed} {job.size_model.module} {state.compiles}")
         )
@@ -119,7 +127,25 @@ class UnitClimb(climb.Climb[CompiledModule]):
             raise climb.TrialError(error.reason) from None
 
     def violations(self, settings: Settings, measurement: CompiledModule) -> list[screen.Violation]:
-        return self.job.guards.check(measurement) if self.job.guards else []
+        violations = self.job.guards.check(measurement) if self.job.guards else []
+        return violations or self._too_slow(settings, measurement)
+
+    def _too_slow(self, settings: Settings, code: CompiledModule) -> list[screen.Violation]:
+        """Every later build pays for an option, so one that takes much time must save much."""
+        before, new = self.measurement.seconds, settings.keys() - self.settings.keys()
+        if not before or code.seconds < _SLOW_RATIO * before + _SLOW_SECONDS:
+            return []
+        price = _PRICE_OF_A_COMPILE * (code.seconds / before - 1) * self.cost
+        if not any(key.llvm_option for key in new) or self.cost - self.objective(code) >= price:
+            return []
+        detail = f"would take {code.seconds / before:.1f} times as long to compile"
+        return [screen.Violation(SLOW, self.job.size_model.module, detail, frozenset())]
+
+    def possible(self, code: CompiledModule) -> list[flips.Flip]:
+        """The flips of some code. Several moves ask, and it takes a good part of a trial's time."""
+        if self._possible[0] is not code:
+            self._possible = code, flips.possible(code, self.job.size_model.weigh(code.pieces))
+        return self._possible[1]
 
     def refuse(self, key: Setting, violation: screen.Violation, cost: float) -> None:
         why = violation.guard, violation.name, violation.detail

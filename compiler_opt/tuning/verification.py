@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors, progress
@@ -16,10 +16,15 @@ from compiler_opt.tuning import plan_directory
 
 
 class Baseline(NamedTuple):
-    """A build, which has just run with all of the plan but its rules."""
+    """A build, which has just run with all of the plan but its rules.
+
+    Later runs get `variables`, and one that passes with the whole plan is handed to `passed`.
+    """
 
     build: guarded_build.GuardedBuild
     terms: guarded_build.Terms
+    variables: Mapping[str, str] | None = None
+    passed: Callable[[guarded_build.Built], None] = guarded_build.Built.discard
 
 
 def baseline(
@@ -51,12 +56,16 @@ def build_until_passing(
 
     def attempt(path: str, what: str, *, is_guarded: bool) -> tuple[str | None, list[Violation]]:
         try:
-            built = build.build(path, f"with {what}")
+            built = build.build(path, f"with {what}", plain.variables if is_guarded else None)
         except build_run.BuildError as error:
             return str(error), []
         violations = build.violations(built, plain.terms) if is_guarded else []
-        built.discard()
-        return None if violations else build.user.confirmed_failure(path), violations
+        failure = None if violations else build.user.confirmed_failure(path)
+        if is_guarded and not failure and not violations:
+            plain.passed(built)
+        else:
+            built.discard()
+        return failure, violations
 
     while any(outcome := attempt(directory.path, "the plan", is_guarded=True)):
         failure, violations = outcome

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from compiler_opt import errors
+from compiler_opt import errors, records
 from compiler_opt.data import corpus, trace
 from compiler_opt.data.snapshot import options, writer
 from compiler_opt.execution import executors
@@ -184,7 +184,7 @@ def test_a_directory_in_use_or_with_a_damaged_checkpoint_is_refused(tmp_path):
     )
     first.save(position, [])
     assert second.load() == (position, [])
-    record = {"format_version": 1, **position.to_json()}
+    record = {"format_version": 1, **records.plain(position)}
     del record["sizes"]
     np.savez(tmp_path / "checkpoint.npz", position=np.frombuffer(json.dumps(record).encode(), "u1"))
     with pytest.raises(errors.TrainingError, match="checkpoint.npz is damaged"):

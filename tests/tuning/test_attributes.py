@@ -9,7 +9,8 @@ from compiler_opt.plans import plan
 from tests import helpers
 
 # Each saves many registers, and its unwind data has a row for every push and pop.
-BODY = "(long a, long b, long c, long d, long e) { use(a); use(b); use(c); use(d); return use(e) + a + b + c + d; }"
+BODY = """(long a, long b, long c, long d, long e) {
+    use(a); use(b); use(c); use(d); return use(e) + a + b + c + d; }"""
 SOURCE = "long use(long); long leaf(long a) { return a + 1; }" + "".join(
     f"long {name}{BODY}" for name in ("one", "two", "wipe_key", "kept")
 )

@@ -162,7 +162,7 @@ def test_a_function_may_join_only_a_cycle_through_an_error_handler(tmp_path, com
     helpers.tool("extract", input=tmp_path, output_dir=tmp_path / "corpus")
     (module,) = corpus.load(str(tmp_path / "corpus"), "^a").modules
     unit = module_unit.ModuleUnit(module_compiler.ModuleCompiler(compiler.path), module.file_paths)
-    assert unit.read_source()[0] == ["_Z4failj"] * joins
+    assert unit.read_source().never_return == ["_Z4failj"] * joins
     code["a.cc"].never_return = ["fail"] * joins
     cycles = [recursion.recursive_functions(code, through_errors=t)["a.cc"] for t in (True, False)]
     guard = screen.Screen(code["a.cc"], cycles[0], recursive_on_error=cycles[0] - cycles[1])

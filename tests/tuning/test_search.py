@@ -26,7 +26,7 @@ from compiler_opt.tuning import (
     unit_climb,
     unit_state,
 )
-from compiler_opt.tuning.moves.options import Options
+from compiler_opt.tuning.moves.options import UNRANKED, Options
 from compiler_opt.tuning.moves.packed_flips import PackedFlips
 from tests import helpers
 
@@ -63,7 +63,7 @@ def test_a_callee_that_would_go_is_tried_before_one_that_would_be_copied():
 
 def test_the_ranking_was_fitted_to_the_descriptions_that_it_gets():
     code = refused(a=[("f", 200, 300)])
-    names = [*options.REASONS, options.SECOND_PASS]
+    names = {*options.REASONS, *options.ENDINGS} - {*UNRANKED}
     tried = {
         ranking.FLIPS: ranked(code),
         ranking.OPTIONS: [flips.Flip(LlvmOption(name)) for name in names],

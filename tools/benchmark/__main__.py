@@ -15,7 +15,9 @@ from tools.benchmark import bench
 FIGURES = {
     "shrink": "shrinking",
     "shared_library": "shrinking",
+    "sqlite": "shrinking",
     "full_lto": "best_builds",
+    "blind_lto": "best_builds",
     "no_lto": "best_builds",
     "launcher": "plans",
     "plan_cmake": "plans",

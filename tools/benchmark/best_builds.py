@@ -40,7 +40,7 @@ def one_by_one(
     return rows | {"C++ geometric mean": bench.percent(1, statistics.geometric_mean(cpp or [1]))}
 
 
-def _tuned(on: bench.Bench, flags: str, minutes: float) -> dict[str, Any]:
+def _tuned(chosen: Sequence[projects.Checkout], minutes: float) -> dict[str, Any]:
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
         shutil.rmtree(plan := checkout.root / "plan-timed", ignore_errors=True)
         paths = (f"--data_path={checkout.corpus}", f"--output_path={plan}")
@@ -48,8 +48,8 @@ def _tuned(on: bench.Bench, flags: str, minutes: float) -> dict[str, Any]:
         result = json.loads((plan / "result.json").read_text())
         build, plain = rebuilding.rebuild(checkout, plan.name), checkout.baseline
         row = {
-            "bytes": checkout.linked_size(plain),
-            "linked %": bench.percent(checkout.linked_size(plain), checkout.linked_size(build)),
+            "bytes": checkout.flashed_size(plain),
+            "linked %": bench.percent(checkout.flashed_size(plain), checkout.flashed_size(build)),
             "predicted %": bench.percent(result["default_size"], result["policy_size"]),
             "minutes": minutes,
             "trials": result["compiles"],
@@ -59,20 +59,27 @@ def _tuned(on: bench.Bench, flags: str, minutes: float) -> dict[str, Any]:
                 for point in result["curve"]
             ],
         }
-        if isinstance(checkout, firmware.Firmware):
-            for figure in (checkout.flashed_size, checkout.largest_frame, checkout.instructions):
-                row[figure.__name__] = [figure(plain), figure(build)]
+        figures = [checkout.instructions] if checkout.name in ("lua5.4", "firmware") else []
+        figures += [checkout.largest_frame] if isinstance(checkout, firmware.Firmware) else []
+        row |= {figure.__name__: [figure(plain), figure(build)] for figure in figures}
         return row
 
-    return one_by_one(_prepared(on, flags), measure)
+    return one_by_one(chosen, measure)
 
 
 def full_lto(on: bench.Bench) -> dict[str, Any]:
     """`tune` with its defaults for --minutes, 4 unless given, on each project built with -Oz
-    -flto; then the project's own build through the launcher. Savings are of llvm-size's text."""
-    return _tuned(on, "-flto", on.minutes or 4)
+    -flto; then the project's own build through the launcher. Savings are of text and data."""
+    return _tuned(_prepared(on, "-flto"), on.minutes or 4)
+
+
+def blind_lto(on: bench.Bench) -> dict[str, Any]:
+    """As `full_lto`, for 2 minutes unless given, on programs that had no part in any choice."""
+    found = on.chosen([projects.Checkout(project, on.work) for project in packages.BLIND])
+    rows = _tuned([checkout.variant("-flto").prepare() for checkout in found], on.minutes or 2)
+    return rows | {"median": statistics.median(rows[each.name]["linked %"] for each in found)}
 
 
 def no_lto(on: bench.Bench) -> dict[str, Any]:
     """As `full_lto`, against -Oz, for 2 minutes unless given."""
-    return _tuned(on, "", on.minutes or 2)
+    return _tuned(_prepared(on, ""), on.minutes or 2)

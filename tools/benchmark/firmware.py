@@ -103,8 +103,3 @@ class Firmware(projects.Checkout):
         reader = [f"llvm-readobj-{projects.RELEASE}", "--stack-sizes", "--elf-output-style=JSON"]
         (report,) = json.loads(projects.run([*reader, *self.programs(build)]))
         return max(int(frame["Entry"]["Size"]) for frame in report["StackSizes"])
-
-    def flashed_size(self, build: pathlib.Path) -> int:
-        """Text, and the data that start-up copies to RAM."""
-        text, data = projects.run([projects.LLVM_SIZE, *self.programs(build)]).split()[6:8]
-        return int(text) + int(data)

@@ -12,6 +12,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -52,6 +53,14 @@ def run(
     if done.returncode:
         sys.exit(f"failed: {shlex.join(words)}\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
     return done.stdout
+
+
+def instructions(command: Sequence[object], stdin: str = "") -> int:
+    """What a program of this machine runs, as Valgrind counts them."""
+    counter = ["valgrind", "-q", "--tool=cachegrind", "--cache-sim=no"]
+    with tempfile.NamedTemporaryFile("r") as counts:
+        run([*counter, f"--cachegrind-out-file={counts.name}", *command], stdin=stdin)
+        return int(counts.read().rpartition("summary:")[2].split()[0])
 
 
 def tool(name: str, *arguments: object) -> list[object]:
@@ -261,6 +270,15 @@ class Checkout:
 
     def linked_size(self, build: pathlib.Path) -> int:
         return sum(objects.text_size(str(path), LLVM_SIZE) for path in self.programs(build))
+
+    def flashed_size(self, build: pathlib.Path) -> int:
+        """Text and data."""
+        rows = run([LLVM_SIZE, *self.programs(build)]).splitlines()[1:]
+        return sum(int(size) for row in rows for size in row.split()[:2])
+
+    def instructions(self, build: pathlib.Path) -> int:
+        """Those that Lua runs for its script."""
+        return instructions([*self.programs(build), "-"], _LUA_SCRIPT)
 
     def require_same_behaviour(self, build: pathlib.Path) -> None:
         if self.behaviour(build) != self.behaviour(self.baseline):

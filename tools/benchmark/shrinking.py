@@ -12,6 +12,7 @@ from typing import Any
 
 from compiler_opt.llvm import objects
 from tools.benchmark import bench, best_builds, firmware, packages, projects
+from tools.benchmark.sqlite import Sqlite
 
 _MINUTES = 4
 _RE2 = packages.Project("re2", "-DBUILD_SHARED_LIBS=ON", "re2", ["libre2.so.9.0.0"])
@@ -22,12 +23,16 @@ _RE2_TESTS = """charclass compile filtered_re2 mimics_pcre parse possible_match 
 
 def _advised(on: bench.Bench) -> list[projects.Checkout]:
     """The firmware has no other configuration than ours."""
-    found = best_builds.programs(on, has_lto=True)
+    found = best_builds.programs(on, has_lto=True) or on.chosen([Sqlite(on.work)])
     for checkout in found:
         checkout.is_advised = not isinstance(checkout, firmware.Firmware)
         checkout.root /= "advised"
         checkout.baseline = checkout.root / "build"
     return found
+
+
+def _logged(command: list[object], path: pathlib.Path) -> None:
+    projects.run(["sh", "-c", '"$@" >"$0" 2>&1 || { cat "$0"; exit 1; }', path, *command])
 
 
 def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> dict[str, Any]:
@@ -36,7 +41,7 @@ def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> 
     flags = [f"--build_command={checkout.build_command(build)}", f"--test_command={test_command}"]
     flags += [f"--binary={path}" for path in checkout.programs(build)]
     command = projects.tool("shrink", *flags, f"--output_path={plan}", f"--time_budget={minutes}m")
-    seconds = bench.timed(lambda: (checkout.root / "summary").write_text(projects.run(command)))
+    seconds = bench.timed(lambda: _logged(command, checkout.root / "summary"))
     result = json.loads((plan / "result.json").read_text())
     sizes = {step["name"]: step["text"] + step["data"] for step in result["steps"]}
     shipped, free, *_, last = sizes.values()
@@ -81,6 +86,15 @@ def shrink(on: bench.Bench) -> dict[str, Any]:
         return row | {"painted stack": [painted, checkout.painted_stack(checkout.baseline)]}
 
     return best_builds.one_by_one(_advised(on), measure)
+
+
+def sqlite(on: bench.Bench) -> dict[str, Any]:
+    """As `shrink`, on SQLite's shell at -Os, for the default 10 minutes unless given. It is also
+    built by hand with -Oz -flto, section garbage collection and safe folding."""
+    row = dict(shrink(bench.Bench(on.work, on.minutes or 10, ["sqlite3"]))["sqlite3"])
+    (by_hand := Sqlite(on.work).variant("-flto")).build_baseline()
+    best, ours = by_hand.flashed_size(by_hand.baseline), [*row["text and data"].values()][-1]
+    return row | {"-Oz -flto": best, "against that, %": bench.percent(best, ours)}
 
 
 def shared_library(on: bench.Bench) -> dict[str, Any]:

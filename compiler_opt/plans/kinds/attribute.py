@@ -1,8 +1,8 @@
-"""One of `rules.ATTRIBUTES`, for one function. It changes only that function's own code."""
+"""One of those in `plans/attributes.py`, for one function. It changes only that function's code."""
 
 from __future__ import annotations
 
-from compiler_opt.plans import setting
+from compiler_opt.plans import attributes, setting
 
 
 class Attribute(setting.Setting):
@@ -12,7 +12,9 @@ class Attribute(setting.Setting):
 
     def __init__(self, name: str, scope: setting.Scope = setting.Scope.UNIT) -> None:
         super().__init__(name, scope)
-        self.function = self.changes = name.partition(",")[0]
+        self.function, _, attribute = name.partition(",")
+        self.changes = self.function
+        self.own_features, self.parts = attributes.split(attribute)
 
     def line(self, value: int) -> str:
         return f"{self.name}\n"

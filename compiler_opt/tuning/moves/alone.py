@@ -33,20 +33,21 @@ class Alone(Move):
     """Has its turn when no other move has anything left."""
 
     def __init__(self, climb: UnitClimb) -> None:
-        self._climb = climb
+        self._climb, self._is_spent = climb, False
 
-    def _open(self) -> tuple[CandidateFeatures, list[flips.Flip]]:
+    def _open(self) -> list[flips.Flip]:
         climb = self._climb
-        features = CandidateFeatures(climb, climb.settings, climb.measurement)
-        possible = flips.possible(climb.measurement, features.breakdown)
-        return features, untried(climb, (f for f in possible if climb.is_mine(f.setting)))
+        possible = climb.possible(climb.measurement)
+        return untried(climb, (flip for flip in possible if climb.is_mine(flip.setting)))
 
     def promise(self) -> float:
-        return _LAST_RESORT if self._open()[1] else 0
+        return 0 if self._is_spent else _LAST_RESORT
 
     def turn(self, rival: float) -> Proposals[None]:
-        while not rival and self._climb.has_room(1):
-            features, candidates = self._open()
-            if not candidates:
+        climb = self._climb
+        while not rival and climb.has_room(1):
+            self._is_spent = not (candidates := self._open())
+            if self._is_spent:
                 return
+            features = CandidateFeatures(climb, climb.settings, climb.measurement)
             yield from try_alone(self._climb, features.best_first(ranking.FLIPS, candidates)[0])

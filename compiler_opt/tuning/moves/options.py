@@ -12,6 +12,12 @@ from compiler_opt.tuning.moves import alone
 from compiler_opt.tuning.unit_climb import UnitClimb
 
 _LEAST_GAIN = 0.25  # In bytes, for an option to be worth a compile.
+# The ranking was not fitted to these, so each is expected to save one share of its unit.
+UNRANKED = (
+    *("-link-twice", "-clean-up", "-sink-last", "-lsr-preferred-addressing-mode=postindexed"),
+    *("-addr-sink-using-gep=false", "-outliner-benefit-threshold=3"),
+)
+_UNRANKED_SHARE = 0.001
 _SHARE_FOR_UNDOING = 0.05
 _LEAST_BYTES = 100  # The ranking overrates them for a unit of a few instructions.
 
@@ -29,6 +35,10 @@ class Options(Move):
         names = climb.job.llvm_options[index::count] if climb.cost >= _LEAST_BYTES else ()
         features = CandidateFeatures(climb, climb.settings, climb.measurement)
         ranked = features.best_first(ranking.OPTIONS, [flips.Flip(LlvmOption(n)) for n in names])
+        for option in ranked:
+            if option.setting.name in UNRANKED:
+                option.expected_gain = _UNRANKED_SHARE * climb.cost
+        ranked.sort(key=lambda option: -option.expected_gain)
         self._ranked = [option for option in ranked if option.expected_gain >= _LEAST_GAIN]
 
     def _open(self) -> list[flips.Flip]:

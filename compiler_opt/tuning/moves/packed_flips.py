@@ -29,21 +29,27 @@ class PackedFlips(Move):
     def _choose(self, settings: Settings, code: CompiledModule) -> list[flips.Flip]:
         climb, features = self._climb, CandidateFeatures(self._climb, settings, code)
         candidates = flip_history.open_flips(
-            climb, code, features.breakdown, lambda some: features.gains(ranking.FLIPS, some)
+            climb, code, lambda some: features.gains(ranking.FLIPS, some)
         )
         order = ranking.best_first if climb.tuning.ranked else ranking.shuffled
         mine = order([flip for flip in candidates if climb.is_mine(flip.setting)], climb.random)
         return flips.independent(mine, climb.tuning.flips_per_compile)
 
-    def promise(self) -> float:
-        # The turn uses this very draw. With a new one, moves could give way to each other for ever.
+    def _draw(self) -> None:
         if self._drawn[0] is not (code := self._climb.measurement):
             self._drawn = code, self._choose(self._climb.settings, code)
+
+    def promise(self) -> float:
+        # A draw is dear, and another move's gain changes it little. So it stands until its turn.
+        if self._drawn[0] is None:
+            self._draw()
         return _total(self._drawn[1])
 
     def turn(self, rival: float) -> Proposals[None]:
         climb, start = self._climb, self._climb.settings
-        self.promise()
+        if self.promise() < rival:
+            return
+        self._draw()
         winners, estimate, chosen = dict(start), climb.measurement, self._drawn[1]
         while chosen and _total(chosen) >= rival and climb.has_room(2):
             trial = yield flips.applied(chosen, winners)
