@@ -27,7 +27,9 @@ def describe(code: compiled.CompiledModule, sources: Sequence[ir.Module]) -> Non
     names = sorted(filter(rules.can_name, defined & code.frames.keys() & code.pieces.keys()))
     names = [name for name in names if not code.pieces[name].section]
     if not any(source.may_use_frame_register for source in sources):
-        code.open_to[attributes.FRAME_POINTER] = code.open_to[attributes.NO_FRAME_POINTER] = names
+        framed = set[str]().union(*(source.framed for source in sources))
+        code.open_to[attributes.FRAME_POINTER] = [name for name in names if name not in framed]
+        code.open_to[attributes.NO_FRAME_POINTER] = [name for name in names if name in framed]
     ending = _always_ending(sources, set(code.never_return))
     code.open_to[attributes.NO_TAIL_CALLS] = [
         name for name in names if name in ending and code.frames[name] <= _LARGEST_HELD_FRAME

@@ -19,6 +19,7 @@ _ASSEMBLY = re.compile(rb' asm (?:\w+ )*("[^"]*", "[^"]*")')
 _DEFINITION = re.compile(rb"define [^@\n]*@([\w.$]+)\((.*)")
 _CALL = re.compile(rb"(?<= )(?:call|invoke|callbr) (?:[^@\n]*@([\w.$]+)\()?")
 _ALIAS = re.compile(rb"^@([\w.$]+) = .* alias .*@([\w.$]+)$", re.M)
+_FRAMED = re.compile(rb'^attributes (#\d+) = .*"frame-pointer"="(?!none)', re.M)
 _FEATURES = re.compile(rb'^attributes (#\d+) = .*"target-features"="([^"]*)"', re.M)
 
 
@@ -30,6 +31,7 @@ class Module(NamedTuple):
     calls: dict[str, set[str]] = {}  # By each function that it defines.
     never_return: list[str] = []
     may_use_frame_register: bool = True
+    framed: set[str] = set()  # The functions that keep a frame pointer.
 
 
 def names_frame_register(triple: str, assembly: bytes) -> bool:
@@ -43,16 +45,20 @@ def read(text: bytes) -> Module:
     triple = "".join(name.decode() for name in _TRIPLE.findall(text)[:1])
     calls = {alias.decode(): {target.decode()} for alias, target in _ALIAS.findall(text)}
     by_group, features = dict(_FEATURES.findall(text)), set()
+    with_frames, framed = set(_FRAMED.findall(text)), set()
     for start in re.finditer(rb"^define .*", text, re.M):
         groups = re.findall(rb"#\d+", start[0])
         features.add(by_group.get(groups[-1], b"") if groups else b"")
         if head := _DEFINITION.match(start[0]):
             callees = _CALL.findall(text, start.end(), text.find(b"\n}", start.end()))
             calls[head[1].decode()] = {name.decode() for name in callees}
+            if with_frames.intersection(groups[-1:]):
+                framed.add(head[1].decode())
     return Module(
         triple,
         features.pop().decode() if len(features) == 1 else "",
         calls,
         [name.decode() for name in _NEVER_RETURNS.findall(text)],
         any(names_frame_register(triple, each) for each in _ASSEMBLY.findall(text)),
+        framed,
     )

@@ -42,6 +42,11 @@ class Budget:
     def _least_for_search(self) -> float:
         return (_TO_START + _TO_SEARCH) * self._builds.busy_seconds + self._last_steps()
 
+    def is_ample(self, builds: int) -> bool:
+        """Whether so many more builds would end within the first half."""
+        end = self._started + self._seconds / 2
+        return time.monotonic() + builds * self._checked_build <= end
+
     def fits_flags(self, builds: float, *, is_extra: bool) -> bool:
         """For so many builds, and the last. A trial that seldom wins leaves the search its time."""
         end = self.deadline - self._checked_build

@@ -16,8 +16,9 @@ from compiler_opt.tuning.climb import Move, Proposals
 # These seldom lose, so one build tries them all if the best guess has failed.
 _USUAL = (("Os",), ("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
-_BUILDS_ONE_BY_ONE = 8
-_CAREFUL_ROUNDS = 8  # Of repairs. After so many, whole files are left alone.
+_BUILDS_ONE_BY_ONE, _BUILDS_TO_REPAIR = 8, 3
+# Past either, whole files are left as they are shipped.
+_CAREFUL_ROUNDS, _MANY_VIOLATIONS = 8, 20
 
 
 class FlagSteps(Move):
@@ -33,6 +34,9 @@ class FlagSteps(Move):
         self._climb, self._builds, self._reach, self._budget = climb, builds, reach, budget
         self._shipped, self._allowed = configuration.of(reach), climb.allowed
         self.rows: list[results.FlagTrial] = []
+        self._broke_many = (
+            False  # Whether a trial has, as one of a program full of recursions does.
+        )
         self._steps = self._all_steps()
 
     def turn(self, rival: float) -> Proposals[None]:
@@ -44,7 +48,9 @@ class FlagSteps(Move):
         if not (yield from self._guess()):
             yield from self._one_by_one()
         for name in own:
-            yield from self._try([name], is_extra=name == "frame-pointer")
+            is_extra = name == "frame-pointer"  # Attributes can do as much, function by function.
+            if not (is_extra and self._broke_many):
+                yield from self._try([name], is_extra=is_extra, may_repair=not is_extra)
         for name in (name for name in _RISKY if name in self._allowed):
             yield from self._try([name])
         if self._has("lto") or self._has("thin-lto"):
@@ -54,7 +60,8 @@ class FlagSteps(Move):
         for names in (["lto"], *_USUAL[1:]):
             if self._risk(names) or self._bar(self._new(names)):
                 yield from self._try(names, is_extra=True)
-        yield from self._try(["thin-lto"], is_extra=True)
+        if not self._broke_many:
+            yield from self._try(["thin-lto"], is_extra=True)
         for name in (name for name in _RISKY if name not in self._allowed):
             yield from self._try([name], is_extra=True)
 
@@ -69,22 +76,28 @@ class FlagSteps(Move):
         own = self._free([name] for name in self._shipped.guess)
         if not usual:
             return False
-        if (yield from self._try(usual + own, is_quiet=True)):
-            return True
+        row = yield from self._try(usual + own, is_quiet=True)
+        if not row or row.outcome != "refused":
+            return _is_used(row)
         # One by one, the repairs are the least that will do. That takes many builds.
-        if self._budget.fits_flags(_BUILDS_ONE_BY_ONE, is_extra=True) or not self._was_refused:
+        if self._budget.is_ample(_BUILDS_ONE_BY_ONE) and not self._broke_many:
             return False
-        return (yield from self._try(usual, is_quiet=True, may_repair=True))
+        row = yield from self._try(usual, is_quiet=True, may_repair=True)
+        if row and row.outcome == "refused" and "lto" in usual:
+            self._note(_row(["lto"], "refused", row.reason))
+            usual.remove("lto")
+            row = yield from self._try(usual, is_quiet=True, may_repair=True)
+        return _is_used(row)
 
     def _one_by_one(self) -> Proposals[None]:
         parts = [part for part in map(self._new, _USUAL) if part]
         if "Oz" in self._shipped.present:
             parts = [part for part in parts if part != ("Os",)]
         together = self._free(parts)
-        if len(together) > 2 and (yield from self._try(together, is_quiet=True)):
+        if len(together) > 2 and _is_used((yield from self._try(together, is_quiet=True))):
             parts = [part for part in parts if part[0] not in together]
         for names in (*parts, ["Oz"], ["lto"]):
-            if not self._risk(names):
+            if not self._risk(names) and not any(row.names == [*names] for row in self.rows):
                 yield from self._try(names)
         lost = [row.names for row in self.rows if row.outcome == "no gain"]
         if ["Oz"] in lost and ["lto"] in lost:  # LTO inlines too much at -Os, and less at -Oz.
@@ -122,22 +135,25 @@ class FlagSteps(Move):
         *,
         is_extra: bool = False,
         is_quiet: bool = False,
-        may_repair: bool = False,
-    ) -> Proposals[bool]:
-        """Whether the flags are now among the best. If `is_quiet`, a failure leaves no trace."""
+        may_repair: bool | None = None,
+    ) -> Proposals[results.FlagTrial | None]:
+        """None if the build has the flags. If `is_quiet`, a failure leaves no trace."""
         if not (names := self._new(names)):
-            return False
+            return None
+        may_repair = not is_quiet if may_repair is None else may_repair
         if reason := self._bar(names):
             row = _row(names, "not tried", f"{reason}. {self._risk(names)}")
         else:
-            row = yield from self._repaired(names, is_extra, may_repair or not is_quiet)
-        self._was_refused = row.outcome == "refused"
-        self._budget.saved += (row.saved or 0) if row.outcome == "used" else 0
+            row = yield from self._repaired(names, is_extra, may_repair)
         if row.outcome == "used" or not is_quiet:
-            kept = (old for old in self.rows if old.names != row.names or old.outcome == "used")
-            self.rows = [*kept, row]
-            progress.say(f"  {describe(row)}")
-        return row.outcome == "used"
+            self._note(row)
+        return row
+
+    def _note(self, row: results.FlagTrial) -> None:
+        kept = (old for old in self.rows if old.names != row.names or old.outcome == "used")
+        self.rows = [*kept, row]
+        self._budget.saved += (row.saved or 0) if row.outcome == "used" else 0
+        progress.say(f"  {describe(row)}")
 
     def _can_try(self, chosen: build_unit.BuildSettings, is_extra: bool) -> bool:
         is_known = bool(self._climb.unit.stored(chosen))
@@ -164,14 +180,16 @@ class FlagSteps(Move):
         if risk and not trial.error:
             shown = names if {"lto", "thin-lto"} & {*names} else self._with_lld(names)
             return _row(shown, "not allowed", risk, trial.gain)
-        refusal, late = list[str](), ""
+        refusal, late, is_hurried = list[str](), "", not self._budget.is_ample(_BUILDS_TO_REPAIR)
         while trial.gain > 0:
             if not trial.violations:
                 risks = " ".join(build_flags.CATALOGUE[name].risk for name in names)
                 return _row(names, "used", risks, trial.gain, rounds)
             if trial.violations[0].guard == build_unit.TESTS:
                 return _row(names, "broke", _cause(trial.violations[0].detail), trial.gain)
-            is_hurried = len(rounds) >= _CAREFUL_ROUNDS
+            is_many = len(trial.violations) > _MANY_VIOLATIONS
+            self._broke_many |= is_many
+            is_hurried = is_hurried or is_many or len(rounds) >= _CAREFUL_ROUNDS
             mends, hopeless = repairer.choose(
                 trial.violations, chosen.repairs, is_hurried=is_hurried
             )
@@ -181,6 +199,8 @@ class FlagSteps(Move):
             if mends and not may_repair or not mends and not overrules:
                 break
             chosen = build_unit.BuildSettings(flags, chosen.repairs.union(mends), accepted)
+            if is_hurried and "lto" in names and repairer.leaves_little_to_lto(chosen.repairs):
+                break
             if not self._can_try(chosen, is_extra):
                 late = " There was no time to repair that."
                 break
@@ -195,6 +215,10 @@ class FlagSteps(Move):
             return _row(names, "no gain", "", trial.gain)
         more = f", and {len(refusal) - 1} more" if refusal[1:] else ""
         return _row(names, "refused", f"{refusal[0]}{more}.{late}", first.gain)
+
+
+def _is_used(row: results.FlagTrial | None) -> bool:
+    return row is not None and row.outcome == "used"
 
 
 def _row(names: Sequence[str], outcome: Any, reason: str, *more: Any) -> results.FlagTrial:
@@ -217,7 +241,7 @@ def describe(row: results.FlagTrial) -> str:
         "used": f"saves {saved:,} bytes.",
         "no gain": f"{would}.",
         "broke": "dropped, since",
-        "refused": f"{would}, and is refused, since",
+        "refused": f"{would}, and is refused, since" if row.saved else "refused, since",
         "not allowed": f"{would} with {allow}.",
         "not tried": "not tried, since",
     }[row.outcome]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence, Set
 
 from compiler_opt import results
-from compiler_opt.guards import comparison, guarded_build, roots
+from compiler_opt.guards import comparison, guarded_build, roots, stack, turns
 from compiler_opt.guards.comparison import LINK_WITHOUT, WITHOUT, Repair, Violation
 from compiler_opt.llvm import demangle
 from compiler_opt.plans import build_flags
@@ -24,6 +24,7 @@ _OF_LINKS = (
 _OF_FUNCTIONS = (comparison.NOINLINE, comparison.LINK_NOINLINE)
 # When nothing nearer helps, a binary goes without these, one after another.
 _LAST_RESORTS = ("icf", "gc-sections", "lld")
+_MOST_OUT_OF_LTO = 0.3
 _NEEDS_OWN_PASSES = re.compile(r"-fsanitize=.*cfi|-fwhole-program-vtables|--?lto-(newpm|O)")
 _WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in its own sections"}
 
@@ -76,7 +77,10 @@ class Repairer:
             if violation.guard == guarded_build.CANNOT_SEE:
                 units = self._reach.units.get(violation.binary, ())
                 last[:0] = [{Repair(WITHOUT, u, g) for u in units} for g in ("lto", "level")]
-            for remedy in (*violation.remedies, *last):
+            remedies = [*violation.remedies, *last]
+            if is_hurried and violation.guard in (stack.GUARD, turns.GUARD):
+                remedies.insert(0, set[Repair]().union(*violation.remedies))
+            for remedy in remedies:
                 repairs = {each for each in map(_by_name, remedy) if self._helps(each, made)}
                 repairs = {r for r in repairs if not is_hurried or r.kind not in _OF_FUNCTIONS}
                 if repairs:
@@ -85,6 +89,15 @@ class Repairer:
             else:
                 hopeless.append(violation)
         return chosen, hopeless
+
+    def leaves_little_to_lto(self, made: Set[Repair]) -> bool:
+        """A search under LTO reaches only what is in it. With none, it reaches every file."""
+        loaded = (each for output in self._reach.named for each in self._reach.links[output].loaded)
+        sizes = {
+            each.unit: len(each.content) for each in loaded if each.unit in self._reach.compiles
+        }
+        left = sum(size for unit, size in sizes.items() if Repair(WITHOUT, unit, "lto") in made)
+        return left > _MOST_OUT_OF_LTO * sum(sizes.values())
 
     def _helps(self, repair: Repair, made: Set[Repair]) -> bool:
         reach, kind = self._reach, LINK_WITHOUT if repair.kind in _OF_LINKS else WITHOUT

@@ -45,11 +45,13 @@ class Target:
 
 def _against_frames(reach: reaches.Reach, name: str) -> str:
     """LTO can inline any function into any other, so one source decides for all."""
-    sources = reach.sources.values()
+    sources, steps = reach.sources.values(), reach.compiles.values()
     if name == "frame-pointer":
+        if any("-fno-omit-frame-pointer" in step.words for step in steps):
+            return "a part of the build asks for its own"
         is_taken = any(source.may_use_frame_register for source in sources)
         return "inline assembly may use its register" if is_taken else ""
-    words = (word for step in reach.compiles.values() for word in step.words)
+    words = (word for step in steps for word in step.words)
     if flag := next((word for word in words if word.startswith(_READS_FRAMES)), ""):
         return f"the build has {flag}"
     return "the program reads its own frames" if any(s.reads_frames for s in sources) else ""

@@ -17,12 +17,15 @@ from compiler_opt.rl.workspace import Workspace
 from compiler_opt.size import link_model
 from compiler_opt.tuning import binaries as plain_binaries
 from compiler_opt.tuning import checkpoint
+from compiler_opt.tuning.moves.bundle import Bundle
 from compiler_opt.tuning.moves.options import Options
 from compiler_opt.tuning.moves.packed_flips import PackedFlips
 from compiler_opt.tuning.moves.sweep import SWEEPS
 from compiler_opt.tuning.program import OutOfTimeError, Program, Target
 from compiler_opt.tuning.unit_climb import Job
 from compiler_opt.tuning.unit_state import UnitState
+
+_LARGE = 100_000  # Bytes of a module.
 
 
 def _plain_state(unit: ModuleUnit) -> UnitState:
@@ -128,7 +131,8 @@ class ModuleProgram(Program):
             llvm_options.for_target(self.llvm_options, target.plain.triple),
             self.offered(name),
             target.plain.features,
-            moves=(*SWEEPS, Options, PackedFlips),
+            # A small module is cheap to try option by option, which also finds the better set.
+            moves=(*SWEEPS, *[Bundle] * (target.plain.object_size > _LARGE), Options, PackedFlips),
         )
 
     def set_state(self, name: str, state: UnitState) -> None:

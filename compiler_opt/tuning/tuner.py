@@ -166,8 +166,8 @@ class _Tuner:
         if request.tuning.attributes:
             # A frame pointer that the build itself asks for stays.
             is_ours = "frame-pointer" in self._directory.head.flags
-            other = attributes.FRAME_POINTER if is_ours else attributes.NO_FRAME_POINTER
-            program.attributes = frozenset(attributes.WORDS.keys() - {other})
+            barred = set() if is_ours else {attributes.NO_FRAME_POINTER}
+            program.attributes = frozenset(attributes.WORDS.keys() - barred)
         if request.tuning.llvm_options:
             program.llvm_options = llvm_options.supported(self._workspace.compiler)
         chosen = {

@@ -13,6 +13,12 @@ _BUNDLE = "bundle of options"
 _USUAL_SHARE = 0.015
 
 
+def is_to_come(climb: UnitClimb) -> bool:
+    """Whether some worker has yet to try it."""
+    has_some = any(key.llvm_option in options.BUNDLE for key in climb.settings)
+    return Bundle in climb.job.moves and _BUNDLE not in climb.state.trials and not has_some
+
+
 class Bundle(Move):
     """If it loses or breaks a guard, the options are tried one by one as usual."""
 
@@ -22,7 +28,7 @@ class Bundle(Move):
 
     def promise(self) -> float:
         climb, (index, count) = self._climb, self._climb.share
-        is_new = _BUNDLE not in climb.state.trials and climb.settings.keys().isdisjoint(self._keys)
+        is_new = is_to_come(climb)
         return _USUAL_SHARE * climb.cost if self._keys and is_new and index == count - 1 else 0
 
     def turn(self, rival: float) -> Proposals[None]:

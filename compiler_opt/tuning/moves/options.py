@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 
+from compiler_opt.llvm import options
 from compiler_opt.plans.kinds.llvm_option import LlvmOption
 from compiler_opt.tuning import flips, ranking
 from compiler_opt.tuning.candidate_features import CandidateFeatures
 from compiler_opt.tuning.climb import Move, Proposals
-from compiler_opt.tuning.moves import alone
+from compiler_opt.tuning.moves import alone, bundle
 from compiler_opt.tuning.unit_climb import UnitClimb
 
 _LEAST_GAIN = 0.25  # In bytes, for an option to be worth a compile.
@@ -48,7 +49,10 @@ class Options(Move):
             _undoing(f) if f.setting in climb.settings else f
             for f in alone.untried(climb, self._ranked)
         )
-        return alone.untried(climb, changes)
+        is_first = bundle.is_to_come(climb)
+        return alone.untried(
+            climb, (f for f in changes if not (is_first and f.setting.name in options.BUNDLE))
+        )
 
     def promise(self) -> float:
         return max((option.expected_gain for option in self._open()), default=0)
