@@ -91,7 +91,8 @@ def shrunk(tmp_path_factory):
     project = projects.MakeProject(tmp_path_factory.mktemp("shrunk"))
     project.test_command = project.same_status()
     shutil.copy(project.binary, project.root / "shipped")
-    project.printed = project.shrink(test_command=project.test_command, gin=[]).stdout
+    done = project.shrink(test_command=project.test_command, gin=[])
+    project.printed, project.progress = done.stdout, done.stderr
     return project
 
 

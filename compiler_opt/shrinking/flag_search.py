@@ -59,7 +59,9 @@ class FlagSteps(Move):
         # What the guess had to leave out, since it needs tests or is barred.
         for names in (["lto"], *_USUAL[1:]):
             if self._risk(names) or self._bar(self._new(names)):
-                yield from self._try(names, is_extra=True)
+                # LTO usually saves more than the search does, so its estimate is no extra.
+                is_extra = names != ["lto"] or not self._budget.is_ample(_BUILDS_TO_REPAIR)
+                yield from self._try(names, is_extra=is_extra)
         if not self._broke_many:
             yield from self._try(["thin-lto"], is_extra=True)
         for name in (name for name in _RISKY if name not in self._allowed):
@@ -150,6 +152,9 @@ class FlagSteps(Move):
         return row
 
     def _note(self, row: results.FlagTrial) -> None:
+        is_settled = row.outcome == "not tried" and any(o.names == row.names for o in self.rows)
+        if is_settled or row in self.rows:
+            return
         kept = (old for old in self.rows if old.names != row.names or old.outcome == "used")
         self.rows = [*kept, row]
         self._budget.saved += (row.saved or 0) if row.outcome == "used" else 0

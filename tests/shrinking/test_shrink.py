@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -32,6 +33,9 @@ def test_each_step_is_measured_and_credited_to_its_owner(shrunk, tmp_path):
     risky = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
     assert not set(risky) & set(flags)
     assert {shrunk.trials()[name]["outcome"] for name in risky} == {"not allowed"}
+    for name in ("--icf=all", "-zpack-relative-relocs"):
+        assert f"Linking with -Wl,{name} [flags: " in shrunk.progress
+        assert f"{name} " not in " ".join(re.findall("Building with .*", shrunk.progress))
     assert shrunk.trials()["no-unwind-tables"]["saved"] > 0
     assert "with --allow no-unwind-tables. Backtraces" in shrunk.printed
 
@@ -87,10 +91,10 @@ def test_what_cannot_be_shrunk_is_named_and_the_earlier_plan_stays(copied, flags
 @pytest.mark.slow
 def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied):
     before = copied.plan_files()
-    command = "echo >>builds; make -B; [ $(wc -l <builds) != 4 ] || { touch waiting; sleep 77; }"
+    command = "echo >>builds; make -B; [ $(wc -l <builds) != 3 ] || { touch waiting; sleep 77; }"
     words = helpers.command("shrink", **copied.flags(build_command=command))
     with subprocess.Popen(words, cwd=copied.root, stderr=subprocess.PIPE, text=True) as running:
-        helpers.wait_for((copied.root / "waiting").exists, 200)
+        helpers.wait_for((copied.root / "waiting").exists, 60)
         running.send_signal(signal.SIGINT)
         said = running.communicate(timeout=60)[1]
     assert running.returncode == 130
@@ -100,11 +104,9 @@ def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied):
     helpers.wait_for(lambda: not helpers.processes_naming("sleep 77"))
 
     (copied.plan / "notes.txt").write_text("mine")
-    tried = [line for line in said.splitlines() if line.startswith("Building with")][:2]
-    again = copied.shrink(build_command=command).stderr.splitlines()
-    assert len(tried) == 2
-    assert tried[1] not in again
-    assert again.count(tried[0]) <= 1, "the search for rules builds the best flags once more"
+    assert "--gc-sections" in said.partition("Building with")[2].partition("\n")[0]
+    again = copied.shrink(build_command=command).stderr
+    assert "Building with -Oz -ffunction-sections" not in again.partition("saves")[0]
     assert copied.result()["policy_size"] < copied.result()["default_size"]
     assert (copied.plan / "notes.txt").read_text() == "mine"
 
@@ -112,7 +114,8 @@ def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied):
 def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flags(copied, project):
     before = copied.plan_files()
     done = copied.shrink(time_budget="0.1s", test_command="true")
-    assert "no time left to search" in done.stderr
+    warned = re.search(r"no time left to search for rules. Give --time_budget \d+s", done.stderr)
+    assert warned.start() < done.stderr.index("not tried")
     assert "is still the smallest, so it stays" in done.stdout
     assert copied.plan_files() == before
     assert objects.text_size(str(copied.binary)) == copied.result()["policy_size"]

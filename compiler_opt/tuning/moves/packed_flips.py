@@ -13,6 +13,9 @@ from compiler_opt.tuning.candidate_features import CandidateFeatures
 from compiler_opt.tuning.climb import Move, Proposals
 from compiler_opt.tuning.moves import given
 from compiler_opt.tuning.unit_climb import UnitClimb
+from compiler_opt.tuning.unit_state import Attempt
+
+_CHANCES = 2
 
 
 def _total(chosen: Sequence[flips.Flip]) -> float:
@@ -62,8 +65,11 @@ class PackedFlips(Move):
         if winners not in (start, climb.settings):
             yield from given.within_guards(climb, winners)
         for key in winners.keys() - climb.settings.keys():
-            for value in (winners[key], -winners[key]):
-                climb.state.trials.pop(str(flips.Flip(key, value)), None)  # It is news again.
+            # It is news again, unless its credit has proved false before.
+            last = climb.state.trials.get(f"unconfirmed {key}", Attempt("", 0, 0))
+            climb.state.trials[f"unconfirmed {key}"] = last._replace(times=last.times + 1)
+            for value in (winners[key], -winners[key]) if last.times < _CHANCES else ():
+                climb.state.trials.pop(str(flips.Flip(key, value)), None)
 
     def learn(
         self,

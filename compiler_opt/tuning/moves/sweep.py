@@ -62,7 +62,7 @@ class Sweep(Move):
         if not self._is_mine or not climb.job.attributes.get(self._attribute):
             return 0
         if last is None:
-            return self._first_promise if self._first_promise >= 1 else 0
+            return self._first_promise
         change = max(last.gain - climb.cost, 0) if last.times < _MOST_SWEEPS else 0
         return int(_HOPES[self._attribute].change * change)
 
