@@ -33,7 +33,7 @@ class Bundle(Move):
 
     def turn(self, rival: float) -> Proposals[None]:
         climb = self._climb
-        if self.promise() > rival and climb.has_room(1):
+        if (promise := self.promise()) and promise >= rival and climb.has_room(1):
             trial = yield {**climb.settings, **dict.fromkeys(self._keys, ON)}
             climb.state.trials[_BUNDLE] = Attempt("", int(trial.gain), 1)
             climb.state.saved |= dict.fromkeys(self._keys, int(trial.gain) // len(self._keys))

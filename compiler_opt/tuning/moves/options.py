@@ -59,5 +59,5 @@ class Options(Move):
 
     def turn(self, rival: float) -> Proposals[None]:
         for option in self._open():
-            if option.expected_gain > rival and self._climb.has_room(1):
+            if option.expected_gain >= rival and self._climb.has_room(1):
                 yield from alone.try_alone(self._climb, option)

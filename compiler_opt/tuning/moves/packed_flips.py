@@ -15,7 +15,8 @@ from compiler_opt.tuning.moves import given
 from compiler_opt.tuning.unit_climb import UnitClimb
 from compiler_opt.tuning.unit_state import Attempt
 
-_CHANCES = 2
+_CHANCES, _MOST_HALVINGS = 2, 8
+_IN_VAIN, _NEVER = "packed flips in vain", Attempt("", 0, 0)
 
 
 def _total(chosen: Sequence[flips.Flip]) -> float:
@@ -46,15 +47,22 @@ class PackedFlips(Move):
         # A draw is dear, and another move's gain changes it little. So it stands until its turn.
         if self._drawn[0] is None:
             self._draw()
-        return _total(self._drawn[1])
+        return self._trust * _total(self._drawn[1])
+
+    @property
+    def _trust(self) -> float:
+        """Halves with each turn in a row that saves nothing, so that other moves get theirs."""
+        return float(
+            0.5 ** min(self._climb.state.trials.get(_IN_VAIN, _NEVER).times, _MOST_HALVINGS)
+        )
 
     def turn(self, rival: float) -> Proposals[None]:
-        climb, start = self._climb, self._climb.settings
+        climb, start, before = self._climb, self._climb.settings, self._climb.measurement
         if self.promise() < rival:
             return
         self._draw()
         winners, estimate, chosen = dict(start), climb.measurement, self._drawn[1]
-        while chosen and _total(chosen) >= rival and climb.has_room(2):
+        while chosen and self._trust * _total(chosen) >= rival and climb.has_room(2):
             trial = yield flips.applied(chosen, winners)
             effects = flip_history.credit_flips(climb, chosen, estimate, trial)
             self.learn(effects, trial.violations, winners, estimate)
@@ -64,9 +72,12 @@ class PackedFlips(Move):
             chosen = self._choose(winners, estimate) if climb.has_room(2) else []
         if winners not in (start, climb.settings):
             yield from given.within_guards(climb, winners)
+        if estimate is not before:
+            times = climb.state.trials.get(_IN_VAIN, _NEVER).times + 1
+            climb.state.trials[_IN_VAIN] = Attempt("", 0, times if climb.settings is start else 0)
         for key in winners.keys() - climb.settings.keys():
             # It is news again, unless its credit has proved false before.
-            last = climb.state.trials.get(f"unconfirmed {key}", Attempt("", 0, 0))
+            last = climb.state.trials.get(f"unconfirmed {key}", _NEVER)
             climb.state.trials[f"unconfirmed {key}"] = last._replace(times=last.times + 1)
             for value in (winners[key], -winners[key]) if last.times < _CHANCES else ():
                 climb.state.trials.pop(str(flips.Flip(key, value)), None)

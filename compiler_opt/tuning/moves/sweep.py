@@ -95,7 +95,7 @@ class Sweep(Move):
 
     def turn(self, rival: float) -> Proposals[None]:
         climb, last = self._climb, self._climb.state.trials.get(self._name)
-        if self.promise() <= rival or not climb.has_room(2):
+        if not (promise := self.promise()) or promise < rival or not climb.has_room(2):
             return
         start, before, changes = climb.settings, climb.measurement, self._turned_over(self._open())
 
