@@ -34,6 +34,11 @@ def describe(code: compiled.CompiledModule, sources: Sequence[ir.Module]) -> Non
     code.open_to[attributes.NO_TAIL_CALLS] = [
         name for name in names if name in ending and code.frames[name] <= _LARGEST_HELD_FRAME
     ]
+    if not any(source.is_tuned for source in sources):
+        tunings = attributes.TUNINGS.items()
+        code.open_to |= {
+            tuning: names for start, tuning in tunings if code.triple.startswith(start)
+        }
     features = {source.features for source in sources if source.calls}
     if code.triple.startswith(("arm", "thumb")) and "arm64" not in code.triple:
         if len(features) == 1 and (own := features.pop()) and "r9" not in own:

@@ -32,6 +32,7 @@ class Module(NamedTuple):
     never_return: list[str] = []
     may_use_frame_register: bool = True
     framed: set[str] = set()  # The functions that keep a frame pointer.
+    is_tuned: bool = True  # As with -mtune.
 
 
 def names_frame_register(triple: str, assembly: bytes) -> bool:
@@ -61,4 +62,5 @@ def read(text: bytes) -> Module:
         [name.decode() for name in _NEVER_RETURNS.findall(text)],
         any(names_frame_register(triple, each) for each in _ASSEMBLY.findall(text)),
         framed,
+        bool(re.search(rb'"tune-cpu"="(?!generic)', text)),
     )

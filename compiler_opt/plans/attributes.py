@@ -9,7 +9,10 @@ NO_TAIL_CALLS = "disable-tail-calls=true"
 # LLVM replaces a function's features whole, so a line has the function's own, and then ours.
 FEATURES = "target-features="
 ARM_FEATURES = ("+reserve-r9", "+disable-postra-scheduler")
+# By the start of a triple. Tuning changes the order and choice of instructions, never their set.
+TUNINGS = {"aarch64": "tune-cpu=apple-a14", "riscv": "tune-cpu=rocket"}
 WORDS = {
+    **dict.fromkeys(TUNINGS.values(), "tune for another processor"),
     FRAME_POINTER: "keep a frame pointer",
     NO_FRAME_POINTER: "keep no frame pointer",
     NO_TAIL_CALLS: "make no tail calls",

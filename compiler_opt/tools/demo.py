@@ -25,7 +25,7 @@ COMMAND.gin()
 
 _MARKER = ".compiler-opt-demo"
 _OUTPUTS = ("build", "corpus", "snapshot", "clone", "plan")
-_BUILDS = 13  # What shrink needs besides its search.
+_BUILDS = 9  # What shrink needs besides its search.
 
 
 def _step(name: str, **values: object) -> None:
@@ -83,6 +83,7 @@ def main(flags: Any) -> None:
             break
 
     print(f"\nThe linked program: {progress.size_change(before, objects.text_size(program))}")
+    print("That is against -Oz and --gc-sections without LTO. Expect less on top of -flto.")
     _step("report", input=plan, output_path=os.path.join(root, "report.html"))
 
 

@@ -6,8 +6,11 @@ import subprocess
 
 import pytest
 
+from compiler_opt.builds import build_run, user_build
+from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import objects
 from compiler_opt.plans import build_flags, index
+from compiler_opt.shrinking import configuration, reach, trial_builds
 from tests import helpers
 from tests.shrinking import projects
 
@@ -186,3 +189,28 @@ def test_a_shared_library_keeps_its_exports_and_a_build_its_own_choices(tmp_path
     assert "Left as it is built: unused.o: it is built with -O0." in printed
     assert project.trials()["hidden-visibility"]["outcome"] == "not allowed"
     assert "lld" not in index.read(str(project.plan)).flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "source", "expected"),
+    [
+        ("--target=aarch64-none-elf", "", {"omit-frame-pointer"}),
+        ("--target=aarch64-none-elf -fno-omit-frame-pointer", "", set()),
+        ("--target=aarch64-none-elf", "void *up() { return __builtin_return_address(1); }", set()),
+        ("--target=x86_64-linux-gnu", "", {"frame-pointer"}),
+        ("--target=x86_64-linux-gnu", 'void raw() { __asm__ volatile("" ::: "rbp"); }', set()),
+        ("--target=riscv32-none-elf", "", {"save-restore"}),
+        ("--target=riscv32-none-elf -mno-save-restore", "", set()),
+    ],
+)
+def test_the_guess_has_the_flags_that_suit_the_target_and_its_source(
+    tmp_path, monkeypatch, flags, source, expected
+):
+    (tmp_path / "a.c").write_text(f"void _start(void) {{ for (;;); }} {source}")
+    command = f"{helpers.need('clang-22')} {flags} -Os -w -c a.c && ld.lld-22 a.o -o app"
+    monkeypatch.chdir(tmp_path)
+    user = user_build.UserBuild(command, None, [str(tmp_path / "app")], 60)
+    with build_run.scratch_directory() as scratch:
+        (builds := trial_builds.TrialBuilds(user, scratch, Guards(), [])).measure_shipped()
+        shipped = configuration.of(reach.Reach(builds, []))
+    assert set(shipped.guess) - shipped.barred.keys() == expected

@@ -1,11 +1,13 @@
 """Attributes, function by function."""
 
 import json
+import subprocess
 import types
 
 import pytest
 
 from compiler_opt.compiling import compiled
+from compiler_opt.guards import attribute_screen
 from compiler_opt.llvm import ir, objects
 from compiler_opt.llvm.objects import parts
 from compiler_opt.plans import attributes, index, plan
@@ -28,8 +30,8 @@ THUMB = ("--target=thumbv7em-none-eabi", "-mcpu=cortex-m4", "-fno-unwind-tables"
 # Each tail call has an epilogue of its own, where plain calls share one.
 TAILS = """volatile int port; int (*volatile next)(int); int outside(int); int even(int);
 #define F __attribute__((noinline)) int
-#define THEN(last) { leaf(x + __LINE__); if (port) return leaf(x); leaf(y); if (port) return twig(y); \\
-    return last(x + y); }
+#define THEN(last) { leaf(x + __LINE__); if (port) return leaf(x); leaf(y); \\
+    if (port) return twig(y); return last(x + y); }
 F leaf(int x) { return port += x; }
 F twig(int x) { return port -= x; }
 F ends(int x, int y) THEN(leaf)
@@ -143,3 +145,27 @@ def test_an_option_that_slows_a_compile_much_must_save_much(seconds, size, is_ke
     climb = UnitClimb(Job(unit, model, state, objective=lambda code: code.object_size))
     climb.take(settings for settings in [{LlvmOption("-disable-lsr"): ON}])
     assert bool(climb.settings) == is_kept
+
+
+@pytest.mark.parametrize("target", ["aarch64-none-elf", "riscv32-none-elf"])
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_a_function_is_tuned_for_another_processor_unless_the_build_names_one(target, is_chosen):
+    own = [f"-mtune={'cortex-a53' if 'aarch' in target else 'sifive-7-series'}"] * is_chosen
+    words = [
+        helpers.need("clang-22"),
+        f"--target={target}",
+        *own,
+        "-Oz",
+        "-xc",
+        "-S",
+        "-o",
+        "-",
+        "-",
+    ]
+    text = subprocess.check_output([*words, "-emit-llvm"], input=b"int f(int a) { return a; }")
+    code = compiled.CompiledModule({}, {"f": parts.Piece(4, "strong", ())}, {"f": 0})
+    attribute_screen.describe(code, [ir.read(text)])
+    offered = [tuning for tuning in attributes.TUNINGS.values() if code.open_to.get(tuning)]
+    assert len(offered) == (not is_chosen)
+    for tuning in offered:
+        subprocess.check_output([*words, f"-mtune={tuning.partition('=')[2]}"], input=b"")

@@ -30,6 +30,7 @@ _HOPES = {
     attributes.FRAME_POINTER: _Hope(0, 0.2, 0.05),
     attributes.NO_FRAME_POINTER: _Hope(0.01, 0.05, 0.05),
     attributes.NO_TAIL_CALLS: _Hope(0.002, 0, 0.005),
+    **dict.fromkeys(attributes.TUNINGS.values(), _Hope(0.005, 0, 0.01)),
     **dict.fromkeys(attributes.ARM_FEATURES, _Hope(0.002, 0, 0.005)),
 }
 _MOST_SWEEPS = 6
