@@ -37,6 +37,7 @@ def split(attribute: str) -> tuple[str, tuple[str, ...]]:
 
 
 def with_features(own: str, more: set[str]) -> str:
+    """The attribute that adds some features to a function's own."""
     return FEATURES + ",".join([own, *sorted(more)])
 
 

@@ -32,6 +32,7 @@ def test_lto_and_lld_need_tests_or_leave_to_use_them(tmp_path):
     assert {"lld", "lto"} <= set(index.read(str(project.plan)).flags)
 
 
+@pytest.mark.slow
 def test_choices_stay_and_probes_and_other_programs_get_no_flag(tmp_path):
     sources = {"main.c": MAIN, "helper.c": HELPER, "hot.c": "int hot(void) { return 1; }"}
     sources |= {"vendor/lib.c": "int lib(void) { return 2; }", "native.c": "int native;"}

@@ -65,7 +65,8 @@ def tuned(tmp_path_factory):
     checkout.configure("out", "EXPORT_COMPILE_COMMANDS=ON")
     checkout.build("out")
     helpers.tool("extract", input="out", output_dir="corpus", cwd=checkout.root)
-    helpers.tool("tune", data_path="corpus", output_path="plan", cwd=checkout.root)
+    gin = ["Tune.attributes=False"]
+    helpers.tool("tune", data_path="corpus", output_path="plan", cwd=checkout.root, gin=gin)
     return checkout
 
 

@@ -186,6 +186,7 @@ def test_a_link_that_cannot_take_passes_is_shrunk(root, flag):
     assert (project.binary.read_bytes(), project.size() < before) == (tested, True)
 
 
+@pytest.mark.slow
 def test_a_build_that_hangs_loses_its_flag_and_its_programs_are_not_preloaded(
     root, monkeypatch, capsys
 ):

@@ -66,6 +66,7 @@ def test_a_build_that_left_the_plan_out_fails(shrunk):
     assert (status, found["plan"]["used"]) == (3, False)
 
 
+@pytest.mark.slow
 def test_an_lto_plans_rules_and_guards_are_checked_on_its_build(copied):
     flags = {"binary": "app", "plan_path": "plan"}
     flags["build_command"] = f"make -B 'CXX={helpers.LAUNCHER} clang++-22'"

@@ -68,7 +68,7 @@ def test_only_options_that_the_compiler_knows_are_tried(tmp_path):
     clang = helpers.need("clang-22")
     assert options.supported(toolchain.inspect(clang)) == list(options.REASONS)
     picky = fakes.script(
-        tmp_path / "clang", f'case "$*" in *-lsr*) exit 1;; esac; exec {clang} "$@"'
+        tmp_path / "clang", f'case "$*" in *-disable-lsr*) exit 1;; esac; exec {clang} "$@"'
     )
     assert options.REASONS.keys() - options.supported(toolchain.inspect(str(picky))) == {
         "-disable-lsr"

@@ -16,7 +16,11 @@ from tests import helpers
 
 class Tuned(helpers.Project):
     def tune(self, compiles=8, **flags):
-        flags = {"binary": self.binary, "gin": ["Compile.inline=True"], **flags}
+        flags = {
+            "binary": self.binary,
+            "gin": ["Compile.inline=True", "Tune.attributes=False"],
+            **flags,
+        }
         paths = {"data_path": self.corpus, "output_path": self.root / "plan"}
         return helpers.tool("tune", max_compiles_per_module=compiles, **paths, **flags)
 

@@ -76,7 +76,8 @@ def test_a_seed_gives_one_plan_for_any_workers(project, tmp_path):
 def test_it_starts_from_the_better_of_the_heuristic_and_the_policy(project, tmp_path):
     for name, threshold in (("good", 9999), ("bad", -9999)):
         policy = helpers.threshold_policy(tmp_path / name, threshold)
-        result = tune(project, tmp_path / f"{name}-plan", 3, policy_path=policy)
+        gin = ["Tune.attributes=False"]
+        result = tune(project, tmp_path / f"{name}-plan", 3, policy_path=policy, gin=gin)
         assert (result["policy_size"] < result["default_size"]) == (name == "good")
         assert result["policy_size"] <= result["default_size"]
 

@@ -56,6 +56,7 @@ class Sweep(Move):
         code, hope = self._climb.measurement, _HOPES[self._attribute]
         live = self._climb.job.size_model.weigh(code.pieces).live
         pieces = (code.pieces[name] for name in self._open() if live[name])
+        pieces = (piece for piece in pieces if piece.references)  # Little pays in a leaf.
         return sum(hope.code * p.size + hope.unwind_data * (p.size - p.symbol_size) for p in pieces)
 
     def promise(self) -> float:
