@@ -116,7 +116,7 @@ class RunDirectory:
                 record = json.loads(stored["position"].tobytes())
                 files.check_version(record, FORMAT_VERSION, self._checkpoint, errors.TrainingError)
                 arrays = [stored[f"arr_{index}"] for index in range(len(stored) - 1)]
-                if missing := set(Position.__struct_fields__) - record.keys():
+                if missing := _ALWAYS_STORED - record.keys():
                     raise ValueError(f"it has no {min(missing)}")
                 return msgspec.convert(record, Position), arrays
         except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:

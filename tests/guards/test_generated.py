@@ -22,11 +22,14 @@ def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, monkeypatch
     project = generated.project(tmp_path, seed)
     project.make()
     (behaviour, stack), size = observe(project), project.size()
-    # Trials that seldom win are half of the time.
-    gin = [f"Tune.share_for_extra_flags={int(seed % 10 >= 8)}"]
+    # A few get every trial. The short budgets lead to careful repairs, or to hurried ones.
+    budget = "10m" if seed % 20 == 19 else "20s" if seed % 4 == 0 else "9s"
+    gin = [f"Tune.share_for_extra_flags={int(budget == '10m')}"]
     monkeypatch.chdir(tmp_path)
     flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan"}
-    helpers.invoke("shrink", **flags, test_command="true", num_workers=1, gin=gin)
+    helpers.invoke(
+        "shrink", **flags, test_command="true", num_workers=1, gin=gin, time_budget=budget
+    )
     project.make(project.plan)
     assert project.size() < size
     assert observe(project)[0] == behaviour

@@ -182,8 +182,9 @@ def test_a_shared_library_keeps_its_exports_and_a_build_its_own_choices(tmp_path
     def exports():
         return {d.name for d in objects.definitions(str(project.binary)) if d.is_strong_export}
 
+    gin = [each for each in helpers.QUICK_SHRINK if "extra" not in each]
     before, size = exports(), os.path.getsize(project.binary)
-    printed = project.shrink("--allow=lto", gin=["Tune.llvm_options=False"]).stdout
+    printed = project.shrink("--allow=lto", gin=gin).stdout
     assert "_Z12never_calledi" in before == exports()
     assert os.path.getsize(project.binary) < size
     assert "Left as it is built: unused.o: it is built with -O0." in printed

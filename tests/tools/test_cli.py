@@ -115,7 +115,7 @@ def test_the_demos_program_builds_and_a_small_one_ends_smaller_with_a_report(
     monkeypatch.setattr(demo_project, "_MAIN", small)
     monkeypatch.setattr(demo_project, "_SOURCES", {})
     monkeypatch.chdir(tmp_path)
-    helpers.invoke("demo")
+    helpers.invoke("demo", tune_time="4s")
     shown = capsys.readouterr().out
     assert "The linked program: " in shown
     assert shown.endswith("The report is in demo/report.html\n")

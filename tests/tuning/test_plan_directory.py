@@ -143,7 +143,7 @@ def test_a_full_disk_stops_the_search_and_costs_no_flip(first, tuned):
         f'case "$*" in *csv-path*) [ -e {tuned.root}/is-full ] && ulimit -f 1;; esac\n'
         'ulimit -c 0; exec "$@"',
     )
-    gin = [f"launcher_path='{full}'", "Compile.inline=True"]
+    gin = [f"launcher_path='{full}'", "Compile.inline=True", "Tune.attributes=False"]
     (tuned.root / "is-full").touch()
     assert "Free some space" in tuned.tune(gin=gin, ok=False).stderr
     (tuned.root / "is-full").unlink()
