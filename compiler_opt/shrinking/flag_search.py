@@ -34,9 +34,8 @@ class FlagSteps(Move):
         self._climb, self._builds, self._reach, self._budget = climb, builds, reach, budget
         self._shipped, self._allowed = configuration.of(reach), climb.allowed
         self.rows: list[results.FlagTrial] = []
-        self._broke_many = (
-            False  # Whether a trial has, as one of a program full of recursions does.
-        )
+        # Whether a trial has broken guards, and many of them, as in a program full of recursions.
+        self._broke_any = self._broke_many = False
         self._steps = self._all_steps()
 
     def turn(self, rival: float) -> Proposals[None]:
@@ -85,7 +84,7 @@ class FlagSteps(Move):
         if self._budget.is_ample(_BUILDS_ONE_BY_ONE) and not self._broke_many:
             return False
         row = yield from self._try(usual, is_quiet=True, may_repair=True)
-        if row and row.outcome == "refused" and "lto" in usual:
+        if row and row.outcome == "refused" and "lto" in usual and self._broke_many:
             self._note(_row(["lto"], "refused", row.reason))
             usual.remove("lto")
             row = yield from self._try(usual, is_quiet=True, may_repair=True)
@@ -161,8 +160,11 @@ class FlagSteps(Move):
         progress.say(f"  {describe(row)}")
 
     def _can_try(self, chosen: build_unit.BuildSettings, is_extra: bool) -> bool:
+        """While nothing is saved yet, a repair of LTO leaves time for the flags that need none."""
+        needs_spare = bool(chosen.repairs) and "lto" in chosen.flags and not self._climb.best.flags
+        builds = _BUILDS_TO_REPAIR if needs_spare and self._broke_any else 1
         is_known = bool(self._climb.unit.stored(chosen))
-        return is_known or self._budget.fits_flags(1, is_extra=is_extra)
+        return is_known or self._budget.fits_flags(builds, is_extra=is_extra)
 
     def _repaired(
         self, names: Sequence[str], is_extra: bool, may_repair: bool
@@ -185,7 +187,7 @@ class FlagSteps(Move):
         if risk and not trial.error:
             shown = names if {"lto", "thin-lto"} & {*names} else self._with_lld(names)
             return _row(shown, "not allowed", risk, trial.gain)
-        refusal, late, is_hurried = list[str](), "", not self._budget.is_ample(_BUILDS_TO_REPAIR)
+        refusal, late, is_hurried = list[str](), "", False
         while trial.gain > 0:
             if not trial.violations:
                 risks = " ".join(build_flags.CATALOGUE[name].risk for name in names)
@@ -193,8 +195,9 @@ class FlagSteps(Move):
             if trial.violations[0].guard == build_unit.TESTS:
                 return _row(names, "broke", _cause(trial.violations[0].detail), trial.gain)
             is_many = len(trial.violations) > _MANY_VIOLATIONS
-            self._broke_many |= is_many
-            is_hurried = is_hurried or is_many or len(rounds) >= _CAREFUL_ROUNDS
+            self._broke_any, self._broke_many = True, self._broke_many or is_many
+            is_hurried |= is_many or len(rounds) >= _CAREFUL_ROUNDS
+            is_hurried |= not self._budget.fits_flags(_BUILDS_TO_REPAIR, is_extra=False)
             mends, hopeless = repairer.choose(
                 trial.violations, chosen.repairs, is_hurried=is_hurried
             )
@@ -204,7 +207,11 @@ class FlagSteps(Move):
             if mends and not may_repair or not mends and not overrules:
                 break
             chosen = build_unit.BuildSettings(flags, chosen.repairs.union(mends), accepted)
-            if is_hurried and "lto" in names and repairer.leaves_little_to_lto(chosen.repairs):
+            if (
+                self._broke_many
+                and "lto" in names
+                and repairer.leaves_little_to_lto(chosen.repairs)
+            ):
                 break
             if not self._can_try(chosen, is_extra):
                 late = " There was no time to repair that."

@@ -32,6 +32,7 @@ from compiler_opt.training import host, mirror
 from compiler_opt.training.position import Position
 
 FORMAT_VERSION = 1
+_ALWAYS_STORED = {*"purpose round step compiles seconds best_round best_score sizes curve".split()}
 _CONFIG, _CHECKPOINT = "operative_config.gin", "checkpoint.npz"
 
 

@@ -126,7 +126,7 @@ class _Program:
 
     def zeros(self):
         self.flags += ["-fno-zero-initialized-in-bss", "-DBSS_FILL=0xa5"]
-        self.step("count", "number(++counts[seed]);", "volatile unsigned counts[8];")
+        self.step("count", "number(++counts[seed % 8]);", "volatile unsigned counts[8];")
 
     def wrap(self):
         self.put(

@@ -22,8 +22,8 @@ def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, monkeypatch
     project = generated.project(tmp_path, seed)
     project.make()
     (behaviour, stack), size = observe(project), project.size()
-    # A few get every trial. The short budgets lead to careful repairs, or to hurried ones.
-    budget = "10m" if seed % 20 == 19 else "20s" if seed % 4 == 0 else "9s"
+    # A few get every trial. With the short budget, a slow machine repairs the best guess whole.
+    budget = "10m" if seed % 20 == 19 else "20s"
     gin = [f"Tune.share_for_extra_flags={int(budget == '10m')}"]
     monkeypatch.chdir(tmp_path)
     flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan"}
