@@ -163,6 +163,7 @@ class FlagSteps(Move):
         """While nothing is saved yet, a repair of LTO leaves time for the flags that need none."""
         needs_spare = bool(chosen.repairs) and "lto" in chosen.flags and not self._climb.best.flags
         builds = _BUILDS_TO_REPAIR if needs_spare and self._broke_any else 1
+        builds = builds if self._climb.unit.needs_build(chosen) or not is_extra else 0
         is_known = bool(self._climb.unit.stored(chosen))
         return is_known or self._budget.fits_flags(builds, is_extra=is_extra)
 

@@ -9,9 +9,11 @@ import pytest
 from compiler_opt.execution import executors
 from compiler_opt.guards import screen
 from compiler_opt.guards.settings import Guards
-from compiler_opt.llvm import objects
+from compiler_opt.llvm import objects, options
 from compiler_opt.plans import index, plan
 from compiler_opt.plans.kinds.inlining_rule import InliningRule
+from compiler_opt.plans.kinds.llvm_option import LlvmOption
+from compiler_opt.plans.setting import ON
 from compiler_opt.tools import setup
 from compiler_opt.tuning import link_program
 from tests import helpers
@@ -63,6 +65,7 @@ def test_guards_keep_and_tests_hold_in_a_link(tmp_path):
     assert result["dropped_by_tests"] == ["_Z6neededii"]
 
 
+@pytest.mark.slow
 def test_plan_cmake_and_the_launcher_give_one_program_and_another_linker_a_message(tmp_path):
     project = LtoProject(tmp_path, "full")
     sources = " ".join(name for name in helpers.SOURCES if name.endswith(".cc"))
@@ -98,6 +101,15 @@ def test_plan_cmake_and_the_launcher_give_one_program_and_another_linker_a_messa
         objects.text_size(str(tmp_path / "a/app")) == result["policy_size"] < result["default_size"]
     )
     assert subprocess.call([tmp_path / "a/app"]) == subprocess.call([tmp_path / "plain/app"])
+
+    parts = plan.parts(path := str(project.plan))
+    endings = {**parts[-1].settings, **dict.fromkeys(map(LlvmOption, options.ENDINGS), ON)}
+    changed = [*parts[:-1], plan.ModulePlan(parts[-1].entry, endings)]
+    plan.Writer(path, parts).write(index.read(path), changed)
+    (tmp_path / "b/app").unlink()
+    build("a"), build("b", COMPILER_OPT_PLAN=project.plan, COMPILER_OPT_STRICT=1)
+    assert "function(sink)" in (tmp_path / "a/build.ninja").read_text()
+    assert (tmp_path / "a/app").read_bytes() == (tmp_path / "b/app").read_bytes()
 
     (tmp_path / "m.c").write_text("int main(void) { return 0; }")
     env = {"COMPILER_OPT_PLAN": project.plan}
