@@ -55,10 +55,11 @@ class Function:
 
 
 class Depth(NamedTuple):
-    """The most stack below a function by direct calls, and the most at a call to unknown code."""
+    """The most stack below a function: by direct calls, at unknown code, and at a recursion."""
 
     direct: int
     at_unknown: int | None
+    at_recursion: int | None
 
 
 def _larger(*depths: int | None) -> int | None:
@@ -99,12 +100,17 @@ class CallGraph:
         for numbers in rustworkx.strongly_connected_components(graph):  # Callees come first.
             members = graph.subgraph(numbers)
             own = [self._below(function, by_function) for function in members.nodes()]
+            if own[1:] or members[0] in members[0].calls:
+                own = [each._replace(at_recursion=each.at_recursion or 0) for each in own]
             ways = rustworkx.all_pairs_dijkstra_path_lengths(members, float) if own[1:] else {0: {}}
             for start, function in enumerate(members.nodes()):
                 reached = [(own[at], int(way)) for at, way in (*ways[start].items(), (start, 0))]
                 by_function[function] = Depth(
                     max(depth.direct + way for depth, way in reached),
                     _larger(*(d.at_unknown + w for d, w in reached if d.at_unknown is not None)),
+                    _larger(
+                        *(d.at_recursion + w for d, w in reached if d.at_recursion is not None)
+                    ),
                 )
         return by_function
 
@@ -115,6 +121,7 @@ class CallGraph:
         return Depth(
             max([function.frame, *(depth.direct + at for depth, at in calls)]),
             _larger(function.at_pointer, function.at_library, *unknown),
+            _larger(*(d.at_recursion + at for d, at in calls if d.at_recursion is not None)),
         )
 
     @functools.cached_property
@@ -126,7 +133,7 @@ class CallGraph:
 
     def worst_case(self, function: Function) -> int:
         """A bound on the stack that a function needs in this binary, unless it recurses."""
-        direct, at_unknown = self.depths[function]
+        direct, at_unknown, _ = self.depths[function]
         if at_unknown is None:
             return direct
         return max(direct, self._through_pointers + (0 if function.is_taken else at_unknown))

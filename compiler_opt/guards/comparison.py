@@ -113,6 +113,7 @@ class Comparison:
     repairs: Set[Repair] = frozenset()
     has_same_code: bool = False  # Whether the link has at most dropped, folded or moved it.
     is_for_rules: bool = False
+    shipped: Side | None = None
 
     @functools.cached_property
     def changed_units(self) -> set[str]:

@@ -260,6 +260,7 @@ class GuardedBuild:
                 terms.repairs,
                 has_same_code=not terms.changes_code,
                 is_for_rules=is_for_rules,
+                shipped=self.shipped.side(output),
             )
 
         if self.shipped.digest(output) != trial.digest(output):

@@ -22,6 +22,11 @@ def _at_unknown(graph: CallGraph, function: Function) -> int:
     return graph.depths[function].at_unknown or 0
 
 
+def at_recursion(graph: CallGraph, function: Function) -> int:
+    """The most stack that is in use when a function reaches a recursion."""
+    return graph.depths[function].at_recursion or 0
+
+
 def check(pair: Comparison) -> Iterator[Violation]:
     if pair.has_same_code:
         return
@@ -37,13 +42,17 @@ def check(pair: Comparison) -> Iterator[Violation]:
 
     violations = []
     for old, new in roots:
-        # What unknown code takes is added to the depth at the call to it, so that is held too.
+        # What unknown code or a recursion takes is added to the depth there, so that is held too.
         spare = allowance(direct(before, old))
-        for measure, where in ((direct, ""), (_at_unknown, " at a call out of sight")):
-            was, now = measure(before, old), measure(after, new)
-            if now > was + spare and (
-                measure is direct or before.depths[old].at_unknown is not None
-            ):
+        if pair.is_for_rules and 0 < (used := _added_by_flags(pair, old)) <= spare:
+            spare -= used  # Small additions, such as frame pointers and rules, share one allowance.
+        measures = (direct, ""), (_at_unknown, " at a call out of sight")
+        for (measure, where), was in zip(
+            (*measures, (at_recursion, " on the way to a recursion")),
+            before.depths[old],
+            strict=True,
+        ):
+            if was is not None and (now := measure(after, new)) > was + spare:
                 deep = too_deep(after, new, measure, was + spare)
                 detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
                 violations.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
@@ -65,6 +74,12 @@ def check(pair: Comparison) -> Iterator[Violation]:
             )
             yield blame(pair, GUARD, new, detail, grown, now - was - allowance(was))
             break
+
+
+def _added_by_flags(pair: Comparison, root: Function) -> int:
+    shipped = (pair.shipped or pair.old).graph
+    depths = [direct(shipped, function) for function in shipped.named.get(root.name, ())]
+    return direct(pair.old.graph, root) - max(depths) if depths else 0
 
 
 def too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float) -> list[Function]:

@@ -70,11 +70,15 @@ def stack_violations(
     before, after = CallGraph(old.values()), CallGraph(new.values())
     frames = {new[key]: old[key].frame for key in old.keys() & new.keys() if key[1] not in held}
     for key in sorted(old.keys() & new.keys()):
-        if old[key].is_taken or not before.callers.get(old[key]):
-            was, now = before.depths[old[key]].direct, after.depths[new[key]].direct
-            if now > (limit := was + limits.stack_allowance(was, is_hosted, by_rules=True)):
-                deep = stack.too_deep(after, new[key], stack.direct, limit)
+        if before.callers.get(old[key]) and not old[key].is_taken:
+            continue
+        direct, _, at_recursion = before.depths[old[key]]
+        spare = limits.stack_allowance(direct, is_hosted, by_rules=True)
+        for measure, was in ((stack.direct, direct), (stack.at_recursion, at_recursion)):
+            if was is not None and (now := measure(after, new[key])) > (limit := was + spare):
+                deep = stack.too_deep(after, new[key], measure, limit)
                 growths = {function: function.frame - frames.get(function, 0) for function in deep}
                 names = {function.name for function in stack.most_grown(growths, now - limit)}
                 detail = f"would need {now:,} bytes of stack, not {was:,}"
                 yield Violation(stack.GUARD, key[1], detail, functions=names)
+                break

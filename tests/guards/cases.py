@@ -473,6 +473,20 @@ CASES = {
             "int main(void) { sort(); report(15000); }",
         },
     ),
+    "a buffer above a recursion": Case(
+        "lld lto",
+        "stack",
+        "on the way to a recursion",
+        "kept LTO from inlining first",
+        {
+            "gauge.c": GAUGE,
+            "first.c": "void touch(char *); int puts(const char *);"
+            "void first(void) { char b[20000]; b[0] = 0; touch(b); puts(b); touch(b); }",
+            "main.c": f"{USES_GAUGE} void first(void);"
+            "void walk(int n) { char b[100]; touch(b); if (n) walk(n - 1); sink++; }"
+            "int main(void) { first(); walk(count + 180); report(15000); }",
+        },
+    ),
     "a chain of calls through pointers": Case(
         "lld lto",
         "stack",
