@@ -34,7 +34,7 @@ _MAP = re.compile(r"--?Map(?:=(.*))?", re.S)
 _OUTPUT = re.compile(r"-o|--output(?:=(.*))?", re.S)
 
 
-class Link(collections.namedtuple("Link", "record command directory output inputs")):
+class Link(collections.namedtuple("Link", "record command directory output inputs seconds")):
     """A link that succeeded, and the directory of its record.
 
     `inputs` says where each file that it read is now, by the real path that it had.
@@ -102,6 +102,7 @@ class _Recorder:
         self._command = command_line.expand_response_files(command, directory)
         self._output = os.path.join(directory, _value(_OUTPUT, self._command) or "a.out")
         self._place = os.path.join(records, f"{time.time_ns():020}-{os.getpid()}")
+        self._started = time.monotonic()
         os.mkdir(self._place)
 
     def _flags(self) -> list[str]:
@@ -152,6 +153,7 @@ class _Recorder:
         paths = (os.path.realpath(os.path.join(self._directory, name)) for name in names)
         description = {
             "command": self._command,
+            "seconds": time.monotonic() - self._started,
             "directory": self._directory,
             "output": os.path.realpath(self._output),
             "inputs": {path: self._preserve(path) for path in paths if os.path.isfile(path)},

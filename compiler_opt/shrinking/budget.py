@@ -8,9 +8,8 @@ import time
 from compiler_opt import progress
 from compiler_opt.shrinking import trial_builds
 
-# In what a build's compiles and links take, which a trial's may too: making the corpus and its
-# baseline, and the least search that can find anything.
-_TO_START, _TO_SEARCH = 2, 2
+# Making the corpus takes a build's work and a trial. The least useful search takes two more.
+_TRIALS_TO_START, _TRIALS_TO_SEARCH = 1, 2
 _SPARE_SECONDS = 2
 _SHARE_FOR_CREDIT = 0.1
 
@@ -37,10 +36,11 @@ class Budget:
 
     def _last_steps(self) -> float:
         credit = 3 * self._builds.full_seconds if self.has_time_for_credit else 0
-        return self._checked_build + credit + self._builds.busy_seconds / 4 + _SPARE_SECONDS
+        return self._checked_build + credit + self._builds.trial_seconds + _SPARE_SECONDS
 
     def _least_for_search(self) -> float:
-        return (_TO_START + _TO_SEARCH) * self._builds.busy_seconds + self._last_steps()
+        trials = (_TRIALS_TO_START + _TRIALS_TO_SEARCH) * self._builds.trial_seconds
+        return self._builds.busy_seconds + trials + self._last_steps()
 
     def is_ample(self, builds: int) -> bool:
         """Whether so many more builds would end within the first half."""

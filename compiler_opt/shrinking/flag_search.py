@@ -18,7 +18,7 @@ _USUAL = (("Os",), ("lld",), ("sections", "gc-sections"), ("icf",), ("merge-stri
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
 _BUILDS_ONE_BY_ONE, _BUILDS_TO_REPAIR = 8, 3
 # Past either, whole files are left as they are shipped.
-_CAREFUL_ROUNDS, _MANY_VIOLATIONS = 8, 20
+_CAREFUL_ROUNDS, _MANY_VIOLATIONS = 8, 25
 
 
 class FlagSteps(Move):
@@ -75,6 +75,9 @@ class FlagSteps(Move):
         """Whether it won. A failure leaves no row, since it does not show the flag at fault."""
         usual = self._free([["Oz"], *_USUAL[1:], ["lto"]])
         own = self._free([name] for name in self._shipped.guess)
+        # Frame pointers usually deepen a recursion too much, and learning that costs a build.
+        if "frame-pointer" in own and not self._budget.is_ample(2 * _BUILDS_ONE_BY_ONE):
+            own = [] if self._builds.has_recursion() else own
         if not usual:
             return False
         row = yield from self._try(usual + own, is_quiet=True)
@@ -195,8 +198,9 @@ class FlagSteps(Move):
                 return _row(names, "used", risks, trial.gain, rounds)
             if trial.violations[0].guard == build_unit.TESTS:
                 return _row(names, "broke", _cause(trial.violations[0].detail), trial.gain)
-            is_many = len(trial.violations) > _MANY_VIOLATIONS
-            self._broke_any, self._broke_many = True, self._broke_many or is_many
+            is_many = len({each.name for each in trial.violations}) > _MANY_VIOLATIONS
+            self._broke_any = True
+            self._broke_many |= is_many and "frame-pointer" not in flags
             is_hurried |= is_many or len(rounds) >= _CAREFUL_ROUNDS
             is_hurried |= not self._budget.fits_flags(_BUILDS_TO_REPAIR, is_extra=False)
             mends, hopeless = repairer.choose(

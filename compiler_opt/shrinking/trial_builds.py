@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from compiler_opt import errors, progress, results
 from compiler_opt.builds import build_run, interposer, object_cache, relinking, user_build
 from compiler_opt.extract import link_records
-from compiler_opt.guards import guarded_build
+from compiler_opt.guards import guarded_build, image
 from compiler_opt.guards.settings import Guards
 from compiler_opt.llvm import lld, objects, toolchain
 from compiler_opt.llvm import options as llvm_options
@@ -23,13 +23,14 @@ from compiler_opt.size import linked
 
 # A plan can make a build or a test spin. Each gets this many times as long as it took without one.
 _PATIENCE, _LEAST_SECONDS = 10, 30
+_SLOWEST_OVER_MEAN = 3  # Of a build's compiles.
 
 
 class TrialBuilds(guarded_build.GuardedBuild):
     """`tree` says how the last build differed from the shipped one, if it did.
 
     `full_seconds` is what a build takes that has to compile everything, and `busy_seconds` the
-    part of that in which a processor is at work.
+    part of that in which a processor is at work. `trial_seconds` is a guess at a trial of the search.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self.binaries, self._plans = user.binaries, itertools.count()
         self._objects = os.path.join(scratch, "objects")
         self.tree = ""
-        self.full_seconds = self.busy_seconds = self.test_seconds = 0.0
+        self.full_seconds = self.busy_seconds = self.trial_seconds = self.test_seconds = 0.0
 
     def measure_shipped(self) -> None:
         """Builds and tests the project as it is shipped. Raises unless that can be shrunk."""
@@ -164,6 +165,9 @@ class TrialBuilds(guarded_build.GuardedBuild):
         if not spared:
             self.full_seconds = self.seconds
             self.busy_seconds = min(sum(os.times()[2:4]) - used, self.seconds)
+            links = [each.link.seconds for each in built.links.values()]
+            share = min(_SLOWEST_OVER_MEAN / max(len(built.run.compiles), 1), 1)
+            self.trial_seconds = max([share * self.busy_seconds, *links])
         return built
 
     def relinked(
@@ -181,6 +185,13 @@ class TrialBuilds(guarded_build.GuardedBuild):
                     relinking.run(link, words, place, seconds) if words else link.file("binary")
                 )
             return linked.footprint(paths, self.compiler.path)
+
+    def has_recursion(self) -> bool:
+        """As shipped. One that cannot be read may have."""
+        try:
+            return bool(self.known(None).recursive)
+        except image.CannotSeeError:
+            return True
 
     def footprint(self) -> results.Footprint:
         """Of the binaries as they are now."""

@@ -13,7 +13,7 @@ RISKY = {name for name, flag in build_flags.CATALOGUE.items() if flag.risk}
 class Builds:
     """A build at -Os, whose size depends on its level and its LTO."""
 
-    full_seconds = busy_seconds = test_seconds = 0
+    full_seconds = busy_seconds = trial_seconds = test_seconds = 0
     user = types.SimpleNamespace(confirmed_failure=lambda plan: None, test_command="true")
     shipped = types.SimpleNamespace(discard=lambda: None)
 
@@ -70,7 +70,7 @@ def test_a_guess_that_loses_is_taken_apart(tmp_path, monkeypatch):
 def test_a_trial_that_seldom_wins_does_not_take_the_time_of_the_search(tmp_path, monkeypatch):
     for busy, expected in ((1, ("Oz",)), (300, ("Oz", "lto"))):
         builds = Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 90})
-        builds.busy_seconds = busy
+        builds.trial_seconds = busy
         assert search(tmp_path / str(busy), monkeypatch, builds, seconds=1000).flags == expected
 
 
