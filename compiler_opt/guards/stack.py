@@ -130,7 +130,9 @@ def blame(
     callees = [callee.atom for callee in inlined if callee.atom]
     in_link = {Repair(LINK_NOINLINE, pair.old.image.path, atom.name) for atom in callees}
     in_link = {repair for repair in in_link if scope.is_safe_name(repair.what)}
-    remedies: Remedies = [in_link, pair.noinline(*callees), *pair.leaving(*hosts)]
+    # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
+    groups = ("lto", "level") if callees else ("level", "lto")
+    remedies: Remedies = [in_link, pair.noinline(*callees), *pair.leaving(*hosts, groups=groups)]
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
         functions={atom.name for atom in hosts}

@@ -30,7 +30,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
     """`tree` says how the last build differed from the shipped one, if it did.
 
     `full_seconds` is what a build takes that has to compile everything, and `busy_seconds` the
-    part of that in which a processor is at work. `trial_seconds` is a guess at a trial of the search.
+    part of that in which a processor is at work. `trial_seconds` guesses a search's trial.
     """
 
     def __init__(
