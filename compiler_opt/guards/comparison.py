@@ -14,8 +14,8 @@ from compiler_opt.guards.image import Atom, Image
 from compiler_opt.llvm import demangle
 from compiler_opt.plans import scope
 
-# What a repair does. The first three are to a unit, and the others to a link.
-WITHOUT, NOINLINE, INTERPOSABLE = "without", "noinline", "interposable"
+# What a repair does. The first four are to a unit, and the others to a link.
+WITHOUT, NOINLINE, INLINE, INTERPOSABLE = "without", "noinline", "inline", "interposable"
 LINK_WITHOUT, KEEP_SECTION, KEEP_SYMBOL = "link without", "keep section", "keep symbol"
 LINK_NOINLINE = "link noinline"  # What the compiles inlined stays inlined.
 
@@ -232,6 +232,11 @@ class Comparison:
             if scope.is_safe_name(a.symbol) and not a.is_outlined
             for unit in self.units(a)
         }
+
+    def inline_again(self, *atoms: Atom) -> set[Repair]:
+        """For new functions. The shipped build inlined every call to them, so that is legal."""
+        new = (a for a in atoms if a.symbol == a.name and a.name not in self.old.image.named)
+        return {repair._replace(kind=INLINE) for repair in self.noinline(*new)}
 
     def is_noinline(self, atom: Atom) -> bool:
         return bool(repairs := self.noinline(atom)) and repairs <= self.repairs

@@ -133,6 +133,9 @@ def blame(
     # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
     groups = ("lto", "level") if callees else ("level", "lto")
     remedies: Remedies = [in_link, pair.noinline(*callees), *pair.leaving(*hosts, groups=groups)]
+    # A lower level leaves calls that were inlined, and each adds a frame.
+    if again := pair.inline_again(*(f.atom for f in counts if f.atom and f.calls)):
+        remedies.insert(0 if not callees else 2, again)
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
         functions={atom.name for atom in hosts}

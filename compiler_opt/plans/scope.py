@@ -22,7 +22,9 @@ _NOT_FOR_LINKS = {"Os", "Oz", "sections", "no-plt", *build_flags.WITH_LEVEL}
 _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
-    "_SOURCE", "object source is_loose built without noinline is_interposable"
+    "_SOURCE",
+    "object source is_loose built without noinline is_interposable inline",
+    defaults=((),),
 )
 _BINARY = collections.namedtuple(
     "_BINARY", "name without keep_sections keep_symbols noinline", defaults=((), (), (), ())
@@ -80,24 +82,25 @@ class Source(_SOURCE):
     @property
     def effect(self) -> tuple[object, ...]:
         """Equal for those that get the same flags."""
-        return self.without, self.noinline, self.is_interposable
+        return self.without, self.noinline, self.is_interposable, self.inline
 
     @property
     def repairs(self) -> list[str]:
         words = [f"-mllvm=-force-attribute={name}:noinline" for name in self.noinline]
+        words += [f"-mllvm=-force-attribute={name}:alwaysinline" for name in self.inline]
         return [*words, "-fsemantic-interposition"] if self.is_interposable else words
 
     def to_json(self) -> dict[str, Any]:
         record = {"source": self.source, "object": self.object, "loose": self.is_loose}
         record |= {"built": self.built, "without": self.without, "noinline": self.noinline}
-        record |= {"interposable": self.is_interposable}
+        record |= {"interposable": self.is_interposable, "inline": self.inline}
         return {key: value for key, value in record.items() if value}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Source:
         place = row["object"] + "", row["source"] + "", bool(row.get("loose")), row["built"] + ""
         repairs = _names(row, "without"), _names(row, "noinline"), bool(row.get("interposable"))
-        return cls(*place, *repairs)
+        return cls(*place, *repairs, _names(row, "inline"))
 
 
 class Binary(_BINARY):

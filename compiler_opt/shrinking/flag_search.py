@@ -17,6 +17,7 @@ from compiler_opt.tuning.climb import Move, Proposals
 _USUAL = (("Os",), ("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
 _BUILDS_ONE_BY_ONE, _BUILDS_TO_REPAIR = 8, 3
+_MOST_OUT_OF_LTO = {False: 0.85, True: 0.3}  # By whether more files are likely to follow.
 # Past either, whole files are left as they are shipped.
 _CAREFUL_ROUNDS, _MANY_VIOLATIONS = 8, 25
 

@@ -146,6 +146,7 @@ class Reach:
                 tuple(named[WITHOUT, step.key]) if step.key in self.compiles else (scopes.ALL,),
                 tuple(named[comparison.NOINLINE, step.key]),
                 bool(named[comparison.INTERPOSABLE, step.key]),
+                tuple(named[comparison.INLINE, step.key]),
             )
             for name, step in by_name.items()
         ]
@@ -209,6 +210,7 @@ def repairs_of(scope: scopes.Scope | None, compiles: Iterable[Compile]) -> set[R
         made |= {Repair(WITHOUT, step.key, g) for g in (source.without if source else [scopes.ALL])}
         if source:
             made |= {Repair(comparison.NOINLINE, step.key, name) for name in source.noinline}
+            made |= {Repair(comparison.INLINE, step.key, name) for name in source.inline}
             if source.is_interposable:
                 made.add(Repair(comparison.INTERPOSABLE, step.key))
     return made

@@ -21,10 +21,9 @@ _OF_LINKS = (
     comparison.KEEP_SYMBOL,
     comparison.LINK_NOINLINE,
 )
-_OF_FUNCTIONS = (comparison.NOINLINE, comparison.LINK_NOINLINE)
+_OF_FUNCTIONS = (comparison.NOINLINE, comparison.INLINE, comparison.LINK_NOINLINE)
 # When nothing nearer helps, a binary goes without these, one after another.
 _LAST_RESORTS = ("icf", "gc-sections", "lld")
-_MOST_OUT_OF_LTO = 0.3
 _NEEDS_OWN_PASSES = re.compile(r"-fsanitize=.*cfi|-fwhole-program-vtables|--?lto-(newpm|O)")
 _WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in its own sections"}
 
@@ -90,14 +89,14 @@ class Repairer:
                 hopeless.append(violation)
         return chosen, hopeless
 
-    def leaves_little_to_lto(self, made: Set[Repair]) -> bool:
+    def share_out_of_lto(self, made: Set[Repair]) -> float:
         """A search under LTO reaches only what is in it. With none, it reaches every file."""
         loaded = (each for output in self._reach.named for each in self._reach.links[output].loaded)
         sizes = {
             each.unit: len(each.content) for each in loaded if each.unit in self._reach.compiles
         }
         left = sum(size for unit, size in sizes.items() if Repair(WITHOUT, unit, "lto") in made)
-        return left > _MOST_OUT_OF_LTO * sum(sizes.values())
+        return left / (sum(sizes.values()) or 1)
 
     def _helps(self, repair: Repair, made: Set[Repair]) -> bool:
         reach, kind = self._reach, LINK_WITHOUT if repair.kind in _OF_LINKS else WITHOUT
@@ -141,6 +140,7 @@ class Repairer:
         return {
             WITHOUT: f"left {name} {_WITHOUT.get(what)}",
             comparison.NOINLINE: f"forbade inlining {what}",
+            comparison.INLINE: f"inlined {what} as shipped",
             comparison.INTERPOSABLE: f"kept the exports of {name} replaceable",
             comparison.LINK_NOINLINE: f"kept LTO from inlining {what}",
             LINK_WITHOUT: f"linked {name} without {what}",
