@@ -213,11 +213,8 @@ class FlagSteps(Move):
             if mends and not may_repair or not mends and not overrules:
                 break
             chosen = build_unit.BuildSettings(flags, chosen.repairs.union(mends), accepted)
-            if (
-                self._broke_many
-                and "lto" in names
-                and repairer.leaves_little_to_lto(chosen.repairs)
-            ):
+            most = _MOST_OUT_OF_LTO[self._broke_many]
+            if "lto" in names and repairer.share_out_of_lto(chosen.repairs) > most:
                 break
             if not self._can_try(chosen, is_extra):
                 late = " There was no time to repair that."

@@ -501,6 +501,23 @@ CASES = {
         "kept LTO from inlining note",
         _recursion(40, "void walk(int n) { note(); if (n) walk(n - 1); sink++; }"),
     ),
+    "a recursion whose helper a lower level no longer inlines": Case(
+        "Oz",
+        "recursion",
+        "for each turn of a recursion,",
+        "inlined step as shipped",
+        {
+            "gauge.c": GAUGE,
+            "main.c": f"{USES_GAUGE} void walk(int);"
+            "static void step(int n, int a, int b, int c) { touch(0); sink = a; walk(n - 1);"
+            "  sink = b; touch(0); sink = c; touch(0); sink = n; }"
+            "void walk(int n) { int a = sink, b = sink, c = sink; if (!n) return;"
+            "  if (n & 1) step(n, a, b, c); else step(n, c, a, b); touch(0); sink = a + n; "
+            "  touch(0); sink = b; sink = c; }"
+            "void other(int n) { step(n, sink, count, 1); }"
+            "int main(void) { walk(count + 1000); report(24000); }",
+        },
+    ),
     "a recursion through a table": Case(
         "lld lto",
         "recursion",
