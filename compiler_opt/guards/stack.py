@@ -6,7 +6,13 @@ import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from compiler_opt.guards.call_graph import CallGraph, Function
-from compiler_opt.guards.comparison import LINK_NOINLINE, Comparison, Remedies, Repair, Violation
+from compiler_opt.guards.comparison import (
+    LINK_NOINLINE,
+    Comparison,
+    Remedies,
+    Repair,
+    Violation,
+)
 from compiler_opt.plans import scope
 
 GUARD = "stack"
@@ -66,7 +72,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
             grown = (
                 function
                 for earlier, root in roots
-                if (root.is_taken or root is new)
+                if root is new or root.is_taken and before.depths[old].at_unknown is not None
                 for function in too_deep(after, root, _at_unknown, _at_unknown(before, earlier))
             )
             detail = (
@@ -134,7 +140,9 @@ def blame(
     groups = ("lto", "level") if callees else ("level", "lto")
     remedies: Remedies = [in_link, pair.noinline(*callees), *pair.leaving(*hosts, groups=groups)]
     # A lower level leaves calls that were inlined, and each adds a frame.
-    if again := pair.inline_again(*(f.atom for f in counts if f.atom and f.calls)):
+    if again := pair.inline_again(
+        *(f.atom for f in counts if f.atom and (f.calls or f.at_pointer))
+    ):
         remedies.insert(0 if not callees else 2, again)
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(

@@ -22,7 +22,7 @@ from compiler_opt.guards.call_graph import CallGraph, Function
 from compiler_opt.guards.comparison import Comparison, Side, Violation
 
 GUARD = "recursion"
-_ALLOWANCE_BYTES, _WIDER_ALLOWANCE_BYTES, _ALLOWANCE_SHARE = 16, 64, 0.05
+_WIDER_ALLOWANCE_BYTES, _ALLOWANCE_SHARE = 64, 0.05
 _FEW_CALLERS = 4  # With more, a function is a utility, such as an allocator, that gets no callback.
 _LEVELS_INLINED = 3  # How far to follow calls that the old function did not make.
 _POINTER = Function("a pointer")
@@ -182,12 +182,11 @@ def _judge(
 ) -> Violation | None:
     now = sum(edges[a][b] for a, b in turn)
     was = sum(steps.was(a, b, edges[a][b]) for a, b in turn)
+    allowance = max(pair.limits.turn_allowance_bytes, _ALLOWANCE_SHARE * was)
     if steps.is_wide:
-        allowance = max(_WIDER_ALLOWANCE_BYTES, _ALLOWANCE_SHARE * was)
+        allowance = max(_WIDER_ALLOWANCE_BYTES, allowance)
     elif pair.is_for_rules or not was:  # A loop of tail calls takes no stack, however long.
         allowance = 0
-    else:
-        allowance = max(_ALLOWANCE_BYTES, _ALLOWANCE_SHARE * was)
     if now <= was + allowance:
         return None
     functions = [f for step in turn for f in steps.via[step] if f is not _POINTER]

@@ -155,3 +155,8 @@ def test_an_images_first_function_stays_if_it_could_start_the_program(tmp_path, 
         "link.ld": projects.script(cases.TEXT),
     }
     assert bool(trial_of(tmp_path, cases.Case(cases.GC, "", "", "", sources))[1].build()) == stays
+
+
+def test_the_allowance_for_a_turn_is_a_setting(tmp_path):
+    limits = Guards(turn_allowance_bytes=64)
+    assert not trial_of(tmp_path, cases.CASES["a recursion"], limits=limits)[1].build()
