@@ -162,6 +162,37 @@ class StackDepth(Struct):
     most: list[int]
 
 
+class Ratio(Struct):
+    """A cost over the shipped build's, with its interval."""
+
+    middle: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        is_exact = f"{self.low:.3f}" == f"{self.high:.3f}"
+        return f"{self.middle:.3f}x" + ("" if is_exact else f" ({self.low:.3f} to {self.high:.3f})")
+
+
+class SpeedTrial(Struct):
+    """A build that was benchmarked, and its text and data. `cpu_time` confirms instructions."""
+
+    name: str
+    size: int
+    verdict: Literal["met", "exceeded", "unknown"]
+    cost: Ratio
+    cpu_time: Ratio | None = None
+
+
+class Speed(Struct):
+    """`limit` is in percent, and `measure` says in words what a cost is."""
+
+    limit: float
+    measure: str
+    plan: SpeedTrial
+    tried: list[SpeedTrial]
+
+
 class PlanResult(Struct, tag_field="kind", tag="plan"):
     """What a plan saves, and where."""
 
@@ -192,6 +223,9 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
     steps: list[Step] = []
     flags: list[FlagTrial] = []
     stack: list[StackDepth] = []
+    speed: Speed | None = None
+    hot: list[str] = []
+    shipped_level: str = ""
     choices: list[str] = []  # What the build asks for on purpose, and so keeps.
     beyond_cmake: list[str] | None = (
         None  # The sources that plan.cmake cannot reach, if CMake builds.

@@ -82,12 +82,16 @@ def run(
     *,
     seconds: float | None = None,
     packs_links: bool = True,
+    edits: str = "",
 ) -> BuildRun:
-    """`scratch` holds the links' files. The build has no plan, unless `environment` gives one."""
+    """`scratch` holds the links' files. The build has no plan, unless `environment` gives one.
+
+    `edits` are for each of clang's commands, as CCC_OVERRIDE_OPTIONS takes them.
+    """
     fragments, jobs = os.path.join(scratch, "compiles"), os.path.join(scratch, "jobs")
     os.mkdir(fragments)
     # Each ^ puts a word first. Without the brackets, a link with -Werror would fail.
-    edits = f"^--end-no-unused-arguments ^{fragments} ^-gen-cdb-fragment-path"
+    edits += f" ^--end-no-unused-arguments ^{fragments} ^-gen-cdb-fragment-path"
     edits += " ^--start-no-unused-arguments"
     theirs = os.environ.get("CCC_OVERRIDE_OPTIONS", "").removeprefix("#")
     before = list(map(_stamp, binaries))

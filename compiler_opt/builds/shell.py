@@ -1,4 +1,4 @@
-"""Runs a shell command of the user's: the build, or its tests."""
+"""Runs a shell command of the user's: the build, its tests or its benchmark."""
 
 from __future__ import annotations
 
@@ -21,14 +21,19 @@ class Failure(NamedTuple):
 
 def run(command: str, variables: Mapping[str, str], seconds: float | None) -> Failure | None:
     """With more in its environment."""
+    ending, printed = output(command, variables, seconds)
+    return Failure(ending, printed) if ending else None
+
+
+def output(command: str, variables: Mapping[str, str], seconds: float | None) -> tuple[str, str]:
+    """As a Failure, whose ending is empty if the command succeeded."""
     # Through a file, since a server that the build starts would hold a pipe open.
     with tempfile.NamedTemporaryFile(prefix="compiler-opt-") as log:
         shell = ["/bin/sh", "-c", 'exec /bin/sh -c "$0" >"$1" 2>&1', command, log.name]
-        settings = [f"{name}={value}" for name, value in variables.items()]
+        settings, ending = [f"{name}={value}" for name, value in variables.items()], ""
         try:
             process.run(["env", *settings, *shell], process.Limits(seconds, None))
         except process.ToolError as error:
-            log.seek(max(os.path.getsize(log.name) - _SHOWN_BYTES, 0))
-            printed = log.read().decode(errors="replace").rstrip()
-            return Failure(error.reason.partition(" ")[2], printed)
-    return None
+            ending = error.reason.partition(" ")[2]
+        log.seek(max(os.path.getsize(log.name) - _SHOWN_BYTES, 0))
+        return ending, log.read().decode(errors="replace").rstrip()

@@ -40,7 +40,8 @@ def audit(
     contents = plan_directory.read(plan_path, plan, workspace.corpus)
     program = link_program.program_for(workspace, binaries)
     program.compile_plain(executor)
-    program.install_guards(guarding, plan.keep, known)
+    hot = plan.scope.hot_functions if plan.scope else set()
+    program.install_guards(guarding, plan.keep, known._replace(hot=hot))
     tasks = {
         name: functools.partial(_try, program.job(name), settings)
         for name in program.targets

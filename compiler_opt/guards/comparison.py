@@ -17,6 +17,7 @@ from compiler_opt.plans import scope
 # What a repair does. The first four are to a unit, and the others to a link.
 WITHOUT, NOINLINE, INLINE, INTERPOSABLE = "without", "noinline", "inline", "interposable"
 LINK_WITHOUT, KEEP_SECTION, KEEP_SYMBOL = "link without", "keep section", "keep symbol"
+HOT = "hot"  # A function stays at the level that is shipped. As a remedy, it has no target.
 LINK_NOINLINE = "link noinline"  # What the compiles inlined stays inlined.
 
 

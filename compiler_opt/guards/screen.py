@@ -18,7 +18,7 @@ from compiler_opt.plans.setting import Setting
 
 FRAME_ALLOWANCE_BYTES = 128
 SECTION, FRAME, RECURSION, SYMBOL, KEEP = "section", "frame", "recursion", "symbol", "keep"
-HARDENING = "hardening"
+HARDENING, SPEED = "hardening", "speed"
 CANARY_FAILURES = frozenset(("__stack_chk_fail", "__stack_chk_fail_local"))
 
 _Inlinings = collections.Counter[tuple[str, str]]  # By (caller, callee).
@@ -30,6 +30,7 @@ class Known(NamedTuple):
     placed: Set[str] = frozenset()
     replaceable: Set[str] = frozenset()  # By a program that loads it, or by --wrap.
     recursive: Set[str] = frozenset()
+    hot: Set[str] = frozenset()
 
 
 class Violation(NamedTuple):
@@ -56,7 +57,7 @@ class Screen:
     plain: compiled.CompiledModule
     recursive: Set[str]
     keep: Sequence[str] = ()
-    enabled: bool = True  # `keep` holds either way.
+    enabled: bool = True  # `keep` and the hot list hold either way.
     frame_allowance: int = FRAME_ALLOWANCE_BYTES
     # Those of `recursive` whose only cycles pass through a function that never returns.
     recursive_on_error: Set[str] = frozenset()
@@ -108,6 +109,10 @@ class Screen:
         }
 
     @functools.cached_property
+    def hot_names(self) -> set[str]:
+        return self._names & self.known.hot
+
+    @functools.cached_property
     def _names(self) -> set[str]:
         callees = {call.callee for calls in self.plain.calls.values() for call in calls}
         return callees | self.plain.calls.keys() | self.plain.frames.keys()
@@ -116,6 +121,9 @@ class Screen:
         for name in sorted(self.kept_names):
             if suspects := change.around(name):
                 yield Violation(KEEP, name, "is to be left alone", suspects)
+        for name in sorted(self.hot_names):
+            if suspects := change.around(name):
+                yield Violation(SPEED, name, "is hot", suspects)
 
     def _linked(self, change: _Change) -> Iterable[Violation]:
         for name in sorted(self._names & self.known.placed):

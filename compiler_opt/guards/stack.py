@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from compiler_opt.guards.call_graph import CallGraph, Function
 from compiler_opt.guards.comparison import (
+    HOT,
     LINK_NOINLINE,
     Comparison,
     Remedies,
@@ -144,6 +145,11 @@ def blame(
         *(f.atom for f in counts if f.atom and (f.calls or f.at_pointer))
     ):
         remedies.insert(0 if not callees else 2, again)
+    at_fault, on_the_way = (
+        {Repair(HOT, "", atom.name) for atom in atoms if atom}
+        for atoms in (hosts, [*hosts, *(function.atom for function in counts)])
+    )
+    remedies[:0] = [at_fault, on_the_way]
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
         functions={atom.name for atom in hosts}

@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from compiler_opt.builds import front_end
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import ir, process
 
@@ -19,8 +20,6 @@ _NAME = re.compile(rb'@(?:"(?:\\01)?([^"]+)"|([\w.$-]+))')
 _STRING = re.compile(rb'"(?:[^"\\\n]|\\.)*"')
 _ASSEMBLY = re.compile(rb"asm(?:__)?\b[\w\s]*\((?:%b|[^;\"])*" % _STRING.pattern)
 _READS_FRAMES = re.compile(rb"__builtin_(?:frame_address|return_address\s*\(\s*[^0\s])")
-_WRITES_WITH_VALUE = ("-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics")
-_WRITES = ("-M", "-Wp,-M", "-save-temps", "-ftime-trace", "-fsave-optimization", "-flto", "-g")
 _LOOK_BACK_BYTES = 400
 
 
@@ -40,27 +39,9 @@ def read(compiles: Sequence[Compile]) -> dict[str, Source]:
 
 
 def _read(step: Compile) -> Source:
-    words, rest = [], iter(step.words)
-    for word in rest:
-        if word in _WRITES_WITH_VALUE:
-            next(rest, None)
-        elif word != "-c" and not word.startswith(_WRITES) or word.startswith("-gcc"):
-            words.append(word)
-
-    def run(*flags: str) -> bytes:
-        command = [
-            *words,
-            "-w",
-            "-fno-sanitize=cfi",
-            "-fno-whole-program-vtables",
-            *flags,
-            "-o",
-            "-",
-        ]
-        return bytes(process.run(command, process.Limits(None, None), cwd=step.directory).stdout)
-
+    words = step.words
     try:
-        text = run("-E", "-P")
+        text = front_end.run(step, front_end.PREPROCESSED)
         digest = hashlib.sha256(text).hexdigest()
         triple = ["", *(w.partition("=")[2] for w in words if w.startswith("--target="))][-1]
         statements = (b"".join(_STRING.findall(each)) for each in _ASSEMBLY.findall(text))
@@ -71,7 +52,7 @@ def _read(step: Compile) -> Source:
         )
         if "-include-pch" not in words and not any(map(_ATTRIBUTE.search, contexts)):
             return Source(frozenset(), digest, *frames)
-        module = run("-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes")
+        module = front_end.run(step, front_end.IR)
     except process.ToolError:
         return Source(None, os.urandom(8).hex())
     names = (a or b for line in _LIST.findall(module) for a, b in _NAME.findall(line)[1:])

@@ -9,7 +9,7 @@ from compiler_opt.plans import build_flags, marks
 
 _FLAGS = {word for flag in build_flags.CATALOGUE.values() for word in flag.words.split()}
 _REPAIR = re.compile(
-    r"--?mllvm=-force-attribute=.*"
+    r"--?mllvm=-force-(remove-)?attribute=.*"
     r"|-fsemantic-interposition|-Xlinker|--undefined=.*|.*/(keep|marks)/.*\.ld"
 )
 _MARK = re.compile(rf"-Xclang=({marks.OPTION}|\+[0-9a-f]{{7}})")

@@ -21,6 +21,17 @@ _CALL = re.compile(rb"(?<= )(?:call|invoke|callbr) (?:[^@\n]*@([\w.$]+)\()?")
 _ALIAS = re.compile(rb"^@([\w.$]+) = .* alias .*@([\w.$]+)$", re.M)
 _FRAMED = re.compile(rb'^attributes (#\d+) = .*"frame-pointer"="(?!none)', re.M)
 _FEATURES = re.compile(rb'^attributes (#\d+) = .*"target-features"="([^"]*)"', re.M)
+_NAME = rb'@"?([\w.$]+)"?'
+_FUNCTION = re.compile(rb"^(?:; Function Attrs:(.*)\n)?define ([^@\n]*)%b\(" % _NAME, re.M)
+
+
+class Definition(NamedTuple):
+    """A function, and the lines of its body."""
+
+    lines: int
+    is_inline: bool
+    attributes: tuple[str, ...]
+    callees: frozenset[str]
 
 
 class Module(NamedTuple):
@@ -39,6 +50,20 @@ def names_frame_register(triple: str, assembly: bytes) -> bool:
     """Whether some assembly may use the register that a frame pointer takes."""
     names = next((n for starts, n in _FRAME_REGISTERS.items() if triple.startswith(starts)), b"")
     return not names or bool(re.search(rb"(?i)(?:\b|\\0[9A]|\\[nt])(?:%b)\b" % names, assembly))
+
+
+def definitions(text: bytes) -> dict[str, Definition]:
+    """By symbol."""
+    found = {}
+    for head in _FUNCTION.finditer(text):
+        body = text[head.end() : text.find(b"\n}", head.end())]
+        found[head[3].decode()] = Definition(
+            body.count(b"\n") - body.count(b"@llvm.lifetime."),
+            b"linkonce" in head[2] or b"available_externally" in head[2],
+            tuple((head[1] or b"").decode().split()),
+            frozenset(name.decode() for name in re.findall(_NAME + rb"\(", body)),
+        )
+    return found
 
 
 def read(text: bytes) -> Module:

@@ -33,6 +33,10 @@ REASONS = {
     "-outliner-benefit-threshold=3": "An outlined function's alignment can eat a small gain.",
 }
 _ARM_ONLY = ("-lsr-preferred", "-addr-sink", "-outliner")
+FOR_COLD_CODE = (  # LLVM applies these only to functions that are built for size.
+    *("-apply-ext-tsp-for-size", "-optsize-jump-table-density=70"),
+    "-outliner-benefit-threshold=3",
+)
 BUNDLE = (  # These seldom lose.
     *("-apply-ext-tsp-for-size", "-disable-machine-licm", "-disable-lsr"),
     *("-optsize-jump-table-density=70", "-tail-merge-size=2"),

@@ -70,6 +70,8 @@ CATALOGUE = {
 NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
 # These change every function's code, so a source that keeps its own level goes without them too.
 WITH_LEVEL = frozenset(("frame-pointer", "omit-frame-pointer", "save-restore"))
+# What stands for a level in a file that has hot functions, and so keeps its own.
+SIZE_ATTRIBUTES = {"Oz": "minsize", "Os": "optsize"}
 HIDE_SYMBOLS = frozenset(("hidden-visibility", "virtual-function-elimination"))
 HEADERS = (".pch", ".gch", ".pcm")  # Compiled, they must have the flags of those that use them.
 # A build with -Werror must not fail for a flag that one of its commands has no use for.

@@ -165,7 +165,8 @@ def _index_text(plan: index.Index) -> str:
     head |= {key: value for key, value in more.items() if value}
     parts = _fields(head, " ")
     if scope := plan.scope:
-        inner = _fields({key: getattr(scope, key) for key in ("cmake", "leave", "accepted")}, "  ")
+        keys = ["cmake", "leave", "accepted", *(["hot"] if scope.hot else [])]
+        inner = _fields({key: getattr(scope, key) for key in keys}, "  ")
         inner += [_rows("binaries", scope.binaries, "  "), _rows("sources", scope.sources, "  ")]
         parts.append(' "scope": {\n' + ",\n".join(inner) + "\n }")
     if plan.links:

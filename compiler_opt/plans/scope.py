@@ -23,13 +23,15 @@ _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
     "_SOURCE",
-    "object source is_loose built without noinline is_interposable inline",
-    defaults=((),),
+    "object source is_loose built without noinline is_interposable inline hot",
+    defaults=((), ()),
 )
 _BINARY = collections.namedtuple(
     "_BINARY", "name without keep_sections keep_symbols noinline", defaults=((), (), (), ())
 )
-_SCOPE = collections.namedtuple("_SCOPE", "sources binaries cmake leave accepted")
+_SCOPE = collections.namedtuple(
+    "_SCOPE", "sources binaries cmake leave accepted hot", defaults=((),)
+)
 
 
 def level(words: Iterable[str]) -> str:
@@ -76,13 +78,14 @@ def _remaining(flags: Iterable[str], without: Iterable[str]) -> list[str]:
 class Source(_SOURCE):
     """A compile, known as an `index.Entry` is, and the configuration that it was `built` in.
 
-    It gets the plan's flags, `without` some groups of them. The rest are repairs.
+    It gets the plan's flags, `without` some groups of them. Its `hot` functions stay at the level
+    that it was built with. The rest are repairs.
     """
 
     @property
     def effect(self) -> tuple[object, ...]:
         """Equal for those that get the same flags."""
-        return self.without, self.noinline, self.is_interposable, self.inline
+        return self.without, self.noinline, self.is_interposable, self.inline, self.hot
 
     @property
     def repairs(self) -> list[str]:
@@ -93,14 +96,14 @@ class Source(_SOURCE):
     def to_json(self) -> dict[str, Any]:
         record = {"source": self.source, "object": self.object, "loose": self.is_loose}
         record |= {"built": self.built, "without": self.without, "noinline": self.noinline}
-        record |= {"interposable": self.is_interposable, "inline": self.inline}
+        record |= {"interposable": self.is_interposable, "inline": self.inline, "hot": self.hot}
         return {key: value for key, value in record.items() if value}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Source:
         place = row["object"] + "", row["source"] + "", bool(row.get("loose")), row["built"] + ""
         repairs = _names(row, "without"), _names(row, "noinline"), bool(row.get("interposable"))
-        return cls(*place, *repairs, _names(row, "inline"))
+        return cls(*place, *repairs, _names(row, "inline"), _names(row, "hot"))
 
 
 class Binary(_BINARY):
@@ -161,8 +164,13 @@ class Binary(_BINARY):
 class Scope(_SCOPE):
     """`cmake` has the build's `type` and `level` in CMake's terms, as far as they are known.
 
-    `leave` has the patterns of --leave, and `accepted` the violations that --allow overruled.
+    `leave` and `hot` have the patterns of those flags, and `accepted` the violations that --allow
+    overruled.
     """
+
+    @property
+    def hot_functions(self) -> set[str]:
+        return {name for source in self.sources for name in source.hot}
 
     def binary(self, name: str) -> Binary | None:
         same = (each for each in self.binaries if unversioned(each.name) == unversioned(name))
@@ -174,15 +182,32 @@ class Scope(_SCOPE):
             list(map(Source.from_json, record["sources"])),
             list(map(Binary.from_json, record["binaries"])),
             {key: value + "" for key, value in record["cmake"].items()},
-            *([text + "" for text in [] + record.get(key, [])] for key in ("leave", "accepted")),
+            *(
+                [text + "" for text in [] + record.get(key, [])]
+                for key in ("leave", "accepted", "hot")
+            ),
         )
+
+
+def _around_hot(names: list[str], sources: Sequence[Source]) -> tuple[list[str], list[str]]:
+    """A level for size would also change the passes that hot functions go through.
+
+    So their file gets its attribute instead, on every other function.
+    """
+    hot = dict.fromkeys(name for source in sources for name in source.hot)
+    if not hot or not (levels := build_flags.SIZE_ATTRIBUTES.keys() & names):
+        return names, []
+    attribute = build_flags.SIZE_ATTRIBUTES[min(levels)]
+    words = [f"-mllvm=-force-remove-attribute={name}:{attribute}" for name in hot]
+    return [n for n in names if n not in levels], [f"-mllvm=-force-attribute={attribute}", *words]
 
 
 def for_compile(names: Iterable[str], sources: Sequence[Source]) -> list[str]:
     """What a command gets that compiles some sources."""
     without = {group for source in sources for group in source.without}
-    repairs = [word for source in sources for word in source.repairs]
-    return build_flags.for_compile(_remaining(names, without), repairs)
+    names, repairs = _around_hot(_remaining(names, without), sources)
+    repairs += [word for source in sources for word in source.repairs]
+    return build_flags.for_compile(names, repairs)
 
 
 def for_link(
@@ -193,7 +218,8 @@ def for_link(
     without = {group for source in sources for group in source.without}
     compiling = _remaining(names, without)
     names = [n for n in names if n in compiling or not build_flags.CATALOGUE[n].compile]
-    repairs = [word for source in sources for word in source.repairs]
+    names, repairs = _around_hot(names, sources)
+    repairs += [word for source in sources for word in source.repairs]
     if {"lto", "thin-lto"}.isdisjoint(names):
         own = [word for word in own if not word.startswith(("--lto-newpm", "--mllvm"))]
     repairs += [word for repair in own for word in ("-Xlinker", repair)]

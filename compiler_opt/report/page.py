@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from compiler_opt import errors, results
+from compiler_opt import errors, records, results
 from compiler_opt.llvm import demangle
 from compiler_opt.report import charts
 
@@ -45,6 +45,10 @@ def _late_share(curve: list[dict[str, float]]) -> float | None:
         return None
     compiles, saved = ([point[key] for point in curve] for key in ("compiles", "saved"))
     return float(1 - np.interp((compiles[0] + compiles[-1]) / 2, compiles, saved) / saved[-1])
+
+
+def _shipped_size(result: dict[str, Any]) -> int:
+    return int(result["steps"][0]["text"] + result["steps"][0]["data"])
 
 
 def _by_saving(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -85,11 +89,14 @@ def render(path: str) -> str:
         best: dict[str, float] = next(
             (p for p in result.get("curve", []) if p.get("round") == result.get("best_round")), {}
         )
+        speed = records.convert(result.get("speed"), results.Speed | None, path, errors.Error)
         return environment.get_template("page.html").render(
             result=result,
             charts=_charts(result),
             late_share=_late_share(result.get("curve", [])),
             best=best,
+            speed=speed,
+            speed_chart=speed and charts.speed_against_size(speed, _shipped_size(result)),
         )
     except (jinja2.UndefinedError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise errors.Error(f"{path} is not a result of tune, evaluate or train: {error}") from None

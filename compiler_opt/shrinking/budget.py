@@ -7,6 +7,7 @@ import time
 
 from compiler_opt import progress
 from compiler_opt.shrinking import trial_builds
+from compiler_opt.speed import limit as limits
 
 # Making the corpus takes a build's work and a trial. The least useful search takes two more.
 _TRIALS_TO_START, _TRIALS_TO_SEARCH = 1, 2
@@ -21,13 +22,15 @@ class Budget:
         self._builds, self._seconds, self._started = builds, seconds, time.monotonic()
         self.deadline, self._for_extras = self._started + seconds, for_extras
         self.step, self.saved = "measuring", 0
+        self.limit: limits.Limit | None = None
 
     def status(self) -> str:
         return f" [{self.step}: {self.saved:,} bytes saved{progress.time_left(self.deadline)}]"
 
     @property
     def _checked_build(self) -> float:
-        return self._builds.full_seconds + self._builds.test_seconds
+        benchmarked = self.limit.last_seconds if self.limit else 0
+        return self._builds.full_seconds + self._builds.test_seconds + benchmarked
 
     @property
     def has_time_for_credit(self) -> bool:

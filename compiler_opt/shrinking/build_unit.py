@@ -6,21 +6,23 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 from typing import NamedTuple
 
 import msgspec
 
-from compiler_opt import errors, files, identity, records, results
+from compiler_opt import errors, files, identity, progress, records, results
 from compiler_opt.builds import build_run
 from compiler_opt.guards import guarded_build
 from compiler_opt.guards.comparison import Repair, Violation
 from compiler_opt.llvm import process
 from compiler_opt.plans import build_flags, index
+from compiler_opt.plans import scope as scopes
 from compiler_opt.plans.kinds.build_flag import BuildFlag
 from compiler_opt.plans.setting import ON, Scope, Setting, Settings
 from compiler_opt.shrinking import reach as reaches
-from compiler_opt.shrinking import terms, trial_builds
+from compiler_opt.shrinking import speed_terms, terms, trial_builds
+from compiler_opt.speed import benchmark
 from compiler_opt.tuning import climb
 
 TESTS, RISK = "tests", "risk"  # As guards.
@@ -40,12 +42,17 @@ class _Accepted(Setting):
     kind = "accepted"
 
 
+class _Rung(Setting):
+    kind = "rung"
+
+
 class BuildSettings(NamedTuple):
-    """Flags, the repairs to their scope, and the violations that the user has overruled."""
+    """Flags, the repairs to their scope, the violations that are overruled, and the hot list."""
 
     flags: tuple[str, ...] = ()
     repairs: frozenset[Repair] = frozenset()
     accepted: frozenset[str] = frozenset()
+    rung: int = 0
 
     @classmethod
     def of(cls, settings: Iterable[Setting]) -> BuildSettings:
@@ -53,12 +60,14 @@ class BuildSettings(NamedTuple):
             build_flags.combined((k.name for k in settings if isinstance(k, BuildFlag)), ()),
             frozenset(key.repair for key in settings if isinstance(key, _Repaired)),
             frozenset(key.name for key in settings if isinstance(key, _Accepted)),
+            sum(int(key.name) for key in settings if isinstance(key, _Rung)),
         )
 
     def settings(self) -> Settings:
         flags = (BuildFlag(name, Scope.BUILD) for name in self.flags)
         accepted = (_Accepted(text, Scope.BUILD) for text in self.accepted)
-        return dict.fromkeys([*flags, *map(_Repaired, self.repairs), *accepted], ON)
+        rung = [_Rung(str(self.rung), Scope.BUILD)] if self.rung else []
+        return dict.fromkeys([*flags, *map(_Repaired, self.repairs), *accepted, *rung], ON)
 
 
 class BuildMeasurement(msgspec.Struct):
@@ -73,15 +82,32 @@ class BuildUnit:
     """`key` stands for all that a verdict depends on, other than the settings."""
 
     def __init__(
-        self, builds: trial_builds.TrialBuilds, reach: reaches.Reach, plan_path: str, key: str
+        self,
+        builds: trial_builds.TrialBuilds,
+        reach: reaches.Reach,
+        plan_path: str,
+        key: str,
+        speed: speed_terms.SpeedTerms | None = None,
     ) -> None:
+        self.speed = speed
+        # No speed is stored, since nothing shows that the benchmark's input is the same.
+        self.speeds: dict[BuildSettings, results.SpeedTrial | None] = {}
         self._builds, self._reach, self._key = builds, reach, key
         self._directory = os.path.join(plan_path, index.SEARCH_STATE, "flags")
         self._tree: tuple[str, str, guarded_build.Built] | None = None  # Its record, plan and run.
         self._passed: tuple[BuildSettings, guarded_build.Built] | None = None  # The last that did.
 
+    def repairs(self, chosen: BuildSettings) -> Set[Repair]:
+        """With those that the hot list brings."""
+        speed = self.speed
+        return speed.repairs(chosen.flags, chosen.repairs, chosen.rung) if speed else chosen.repairs
+
+    def scope(self, chosen: BuildSettings) -> scopes.Scope:
+        scope = self._reach.scope(self.repairs(chosen), chosen.accepted)
+        return scope._replace(hot=self.speed.patterns) if self.speed else scope
+
     def _path(self, chosen: BuildSettings) -> str:
-        name = identity.fingerprint(chosen.flags, sorted(map(tuple, chosen.repairs)))[:24]
+        name = identity.fingerprint(chosen.flags, sorted(map(tuple, self.repairs(chosen))))[:24]
         return os.path.join(self._directory, f"{name}.json")
 
     def stored(self, chosen: BuildSettings) -> BuildMeasurement | None:
@@ -115,7 +141,7 @@ class BuildUnit:
             if self._tree and self._tree[2] is not self._base()[1]:
                 self._tree[2].discard()
             self._tree, builds = None, self._builds
-            plan = builds.plan_of(chosen.flags, self._reach.scope(chosen.repairs))
+            plan = builds.plan_of(chosen.flags, self.scope(chosen))
             built = builds.with_flags(chosen.flags, plan, ", repaired" if chosen.repairs else "")
             self._tree = self._path(chosen), plan, built
         return self._tree[1:]
@@ -127,7 +153,7 @@ class BuildUnit:
         """A run that compiled everything, and after which the tree is as it left it."""
         if self._tree and self._tree[0] == self._path(chosen) and self._tree[2].is_whole:
             return self._tree[2]
-        plan = self._builds.plan_of(chosen.flags, self._reach.scope(chosen.repairs))
+        plan = self._builds.plan_of(chosen.flags, self.scope(chosen))
         return self._builds.build(plan, "with the best flags, to search on top of them", {})
 
     def needs_build(self, chosen: BuildSettings) -> bool:
@@ -138,10 +164,11 @@ class BuildUnit:
             *map(build_flags.group_of, chosen.flags)
         }
         is_for_links = all(build_flags.CATALOGUE[name].linker for name in changed)
-        return is_undone or not is_for_links or chosen.repairs != base.repairs or not changed
+        is_same = (chosen.repairs, chosen.rung) == (base.repairs, base.rung)
+        return is_undone or not is_for_links or not is_same or not changed
 
     def _relinked(self, chosen: BuildSettings) -> results.Footprint:
-        (base, built), scope = self._base(), self._reach.scope(chosen.repairs)
+        (base, built), scope = self._base(), self.scope(chosen)
         binaries = {output: scope.binary(os.path.basename(output)) for output in self._reach.named}
         flags = {
             output: [name for name in binary.flags(chosen.flags) if name not in base.flags]
@@ -163,9 +190,9 @@ class BuildUnit:
         return self._store(chosen, BuildMeasurement(self._builds.footprint()))
 
     def violations(self, chosen: BuildSettings, measurement: BuildMeasurement) -> list[Violation]:
-        """The tests run only if the guards hold."""
+        """The tests run only if the guards hold, and the benchmark only if those pass."""
         if measurement.violations is None:
-            told = terms.of(chosen.flags, chosen.repairs, ())
+            told = terms.of(chosen.flags, self.repairs(chosen), ())
             try:
                 built = self._build(chosen)[1]
             except build_run.BuildError as error:  # Only its link had run.
@@ -181,11 +208,28 @@ class BuildUnit:
             measurement.test_failure = self._builds.user.confirmed_failure(plan) or ""
         self._store(chosen, measurement)
         failure = measurement.test_failure
+        broken = broken if broken or failure else self._too_slow(chosen)
         if not broken and not failure and self._tree and self._tree[0] == self._path(chosen):
             if self._passed and self._passed[1] is not self._tree[2]:
                 self._passed[1].discard()
             self._passed = chosen, self._tree[2]
         return broken or ([Violation(TESTS, "", failure)] if failure else [])
+
+    def _too_slow(self, chosen: BuildSettings) -> list[Violation]:
+        if not (speed := self.speed) or not speed.limit:
+            return []
+        if chosen not in self.speeds:
+            name = f"{' '.join(chosen.flags)}, with {len(speed.functions(chosen.rung))} hot"
+            try:
+                self._build(chosen)
+                self.speeds[chosen] = trial = speed.judge(name)
+            except (benchmark.BenchmarkError, build_run.BuildError) as error:
+                return [Violation(TESTS, "", str(error))]
+            progress.say(f"  It takes {speed.limit.describe(trial)}." if trial else "")
+        keeps_code = not terms.of(chosen.flags, frozenset(), ()).changes_code
+        is_cautious = keeps_code or speed.is_cautious(chosen.rung)
+        fault = speed.fault(self.speeds[chosen], is_cautious=is_cautious)
+        return [Violation(speed_terms.GUARD, "it", fault)] if fault else []
 
 
 class BuildClimb(climb.Climb[BuildMeasurement]):

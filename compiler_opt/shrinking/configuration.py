@@ -10,6 +10,7 @@ from compiler_opt.shrinking import reach as reaches
 from compiler_opt.shrinking import target as targets
 
 _LTO = {"full": "lto", "thin": "thin-lto", None: "no-lto"}
+_SLOW_EVERYWHERE = {"frame-pointer", "save-restore"}
 
 
 class Configuration(NamedTuple):
@@ -20,7 +21,7 @@ class Configuration(NamedTuple):
     guess: tuple[str, ...] = ()  # The flags that usually pay on its target alone.
 
 
-def of(reach: reaches.Reach) -> Configuration:
+def of(reach: reaches.Reach, *, has_hot_list: bool = False) -> Configuration:
     """From what the shipped build ran."""
     links = [reach.links[output] for output in reach.named]
     target = targets.Target(reach)
@@ -44,6 +45,8 @@ def of(reach: reaches.Reach) -> Configuration:
         barred |= dict.fromkeys(for_links, "zig runs the link, with flags of its own")
     if any(each.script and not each.link.is_lld for each in links):
         barred["lld"] = "another linker reads the build's linker script, perhaps not as lld would"
+    if has_hot_list:
+        present |= _SLOW_EVERYWHERE
     return Configuration(frozenset(present), barred, tuple(target.guess))
 
 

@@ -9,7 +9,14 @@ from typing import Any
 from compiler_opt import progress, results
 from compiler_opt.plans import build_flags
 from compiler_opt.shrinking import budget as budgets
-from compiler_opt.shrinking import build_unit, configuration, repairs, terms, trial_builds
+from compiler_opt.shrinking import (
+    build_unit,
+    configuration,
+    repairs,
+    speed_terms,
+    terms,
+    trial_builds,
+)
 from compiler_opt.shrinking import reach as reaches
 from compiler_opt.tuning.climb import Move, Proposals
 
@@ -33,7 +40,8 @@ class FlagSteps(Move):
         budget: budgets.Budget,
     ) -> None:
         self._climb, self._builds, self._reach, self._budget = climb, builds, reach, budget
-        self._shipped, self._allowed = configuration.of(reach), climb.allowed
+        self._speed, self._allowed = climb.unit.speed, climb.allowed
+        self._shipped = configuration.of(reach, has_hot_list=bool(self._speed))
         self.rows: list[results.FlagTrial] = []
         # Whether a trial has broken guards, and many of them, as in a program full of recursions.
         self._broke_any = self._broke_many = False
@@ -53,19 +61,36 @@ class FlagSteps(Move):
                 yield from self._try([name], is_extra=is_extra, may_repair=not is_extra)
         for name in (name for name in _RISKY if name in self._allowed):
             yield from self._try([name])
-        if self._has("lto") or self._has("thin-lto"):
+        if self._speed:
+            yield from self._shorten_hot_list(self._speed)
+        elif self._has("lto") or self._has("thin-lto"):
             yield from self._try(["no-lto"], is_extra=True)
-        yield from self._try(["Os" if self._has("Oz") else "Oz"], is_extra=True)
+        if not (self._speed and self._has("Oz")):
+            yield from self._try(["Os" if self._has("Oz") else "Oz"], is_extra=True)
         # What the guess had to leave out, since it needs tests or is barred.
         for names in (["lto"], *_USUAL[1:]):
             if self._risk(names) or self._bar(self._new(names)):
                 # LTO usually saves more than the search does, so its estimate is no extra.
                 is_extra = names != ["lto"] or not self._budget.is_ample(_BUILDS_TO_REPAIR)
                 yield from self._try(names, is_extra=is_extra)
-        if not self._broke_many:
+        if not self._broke_many and not self._speed:
             yield from self._try(["thin-lto"], is_extra=True)
         for name in (name for name in _RISKY if name not in self._allowed):
             yield from self._try([name], is_extra=True)
+
+    def _shorten_hot_list(self, speed: speed_terms.SpeedTerms) -> Proposals[None]:
+        """For as long as the limit is met."""
+        rows = [row for row in self.rows if _is_used(row) and {"Os", "Oz"} & {*row.names}]
+        while rows and (best := self._climb.best).rung >= 0:
+            if (rung := speed.next_rung(best.rung, 1)) is None:
+                return
+            if not self._can_try(chosen := best._replace(rung=rung), is_extra=True):
+                return
+            trial = yield chosen.settings()
+            if self._climb.best != chosen:
+                return
+            rows[-1].saved = (rows[-1].saved or 0) + int(trial.gain)
+            self._budget.saved += int(trial.gain)
 
     def _free(self, parts: Iterable[Sequence[str]]) -> list[str]:
         """The flags of those parts that are new, and need nothing from the user."""
@@ -81,8 +106,8 @@ class FlagSteps(Move):
             own = [] if self._builds.has_recursion() else own
         if not usual:
             return False
-        row = yield from self._try(usual + own, is_quiet=True)
-        if not row or row.outcome != "refused":
+        row = yield from self._try(usual + own, is_quiet=True, may_repair=bool(self._speed))
+        if not row or row.outcome != "refused" or self._speed:
             return _is_used(row)
         # One by one, the repairs are the least that will do. That takes many builds.
         if self._budget.is_ample(_BUILDS_ONE_BY_ONE) and not self._broke_many:
@@ -182,7 +207,9 @@ class FlagSteps(Move):
         overrules = not set(names).isdisjoint(self._allowed) and not terms.risk(names, (), False)
         overrules &= {*names} <= {*self._allowed, "sections"}
         fixed = set(map(build_flags.group_of, names)) if overrules else set()
-        repairer = repairs.Repairer(self._reach, flags, fixed)
+        speed = self._speed
+        cold = speed.hot.units.keys() - speed.functions(best.rung) if speed else ()
+        repairer = repairs.Repairer(self._reach, flags, fixed, cold)
         mends = repairer.foreseen(best.repairs)
         rounds = [results.RepairRound(repairer.describe(mends))] if mends else []
         chosen = best._replace(flags=flags, repairs=best.repairs.union(mends))
@@ -199,7 +226,17 @@ class FlagSteps(Move):
                 return _row(names, "used", risks, trial.gain, rounds)
             if trial.violations[0].guard == build_unit.TESTS:
                 return _row(names, "broke", _cause(trial.violations[0].detail), trial.gain)
-            is_many = len({each.name for each in trial.violations}) > _MANY_VIOLATIONS
+            if speed and trial.violations[0].guard == speed_terms.GUARD:
+                refusal = [str(trial.violations[0])]
+                measured = self._climb.unit.speeds[chosen]
+                if (rung := speed.wider(chosen.rung, measured)) is None:
+                    break
+                if not self._can_try(chosen := chosen._replace(rung=rung), is_extra):
+                    late = " There was no time to try more hot functions."
+                    break
+                trial = yield chosen.settings()
+                continue
+            is_many = not speed and len({each.name for each in trial.violations}) > _MANY_VIOLATIONS
             self._broke_any = True
             self._broke_many |= is_many and "frame-pointer" not in flags
             is_hurried |= is_many or len(rounds) >= _CAREFUL_ROUNDS
@@ -212,7 +249,7 @@ class FlagSteps(Move):
             refusal = refusal or list(dict.fromkeys(unmet))
             if mends and not may_repair or not mends and not overrules:
                 break
-            chosen = build_unit.BuildSettings(flags, chosen.repairs.union(mends), accepted)
+            chosen = chosen._replace(repairs=chosen.repairs.union(mends), accepted=accepted)
             most = _MOST_OUT_OF_LTO[self._broke_many]
             if "lto" in names and repairer.share_out_of_lto(chosen.repairs) > most:
                 break

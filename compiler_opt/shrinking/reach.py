@@ -147,6 +147,7 @@ class Reach:
                 tuple(named[comparison.NOINLINE, step.key]),
                 bool(named[comparison.INTERPOSABLE, step.key]),
                 tuple(named[comparison.INLINE, step.key]),
+                tuple(named[comparison.HOT, step.key]),
             )
             for name, step in by_name.items()
         ]

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence, Set
 
 from compiler_opt import results
 from compiler_opt.guards import comparison, guarded_build, roots, stack, turns
-from compiler_opt.guards.comparison import LINK_WITHOUT, WITHOUT, Repair, Violation
+from compiler_opt.guards.comparison import HOT, LINK_WITHOUT, WITHOUT, Repair, Violation
 from compiler_opt.llvm import demangle
 from compiler_opt.plans import build_flags
 from compiler_opt.plans import scope as scopes
@@ -21,7 +21,7 @@ _OF_LINKS = (
     comparison.KEEP_SYMBOL,
     comparison.LINK_NOINLINE,
 )
-_OF_FUNCTIONS = (comparison.NOINLINE, comparison.INLINE, comparison.LINK_NOINLINE)
+_OF_FUNCTIONS = (comparison.NOINLINE, comparison.INLINE, comparison.LINK_NOINLINE, HOT)
 # When nothing nearer helps, a binary goes without these, one after another.
 _LAST_RESORTS = ("icf", "gc-sections", "lld")
 _NEEDS_OWN_PASSES = re.compile(r"-fsanitize=.*cfi|-fwhole-program-vtables|--?lto-(newpm|O)")
@@ -29,9 +29,19 @@ _WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in it
 
 
 class Repairer:
-    """For a trial of some flags. `fixed` are the groups of those that no link may go without."""
+    """For a trial of some flags. `fixed` are the groups of those that no link may go without.
 
-    def __init__(self, reach: reaches.Reach, flags: Sequence[str], fixed: Collection[str]) -> None:
+    `cold` are the functions that could join the hot list, if there is one.
+    """
+
+    def __init__(
+        self,
+        reach: reaches.Reach,
+        flags: Sequence[str],
+        fixed: Collection[str],
+        cold: Collection[str] = (),
+    ) -> None:
+        self._cold = () if build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(flags) else cold
         self._reach, self._flags, self._fixed = reach, flags, fixed
         self._groups = set(map(build_flags.group_of, flags))
         self._groups |= {"level"} if build_flags.WITH_LEVEL & {*flags} else set()
@@ -102,6 +112,8 @@ class Repairer:
         reach, kind = self._reach, LINK_WITHOUT if repair.kind in _OF_LINKS else WITHOUT
         if repair in made or Repair(kind, repair.target, scopes.ALL) in made:
             return False
+        if repair.kind == HOT:
+            return repair.what in self._cold
         if kind == WITHOUT:
             if repair.target not in reach.compiles:
                 return False
@@ -140,6 +152,7 @@ class Repairer:
         return {
             WITHOUT: f"left {name} {_WITHOUT.get(what)}",
             comparison.NOINLINE: f"forbade inlining {what}",
+            HOT: f"left {what} at its own level",
             comparison.INLINE: f"inlined {what} as shipped",
             comparison.INTERPOSABLE: f"kept the exports of {name} replaceable",
             comparison.LINK_NOINLINE: f"kept LTO from inlining {what}",

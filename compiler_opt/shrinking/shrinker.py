@@ -26,9 +26,17 @@ from compiler_opt.plans import build_flags, index, placement, plan
 from compiler_opt.plans import scope as scopes
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.shrinking import budget as budgets
-from compiler_opt.shrinking import build_unit, draft_directory, flag_search, terms, trial_builds
+from compiler_opt.shrinking import (
+    build_unit,
+    draft_directory,
+    flag_search,
+    speed_terms,
+    terms,
+    trial_builds,
+)
 from compiler_opt.shrinking import reach as reaches
 from compiler_opt.size import applied, linked
+from compiler_opt.speed import benchmark
 from compiler_opt.tuning import (
     plan_directory,
     program,
@@ -53,6 +61,9 @@ class Request:
     keep: Sequence[str] = ()
     allow: Sequence[str] = ()
     leave: Sequence[str] = ()
+    benchmark_command: str | None = None
+    max_slowdown: float = 0  # In percent.
+    hot: Sequence[str] = ()
     seed: int = 0
     num_workers: int = 1
     tuning: settings.Tune = settings.Tune()
@@ -69,6 +80,7 @@ class Tools(NamedTuple):
 def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
     """Leaves the tree built with the plan. Returns None if the earlier plan was the smaller."""
     kept_names.check_patterns(request.keep, "--keep")
+    kept_names.check_patterns(request.hot, "--hot")
     if unknown := set(request.allow) - build_flags.CATALOGUE.keys():
         names = ", ".join(build_flags.CATALOGUE)
         raise errors.Error(f"--allow {min(unknown)} names no flag. Choose from: {names}.")
@@ -114,10 +126,12 @@ class _Shrinker:
         earlier = index.read_or_empty(request.output_path).scope
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
         self._reach = reach = reaches.Reach(builds, leave)
-        unit = build_unit.BuildUnit(builds, reach, request.output_path, self._key(leave))
-        steps = [_step("as shipped", shipped := builds.footprint())]
+        steps, key = [_step("as shipped", shipped := builds.footprint())], self._key(leave)
         self._shipped = shipped
         progress.say(f"  {shipped.flashed:,} bytes of text and data.")
+        self._speed = self._speed_terms(earlier)
+        self._budget.limit = self._speed and self._speed.limit
+        unit = build_unit.BuildUnit(builds, reach, request.output_path, key, self._speed)
         climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
         if warning := self._budget.shortfall(builds=1):
             progress.say(f"warning: {warning}")
@@ -125,12 +139,16 @@ class _Shrinker:
         flags = flag_search.FlagSteps(climb, builds, reach, self._budget)
         climb.run([flags])
         best, with_flags = climb.best, climb.measurement.size
-        scope = reach.scope(best.repairs, best.accepted)
+        scope, self._flags_speed = unit.scope(best), unit.speeds.get(best)
         steps.append(_step("free flags", with_flags))
         draft = draft_directory.Draft(
             request.output_path, builds.head(best.flags, scope)._replace(keep=builds.keep)
         )
-        if outcome := self._tune(draft, unit, best):
+        outcome = self._tune(draft, unit, best)
+        if outcome and (fault := self._speed_fault(draft.path)):
+            progress.say(f"With its rules, {fault}\nSo the plan goes without them.")
+            self._keep_tested(outcome := None)
+        if outcome:
             path, with_plan = draft.path, builds.footprint()
             self._budget.step, self._budget.saved = "last", shipped.flashed - with_plan.flashed
             steps += self._credits(path, with_flags, with_plan, outcome.credit)
@@ -138,7 +156,7 @@ class _Shrinker:
             path, outcome = os.path.join(self._scratch, "flags"), results.PlanResult(0, 0)
             plan.Writer(path).write(draft.head, [])
             steps.append(_step("options", with_flags))
-        if failure := self._failure(path, "with the plan", self._tested):
+        if failure := self._failure(path, "with the plan", self._tested) or self._speed_fault(path):
             unit.forget()
             raise errors.Error(
                 f"with the plan, {failure}\nThat did not happen in its trials. Make "
@@ -153,12 +171,39 @@ class _Shrinker:
                 "the last build is larger than the first, though each step measured smaller. Make "
                 "--build_command give the same binary each time."
             )
-        outcome.stack = self._depths[path]
+        outcome.stack, outcome.hot = self._depths[path], sorted(scope.hot_functions)
+        outcome.speed = self._speed and self._speed.result(self._speed.judge("the plan"))
         self._complete(outcome, steps, flags.rows)
         applied.note_unseen(path, builds.binaries)
         draft_directory.copy(path, request.output_path)
         outcome.write(request.output_path)
         return outcome
+
+    def _speed_terms(self, earlier: scopes.Scope | None) -> speed_terms.SpeedTerms | None:
+        request = self._request
+        patterns = list(dict.fromkeys([*(earlier.hot if earlier else ()), *request.hot]))
+        kept_names.check_patterns(patterns, "In plan.json, the hot pattern")
+        kept = earlier.hot_functions if earlier else set()
+        if not (request.benchmark_command or patterns or kept):
+            return None
+        share = request.max_slowdown / 100
+        wanted = speed_terms.Wanted(request.benchmark_command, share, patterns, kept)
+        return speed_terms.SpeedTerms(
+            wanted, self._builds, self._reach, request.seconds, self._scratch
+        )
+
+    def _speed_fault(self, path: str) -> str:
+        """Of the tree, which is built with a plan. That may be no less sure than the flags were."""
+        if not self._speed:
+            return ""
+        is_earlier = path == self._request.output_path
+        try:
+            trial = self._speed.judge("the earlier plan" if is_earlier else "the plan")
+        except benchmark.BenchmarkError as error:
+            return str(error)
+        was_unknown = self._flags_speed is not None and self._flags_speed.verdict == "unknown"
+        fault = self._speed.fault(trial, is_cautious=was_unknown and not is_earlier)
+        return fault and f"it {fault}."
 
     def _check_project(self) -> None:
         path = self._request.output_path
@@ -201,7 +246,9 @@ class _Shrinker:
         except image.CannotSeeError as error:
             progress.say(f"warning: no rules are tried, as the guards cannot see: {error}.")
             return None
-        told = terms.of(*best)._replace(changes_code=True, without_rules=built)
+        told = terms.of(best.flags, unit.repairs(best), best.accepted)._replace(
+            changes_code=True, without_rules=built
+        )
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
             builds.tree = "with a plan that is not finished"
             summary = extract.extract_build(
@@ -277,7 +324,7 @@ class _Shrinker:
         if not any(part.settings for part in plan.parts(path)) or not self._may_stay(path):
             return False
         size = builds.footprint().cost(self._shipped)
-        if failure := self._failure(path, "with the earlier plan"):
+        if failure := self._failure(path, "with the earlier plan") or self._speed_fault(path):
             progress.say(f"  It must go, since {failure}")
         elif builds.footprint().cost(self._shipped) < size:
             return True
@@ -292,6 +339,8 @@ class _Shrinker:
         if stored.scope and (stored.scope.accepted and not request.allow):
             return False
         if not {*request.keep} <= {*stored.keep} or stored.flags and not stored.scope:
+            return False
+        if not {*request.hot} <= {*(stored.scope.hot if stored.scope else ())}:
             return False
         made = reaches.repairs_of(stored.scope, self._builds.shipped.run.compiles)
         return all(
@@ -344,6 +393,7 @@ class _Shrinker:
         outcome.steps, outcome.flags = steps, rows
         outcome.choices = reaches.describe_choices(self._reach.choices)
         outcome.sections = linked.section_rows(self._plain, after)
+        outcome.shipped_level = self._reach.level
         outcome.beyond_cmake = self._reach.beyond_cmake()
         outcome.settings.pop("corpus", None)
         outcome.settings |= {

@@ -38,6 +38,13 @@ class _Share(flags.ArgumentParser):
         return float(argument)
 
 
+class _Percent(flags.ArgumentParser):
+    def parse(self, argument: str) -> float:
+        if not (match := re.fullmatch(r"(\d{1,6}\.?\d*|\.\d+) ?%?", argument.strip(), re.A)):
+            raise ValueError("a percentage reads like 2 or 0.5, and is not negative")
+        return float(match[1])
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -83,6 +90,9 @@ class Command:
 
     def share(self, name: str, help: str) -> None:
         flags.DEFINE(_Share(), name, "1", help, **self._common)
+
+    def percent(self, name: str, help: str) -> None:
+        flags.DEFINE(_Percent(), name, None, help, **self._common)
 
     def duration(self, name: str, help: str) -> None:
         flags.DEFINE(_Duration(), name, None, f"{help} Reads 90s, 10m or 2h.", **self._common)

@@ -13,7 +13,7 @@ import itertools
 import os
 from typing import Any
 
-from compiler_opt import files, progress, results, settings
+from compiler_opt import errors, files, progress, results, settings
 from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import build_flags, index
 from compiler_opt.shrinking import flag_search, shrinker
@@ -21,7 +21,7 @@ from compiler_opt.tools import cli, plan_summary, setup
 from compiler_opt.tuning.settings import Tune
 
 REPORT = "report.html"
-_DEFAULT_MINUTES = 10
+_DEFAULT_MINUTES, _DEFAULT_SLOWDOWN = 10, 2
 _REPAIRS_SHOWN = 10
 _RISKY = ", ".join(name for name, flag in build_flags.CATALOGUE.items() if flag.risk)
 
@@ -40,11 +40,20 @@ COMMAND.text(
     repeat=True,
 )
 COMMAND.text("leave", "Sources or targets that keep their own flags, as a glob.", repeat=True)
+COMMAND.text(
+    "benchmark_command",
+    "A shell command that runs a typical workload, whose speed is then kept. It may end with a "
+    "line `cost: N`.",
+)
+COMMAND.percent("max_slowdown", "By how many percent the benchmark's cost may grow. Default: 2.")
+COMMAND.text("hot", "Functions that stay built for speed, as a regular expression.", repeat=True)
 COMMAND.workers()
 COMMAND.gin()
 
 
 def main(flags: Any) -> None:
+    if flags.max_slowdown is not None and not flags.benchmark_command:
+        raise errors.Error("--max_slowdown needs --benchmark_command, to measure the speed.")
     request = shrinker.Request(
         flags.build_command,
         flags.binary,
@@ -54,6 +63,9 @@ def main(flags: Any) -> None:
         flags.keep,
         flags.allow,
         flags.leave,
+        flags.benchmark_command,
+        _DEFAULT_SLOWDOWN if flags.max_slowdown is None else flags.max_slowdown,
+        flags.hot,
         flags.seed,
         flags.num_workers,
         settings.configured(Tune),
@@ -92,6 +104,7 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     if steps[0].padding or steps[-1].padding:
         content = progress.size_change(shipped - steps[0].padding, last - steps[-1].padding)
         print(f"Less the padding that fills a page, by which the search went: {content}")
+    _print_speed(result, index.read(path))
     for depth in result.stack:
         direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth.direct, depth.most))
         more = f", and at most {most} through pointers" if most != direct else ""
@@ -106,6 +119,29 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     for row in result.flags:
         _print_repairs(row)
     plan_summary.print_findings(result)
+
+
+def _print_speed(result: results.PlanResult, plan: index.Index) -> None:
+    if speed := result.speed:
+        times = f", and {speed.plan.cpu_time} the CPU time" if speed.plan.cpu_time else ""
+        print(f"Speed: {speed.plan.cost} the shipped build's {speed.measure}{times}.")
+        if speed.plan.verdict == "met":
+            print(f"That is within the limit of {speed.limit:g}%.")
+        else:
+            print(
+                f"The limit of {speed.limit:g}% is not confirmed: the noise is larger than it, or "
+                "the cost does not follow the binary. So the plan keeps to the cautious side. A "
+                "longer benchmark, or one that prints its own cost, would tell."
+            )
+    elif result.hot:
+        print("Speed was not measured. That needs --benchmark_command.")
+    elif result.shipped_level not in ("-Os", "-Oz") and {"Os", "Oz"} & {*plan.flags}:
+        print(
+            f"warning: the build was for speed ({result.shipped_level}), and the plan makes it one "
+            "for size, which may be much slower. To keep it fast, give --benchmark_command."
+        )
+    if result.hot:
+        print(f"The plan's hot list has {len(result.hot):,} functions, which the report names.")
 
 
 def _print_repairs(row: results.FlagTrial) -> None:

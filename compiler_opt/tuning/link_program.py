@@ -173,7 +173,7 @@ class LinkProgram(Program):
 
     def job(self, name: str, policy_path: str = "") -> Job:
         baseline, plain = self._baselines[name], self.targets[name].plain
-        options, unit = llvm_options.for_target(self.llvm_options, plain.triple), baseline.unit
+        unit = baseline.unit
         # Features are for the compiles, each of which can tell whether it is for that processor.
         left = set[str]().union(*(baseline.defined.get(module, ()) for module in self.left))
         offered = {
@@ -187,7 +187,7 @@ class LinkProgram(Program):
             self.targets[name].state,
             guards=self.targets[name].guards,
             dropped=self.dropped,
-            llvm_options=[*options, *llvm_options.ENDINGS] if options and unit.passes else options,
+            llvm_options=self.options_for(name, [*llvm_options.ENDINGS] if unit.passes else []),
             objective=_flashed,
             moves=(*SWEEPS, Bundle, Options, Alone, PackedFlips),
             attributes=offered,

@@ -11,7 +11,6 @@ from compiler_opt.compiling.module_unit import ModuleUnit
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.guards import attribute_screen
 from compiler_opt.llvm import objects
-from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import plan
 from compiler_opt.rl.workspace import Workspace
 from compiler_opt.size import link_model
@@ -128,7 +127,7 @@ class ModuleProgram(Program):
             policy_path,
             target.guards,
             self.dropped,
-            llvm_options.for_target(self.llvm_options, target.plain.triple),
+            self.options_for(name),
             self.offered(name),
             target.plain.features,
             # A small module is cheap to try option by option, which also finds the better set.

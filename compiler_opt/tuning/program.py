@@ -13,6 +13,7 @@ from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors
 from compiler_opt.guards import program_screen, screen
 from compiler_opt.guards.settings import Guards
+from compiler_opt.llvm import options as llvm_options
 from compiler_opt.plans import plan
 from compiler_opt.rl.workspace import Workspace
 from compiler_opt.size import link_model
@@ -119,10 +120,18 @@ class Program(abc.ABC):
     def offered(self, name: str) -> dict[str, set[str]]:
         """For each attribute, the functions of a target that may have it."""
         plain, guards = self.targets[name].plain, self.targets[name].guards
-        barred = {*guards.kept_names, *guards.known.placed} if guards else set()
+        barred = {*guards.kept_names, *guards.known.placed, *guards.hot_names} if guards else set()
         return {
             a: set(names) - barred for a, names in plain.open_to.items() if a in self.attributes
         }
+
+    def options_for(self, name: str, more: Sequence[str] = ()) -> list[str]:
+        """Those of LLVM's that a target may have. `more` are ours, which go with them."""
+        target = self.targets[name]
+        options = llvm_options.for_target(self.llvm_options, target.plain.triple)
+        if target.guards and target.guards.hot_names:
+            return [option for option in options if option in llvm_options.FOR_COLD_CODE]
+        return [*options, *more] if options else []
 
     def counts(self, name: str) -> bool:
         """Whether a unit is a target that reaches a binary."""

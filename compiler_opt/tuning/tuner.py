@@ -161,6 +161,8 @@ class _Tuner:
         known = without_link.known(self._binaries)
         if plain and sees_links:
             known = plain.build.known(plain.terms.without_rules)
+        if scope := self._directory.head.scope:
+            known = known._replace(hot=scope.hot_functions)
         program.install_guards(request.guarding, self._directory.head.keep, known)
         program.dropped = frozenset(self._directory.head.dropped)
         if request.tuning.attributes:

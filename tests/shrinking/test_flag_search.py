@@ -39,13 +39,13 @@ class Builds:
 def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
     present = {"Os", "lld", "no-lto", "sections", "gc-sections", "icf", "merge-strings", *RISKY}
     shipped = configuration.Configuration(frozenset(present), {})
-    monkeypatch.setattr(configuration, "of", lambda reach: shipped)
+    monkeypatch.setattr(configuration, "of", lambda reach, has_hot_list: shipped)
     loaded = [types.SimpleNamespace(unit=u, content=b"x" * n) for u, n in (("a", 1), ("b", 9))]
     link = types.SimpleNamespace(command=[], is_lld=True)
     reach = types.SimpleNamespace(
         outside_symbols={},
         choices={},
-        scope=lambda repairs: None,
+        scope=lambda repairs, accepted: None,
         compiles={name: types.SimpleNamespace(source=name, words=()) for name in "ab"},
         named=["app"],
         links={"app": types.SimpleNamespace(link=link, loaded=loaded)},

@@ -16,6 +16,7 @@ FIGURES = {
     "shrink": "shrinking",
     "shared_library": "shrinking",
     "sqlite": "shrinking",
+    "speed": "speed",
     "full_lto": "best_builds",
     "blind_lto": "best_builds",
     "no_lto": "best_builds",

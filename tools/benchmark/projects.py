@@ -220,8 +220,9 @@ class Checkout:
                 continue
             if launcher and LAUNCHER not in command:
                 sys.exit(f"{self.name} would not be steered: no launcher runs {command}")
-            if not self.is_advised and re.findall(r" (-O\w*)", command)[-1:] != ["-Oz"]:
-                sys.exit(f"{self.name} would not be built with -Oz: {command}")
+            level, last = (re.findall(r" (-O\w*)", t)[-1:] for t in (f" -Oz {self.flags}", command))
+            if not self.is_advised and last != level:
+                sys.exit(f"{self.name} would not be built with {level[0]}: {command}")
 
     def _build_words(self, build: pathlib.Path) -> list[str]:
         if self.name == "lua5.4":

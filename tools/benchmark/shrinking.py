@@ -31,7 +31,7 @@ def _advised(on: bench.Bench) -> list[projects.Checkout]:
     return found
 
 
-def _logged(command: list[object], path: pathlib.Path) -> None:
+def logged(command: list[object], path: pathlib.Path) -> None:
     projects.run(["sh", "-c", '"$@" >"$0" 2>&1 || { cat "$0"; exit 1; }', path, *command])
 
 
@@ -41,7 +41,7 @@ def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> 
     flags = [f"--build_command={checkout.build_command(build)}", f"--test_command={test_command}"]
     flags += [f"--binary={path}" for path in checkout.programs(build)]
     command = projects.tool("shrink", *flags, f"--output_path={plan}", f"--time_budget={minutes}m")
-    seconds = bench.timed(lambda: _logged(command, checkout.root / "summary"))
+    seconds = bench.timed(lambda: logged(command, checkout.root / "summary"))
     result = json.loads((plan / "result.json").read_text())
     sizes = {step["name"]: step["text"] + step["data"] for step in result["steps"]}
     shipped, free, *_, last = sizes.values()

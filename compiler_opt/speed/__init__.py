@@ -1,0 +1,1 @@
+"""How fast a build is, and which of its functions make it so."""
