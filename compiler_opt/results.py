@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from msgspec import Struct, field
 
-from compiler_opt import errors, files, records
+from compiler_opt import errors, files, records, views
 
 FORMAT_VERSION = 1
 PLAN_RESULT = "result.json"
@@ -223,6 +223,7 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
     steps: list[Step] = []
     flags: list[FlagTrial] = []
     stack: list[StackDepth] = []
+    binaries: list[views.Explanation] = []  # Each against the one that is shipped.
     speed: Speed | None = None
     hot: list[str] = []
     shipped_level: str = ""

@@ -15,7 +15,7 @@ import sys
 import time
 
 from compiler_opt import errors, files
-from compiler_opt.llvm import command_line
+from compiler_opt.llvm import command_line, toolchain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,10 +34,14 @@ _MAP = re.compile(r"--?Map(?:=(.*))?", re.S)
 _OUTPUT = re.compile(r"-o|--output(?:=(.*))?", re.S)
 
 
-class Link(collections.namedtuple("Link", "record command directory output inputs seconds")):
+_LINK = collections.namedtuple("_LINK", "record command directory output inputs seconds gcc")
+
+
+class Link(_LINK):
     """A link that succeeded, and the directory of its record.
 
-    `inputs` says where each file that it read is now, by the real path that it had.
+    `inputs` says where each file that it read is now, by the real path that it had. `gcc` is the
+    driver that ran it, if it is that one.
     """
 
     def file(self, name: str) -> str:
@@ -155,6 +159,7 @@ class _Recorder:
             "command": self._command,
             "seconds": time.monotonic() - self._started,
             "directory": self._directory,
+            "gcc": toolchain.which(os.environ.get("COLLECT_GCC", "")) or "",
             "output": os.path.realpath(self._output),
             "inputs": {path: self._preserve(path) for path in paths if os.path.isfile(path)},
         }

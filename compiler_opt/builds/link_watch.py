@@ -96,7 +96,7 @@ class LinkWatch:
             tar_path = os.path.join(self._scratch, f"link{next(self._numbers)}.tar")
             # Without a lease, the link may be over and its files gone. Then it was not seen.
             with contextlib.suppress(errors.Error, FileNotFoundError, KeyError, tarfile.TarError):
-                self._keep(_pack(linker, arguments, directory, tar_path))
+                self._keep(pack(linker, arguments, directory, tar_path))
 
     def _link_of(self, child: psutil.Process) -> tuple[str, list[str], str] | None:
         executable, words = child.exe(), child.cmdline()
@@ -147,7 +147,8 @@ def _was_opened(descriptor: int, is_leased: bool) -> bool:
     return os.fstat(descriptor).st_size > 0
 
 
-def _pack(linker: str, arguments: list[str], directory: str, tar_path: str) -> SeenLink:
+def pack(linker: str, arguments: list[str], directory: str, tar_path: str) -> SeenLink:
+    """Has lld read a link's options and inputs into a tar."""
     expanded = command_line.expand_response_files(arguments, directory)
     lld.pack(linker, arguments, directory, tar_path)
     with tarfile.open(tar_path) as tar:

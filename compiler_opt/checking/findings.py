@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from compiler_opt import errors, results
+from compiler_opt import errors, records, results, views
 from compiler_opt.builds import interposer
 from compiler_opt.checking import audit
 from compiler_opt.guards import comparison, guarded_build, screen
@@ -28,6 +28,7 @@ class Findings:
         self._binary, self._statuses = binary, set[int]()
         self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "binary": binary}
         self.record |= {"verdict": VERDICTS[OK], "problems": []}
+        self.explained: views.Explanation | None = None
 
     @property
     def status(self) -> int:
@@ -57,6 +58,21 @@ class Findings:
             for n in sorted(grown, key=lambda name: (old.get(name, 0) - new[name], name))
         ]
         self.record["grew"] = rows if old and new else None
+
+    def measure_stack(self, found: views.Explanation, max_stack: int) -> None:
+        """A root that cannot be shown to stay within the limit does not pass."""
+        self.record |= {"max_stack": max_stack, "stack": records.plain(found.stack)}
+        if not found.stack:
+            why = " ".join(note for note in found.notes if "stack" in note)
+            self.fail(COULD_NOT_CHECK, f"the stack of {self._binary} cannot be read. {why}")
+        elif (root := found.stack[0]).bytes > max_stack:
+            way, excess = " > ".join(name for name, _ in root.path), root.bytes - max_stack
+            self.fail(TOO_LARGE, f"{root.name} needs {excess:,} bytes over --max_stack, by {way}.")
+        elif doubtful := [r for r in found.stack if r.most is None or r.most > max_stack]:
+            root = min(doubtful, key=lambda root: (root.most is not None, -len(root.reasons)))
+            bound = "has no bound" if root.most is None else f"may be up to {root.most:,} bytes"
+            why = ", and ".join(root.reasons)
+            self.fail(COULD_NOT_CHECK, f"the stack from {root.name} {bound}, since {why}.")
 
     def look_for_plan(self, plan: index.Index, path: str) -> None:
         """Tells from the binary's marks which parts of a plan it was built with."""
@@ -115,14 +131,14 @@ def steering() -> dict[str, str]:
 
 def build_both_ways(
     build: guarded_build.GuardedBuild, plan: index.Index
-) -> tuple[list[comparison.Violation], screen.Known]:
+) -> tuple[guarded_build.Built, list[comparison.Violation], screen.Known]:
     """Runs a build with its plan taken out, and then as it is given."""
     build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
     build.read_shipped()
     built = build.build(None, "with the plan", steering())
     violations = build.violations(built, terms.stored(plan, build))
     is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
-    return violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
+    return built, violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
 
 
 def _size(path: str) -> dict[str, int]:

@@ -135,6 +135,8 @@ class LinkUnit:
             process.run([*self.link.command(replaced), *flags], limits, self.link.directory)
             took = time.monotonic() - started
             code = dataclasses.replace(_read(directory, parts, not settings), seconds=took)
+            if self.link.is_stand_in:
+                _move_before_link(code)
             image, data_size = objects.image(flags[-1]), objects.data_size(flags[-1])
             fill = padding.of(flags[-1])
         growth = max(data_size - self.plain_data_size, 0) - fill
@@ -145,6 +147,8 @@ class LinkUnit:
     def for_module(self, name: str, settings: Settings) -> dict[Setting, int]:
         """Those that a module gets before the link."""
         callees, defined = self.callees.get(name, ()), self.defined.get(name, ())
+        if self.link.is_stand_in:  # A rule reaches the link on its function's definition.
+            callees = frozenset((*callees, *defined))
         own = {
             k: v for k, v in settings.items() if k.function in (defined if k.changes else callees)
         }
@@ -160,13 +164,17 @@ class LinkUnit:
                 process.run(command, self.compiler.limits)
                 records = link_output.records(directory)
                 code = compiled.from_records({}, records, is_plain=not settings)
-                for calls in code.calls.values():
-                    calls[:] = (call._replace(scope=Scope.BEFORE_LINK) for call in calls)
+                _move_before_link(code)
                 variant = _Prelinked(files.read_bytes(f"{directory}/o"), code)
         variants[key] = variant
         for old in [*filter(None, variants)][:-_VARIANTS_KEPT]:
             del variants[old]
         return variant
+
+
+def _move_before_link(code: compiled.CompiledModule) -> None:
+    for calls in code.calls.values():
+        calls[:] = (call._replace(scope=Scope.BEFORE_LINK) for call in calls)
 
 
 def _read(

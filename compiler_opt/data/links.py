@@ -15,6 +15,7 @@ from compiler_opt.llvm import lld, toolchain
 
 DIRECTORY_PREFIX = "link-"
 DIRECTORY = re.compile(DIRECTORY_PREFIX + "[0-9a-f]{32}")
+STAND_IN = "--defsym=compiler_opt_stand_in=0"
 _NOTHING: Mapping[str, str] = types.MappingProxyType({})
 
 
@@ -41,6 +42,11 @@ class RecordedLink:
     # The input file, from `directory`, of each module that a prelink compile can make again.
     modules: Mapping[str, str] = dataclasses.field(hash=False)
     options: tuple[lld.Option, ...] = dataclasses.field(repr=False)
+
+    @property
+    def is_stand_in(self) -> bool:
+        """For another linker's LTO, which takes no rules of its own."""
+        return any(STAND_IN.partition("=")[2] in option[-1] for option in self.options)
 
     def arguments(self, replace: Mapping[str, str] = _NOTHING) -> list[str]:
         """lld's arguments, less `-o`. They write no other file, and strip nothing.

@@ -7,14 +7,15 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import rustworkx
 
 from compiler_opt.guards import frames, instructions
-from compiler_opt.guards.image import Atom, CannotSeeError, Image
+from compiler_opt.guards.image import Atom, CannotSeeError
 from compiler_opt.llvm.objects import relocations
+from compiler_opt.llvm.objects.elf_file import ElfFile, Header, Symbol
 
 _MAPPING = re.compile(r"\$([adtx])(\..*|rv.*)?")
 _THUNK = re.compile(r"__\w+?Thunk_(.+)|__(.+)_(?:veneer|from_thumb|from_arm)", re.S)
@@ -34,6 +35,8 @@ class Function:
     is_taken: bool = False
     # Those whose addresses it has, or can read from the variables that it names.
     holds: set[Function] = dataclasses.field(default_factory=set)
+    computes: set[Function] = dataclasses.field(default_factory=set)  # With no relocation.
+    has_variable_frame: bool = False
     has_trap: bool = False
     has_return: bool = False  # Or a tail call to unknown code.
     tail_calls: set[Function] = dataclasses.field(default_factory=set)
@@ -154,8 +157,20 @@ def weighted(edges: Mapping[Function, Mapping[Function, int]]) -> rustworkx.PyDi
     return graph
 
 
-class _Reader:
-    def __init__(self, image: Image) -> None:
+class Binary(Protocol):
+    """What a reader needs of an image."""
+
+    file: ElfFile
+    outputs: dict[str, Header]
+    symbols: list[Symbol]
+    atoms: list[Atom]
+    named: dict[str, list[Atom]]
+
+
+class Reader:
+    """Raises CannotSeeError for a machine whose code cannot be read."""
+
+    def __init__(self, image: Binary) -> None:
         file, self._image = image.file, image
         attributes = (h for h in file.headers if file.name(h) == ".riscv.attributes")
         machine = instructions.machine_for(file.machine, b"".join(map(file.content, attributes)))
@@ -166,8 +181,6 @@ class _Reader:
         self._machine, self._word = machine, 8 if file.wide else 4
         self._contents = {name: file.content(header) for name, header in image.outputs.items()}
         self.functions = {a: Function(a.name, atom=a) for a in image.atoms if a.is_code}
-        for taken in (each for atom in image.atoms for each in atom.takes):
-            self.functions[taken].is_taken = True
         self._ordered = sorted(self.functions, key=lambda atom: atom.address)
         self._starts = [atom.address for atom in self._ordered]
         marks = sorted((s.value, m[1]) for s in image.symbols if (m := _MAPPING.fullmatch(s.name)))
@@ -183,13 +196,34 @@ class _Reader:
                 count = count if saves[1] == "save" else 0
                 self._prologues[symbol.value] = max(self._prologues.get(symbol.value, 0), count)
 
-    def _spans(self, atom: Atom) -> list[tuple[int, int, str]]:
+    def _spans(self, atom: Atom, *, of_data: bool = False) -> list[tuple[int, int, str]]:
         first = bisect.bisect_right(self._mark_starts, atom.address)
         last = bisect.bisect_left(self._mark_starts, atom.address + atom.size)
         marks = [(0, self._marks[first - 1][1] if first else "x")]
         marks += [(address - atom.address, mode) for address, mode in self._marks[first:last]]
         ends = [*(start for start, _ in marks[1:]), atom.size]
-        return [(a, b, mode) for (a, mode), b in zip(marks, ends, strict=True) if mode != "d"]
+        spans = ((a, b, mode) for (a, mode), b in zip(marks, ends, strict=True))
+        return [span for span in spans if (span[2] == "d") == of_data]
+
+    def code(self, atom: Atom) -> bytes:
+        offset = atom.address - self._image.outputs[atom.source.output].address
+        return self._contents[atom.source.output][offset : offset + atom.size]
+
+    def constants(self, atom: Atom) -> list[tuple[int, int]]:
+        """The offsets between which a function has data."""
+        return [span[:2] for span in self._spans(atom, of_data=True)]
+
+    def instructions(self, atom: Atom) -> Iterator[tuple[int, int, str, str]]:
+        machine = self._machine(self._word, self.code(atom), atom.address)
+        return (row for span in self._spans(atom) for row in machine.decode(*span))
+
+    def graph(self) -> CallGraph:
+        for taken in (each for atom in self._image.atoms for each in atom.takes):
+            self.functions[taken].is_taken = True
+        for atom in self.functions:
+            self._read(atom)
+        self._add_holdings()
+        return CallGraph(self.functions.values())
 
     def _at(self, address: int) -> Atom | None:
         if name := self._thunks.get(address):
@@ -197,21 +231,21 @@ class _Reader:
         atom = self._ordered[bisect.bisect_right(self._starts, address) - 1]
         return atom if atom.address <= address < atom.address + atom.size else None
 
-    def read(self, atom: Atom) -> None:
-        function, output = self.functions[atom], atom.source.output
-        offset = atom.address - self._image.outputs[output].address
-        code = self._contents[output][offset : offset + atom.size]
-        machine = self._machine(self._word, code, atom.address)
+    def _read(self, atom: Atom) -> None:
+        function = self.functions[atom]
+        machine = self._machine(self._word, self.code(atom), atom.address)
         bounds = range(atom.address, atom.address + atom.size)
         frame = frames.read(
             machine, bounds, self._spans(atom), atom.has_jump_table, self._prologues
         )
         function.frame, function.has_trap = frame.size, frame.has_trap
         function.has_return = frame.has_return
+        function.has_variable_frame = machine.has_variable_frame
         for address in frame.addresses:
             if (taken := self._at(address)) and taken.address == address:
                 self.functions[taken].is_taken = True
-                function.holds.add(self.functions[taken])
+                function.computes.add(self.functions[taken])
+        function.holds |= function.computes
         for call in frame.calls:
             direct = None if call.target is None else self._at(call.target)
             # A thunk or a table of the linker's may stand between. The relocation has the name.
@@ -227,7 +261,7 @@ class _Reader:
             else:
                 function.at_library = _larger(function.at_library, call.depth)
 
-    def add_holdings(self) -> None:
+    def _add_holdings(self) -> None:
         """A variable may hold what it starts with, and what any function that names it holds."""
         held: dict[Atom, set[Function]] = collections.defaultdict(set)
         for atom, function in self.functions.items():
@@ -247,12 +281,3 @@ class _Reader:
             for target in set(atom.sites.values()):
                 if isinstance(target, Atom) and not target.is_code:
                     function.holds |= within(target)
-
-
-def of_image(image: Image) -> CallGraph:
-    """Raises CannotSeeError for a machine whose code cannot be read."""
-    reader = _Reader(image)
-    for atom in reader.functions:
-        reader.read(atom)
-    reader.add_holdings()
-    return CallGraph(reader.functions.values())

@@ -55,7 +55,7 @@ class Side:
 
     @functools.cached_property
     def graph(self) -> CallGraph:
-        return call_graph.of_image(self.image)
+        return call_graph.Reader(self.image).graph()
 
     @functools.cached_property
     def functions(self) -> dict[Atom, Function]:

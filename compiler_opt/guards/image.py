@@ -311,7 +311,7 @@ class Image:
         """By base name, each that the native inputs have, linked or not, with its section."""
         by_name = collections.defaultdict(list)
         for origin in (*self.inputs.loaded, *self.inputs.lto):
-            if origin.content.startswith(b"\x7fELF"):
+            if origin.content.startswith(b"\x7fELF") and not origin.is_bitcode:
                 each = self._object(origin)
                 for index, symbols in each.defined.items():
                     section = each.file.name(each.file.headers[index])

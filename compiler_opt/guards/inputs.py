@@ -12,7 +12,7 @@ from compiler_opt import files
 from compiler_opt.builds import link_recorder
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.guards import scripts
-from compiler_opt.llvm import link_inputs, link_map
+from compiler_opt.llvm import link_inputs, link_map, lto_plugin
 from compiler_opt.llvm.objects import archive
 
 _TEMPORARY = re.compile(r"(.*)-[0-9a-f]{6}\.o", re.S)
@@ -25,16 +25,20 @@ class Input:
     is empty.
     """
 
-    def __init__(self, name: str, member: archive.Member, unit: str) -> None:
-        self.name, self._member, self.unit = name, member, unit
+    def __init__(
+        self, name: str, member: archive.Member, unit: str, takes_fat: bool = False
+    ) -> None:
+        self.name, self._member, self.unit, self._takes_fat = name, member, unit, takes_fat
 
     @functools.cached_property
     def content(self) -> bytes:
         return self._member.read()
 
-    @property
+    @functools.cached_property
     def is_bitcode(self) -> bool:
-        return self.content.startswith(link_inputs.BITCODE)
+        """As its link took it."""
+        is_fat = self._takes_fat and lto_plugin.FAT_SECTION in self.content
+        return is_fat or self.content.startswith(link_inputs.BITCODE)
 
 
 class Origins:
@@ -67,12 +71,17 @@ class LinkInputs:
     def __init__(self, link: link_recorder.Link, origins: Origins) -> None:
         self.link, self._origins = link, origins
         self.map = os.fsdecode(files.read_bytes(link.file("map")))
+        self._takes_fat = any(
+            w.endswith((lto_plugin.NAME, "--fat-lto-objects")) for w in link.command
+        )
         self.lto = [Input("", archive.Member(path, path), "") for path in link.lto_objects]
         self._by_name: dict[tuple[str, str], list[Input]] = collections.defaultdict(list)
         self._objects: list[Input] = []
         self.script_texts: dict[str, str] = {}
+        made = {os.path.realpath(path) for path in link.lto_objects}
         for path, stored in link.inputs.items():
-            self._add(path, stored)
+            if path not in made:
+                self._add(path, stored)
         self.all = [each for group in self._by_name.values() for each in group]
         is_laid_out = any(map(scripts.lays_out, self.script_texts.values()))
         self.script = scripts.Script(self.script_texts.values()) if is_laid_out else None
@@ -84,7 +93,7 @@ class LinkInputs:
                 is_thin, name = member.path != stored, os.path.basename(member.name)
                 place = os.path.realpath(member.path) if is_thin else path
                 unit = self._origins.unit(place, member, is_thin or stored != path)
-                each = Input(f"{path}({name})", member, unit or f"{path}({name})")
+                each = Input(f"{path}({name})", member, unit or f"{path}({name})", self._takes_fat)
                 self._by_name[path, name].append(each)
                 if is_thin:
                     self._by_name[place, ""] = [each]
@@ -93,7 +102,7 @@ class LinkInputs:
             if not is_shared and (path, "") not in self._by_name:
                 member = archive.Member(path, stored)
                 unit = self._origins.unit(path, member, stored != path)
-                self._objects.append(Input(path, member, unit or path))
+                self._objects.append(Input(path, member, unit or path, self._takes_fat))
                 self._by_name[path, ""].append(self._objects[-1])
         elif b"\0" not in start:
             text = os.fsdecode(files.read_bytes(stored))
@@ -107,7 +116,7 @@ class LinkInputs:
             real = os.path.realpath(os.path.join(self.link.directory, key[0]))
             if known := self._by_name.get((real, key[1])):
                 return known
-        return self.lto if ".lto." in name else []
+        return self.lto if ".lto." in name or name.startswith(self.link.file("code")) else []
 
     @functools.cached_property
     def loaded(self) -> list[Input]:

@@ -42,6 +42,10 @@ def _decoder(architecture: int, mode: int) -> capstone.Cs:
     return capstone.Cs(architecture, mode)
 
 
+class _Lowered(int):
+    """An address on the stack, less an amount that is not known."""
+
+
 class Machine:
     """Follows one function. `values` has the registers that hold a known number."""
 
@@ -51,6 +55,7 @@ class Machine:
     def __init__(self, word_bytes: int, code: bytes, address: int) -> None:
         self._word, self._code, self._address = word_bytes, code, address
         self.values = {self.stack_pointer: STACK_TOP}
+        self.has_variable_frame = False
 
     @property
     def depth(self) -> int:
@@ -97,10 +102,12 @@ class Machine:
             if value is not None:
                 self.values[register] = value
         elif value is not None and abs(value - STACK_TOP) < 1 << 31:
-            self.values[register] = value
+            self.values[register] = int(value)
+            self.has_variable_frame |= isinstance(value, _Lowered)
 
     def _compute(self, operation: str, register: str, first: str, second: int | None) -> None:
         value = self._value(first)
+        kind = _Lowered if isinstance(value, _Lowered) or second is None else int
         if value is None or second is None:
             # An array of variable length moves the stack by an amount that counts as 0.
             value = value if value and value > STACK_TOP // 2 and operation == "sub" else None
@@ -108,7 +115,7 @@ class Machine:
             value = value - (second & -second) if value > STACK_TOP // 2 else None
         else:
             value = value + second if operation == "add" else value - second
-        self._set(register, value)
+        self._set(register, value and kind(value))
 
 
 class _X86(Machine):
@@ -197,7 +204,7 @@ class _Arm(Machine):
             if mnemonic == "adr" or parts[1] == "pc":
                 offset = (_number(parts[-1]) or 0) * (-1 if mnemonic[:3] == "sub" else 1)
                 return Flow.ADDRESS, (address + 4 & ~3) + offset & ~1
-            self._compute(mnemonic[:3], register, parts[-2], self._value(parts[-1]))
+            self._compute(mnemonic[:3], register, parts[:3][-2], self._value(parts[-1]))
         elif mnemonic in ("mov", "movs", "movw"):
             self._set(register, self._value(parts[1]))
         elif mnemonic == "ldr" and parts[1] == "[pc":  # Thumb-1 keeps a large frame's size here.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
-from compiler_opt.launcher import compile_command
+from compiler_opt.launcher import at_gnu_link, compile_command
 from compiler_opt.llvm import link_inputs, lld
 from compiler_opt.llvm.options import ENDINGS
 from compiler_opt.plans import index, marks, rules
@@ -47,7 +47,9 @@ def link_of(command: compile_command.CompileCommand) -> Link | None:
 def flags(command: compile_command.CompileCommand, plan: index.Index, path: str) -> list[str]:
     """Empty unless the command makes one of the plan's binaries."""
     name = os.path.basename(command.named_output)
-    if (entry := plan.link(name)) is None or (link := link_of(command)) is None:
+    if (entry := plan.link(name)) and entry.linker == index.GNU:
+        return at_gnu_link.options(command, plan, entry, path)
+    if entry is None or (link := link_of(command)) is None:
         return []
     if not (version := link.lld_version):
         raise errors.Error(

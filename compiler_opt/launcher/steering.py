@@ -49,9 +49,9 @@ def steer(words: list[str], plan_path: str, policy_path: str, is_strict: bool) -
 
 
 def _links(command: compile_command.CompileCommand) -> bool:
-    from compiler_opt.launcher import with_flags
+    from compiler_opt.launcher import at_gnu_link, with_flags
 
-    is_ours = command.is_lld or command.compiler()
+    is_ours = command.is_lld or command.compiler() or at_gnu_link.kind(command)
     makes_code = with_flags.MAKES_NO_CODE.isdisjoint(command.expanded) and command.has_inputs()
     return bool(is_ours and makes_code and "-c" not in command.expanded)
 

@@ -22,6 +22,14 @@ def apply(
     if not command.has_inputs() or not MAKES_NO_CODE.isdisjoint(words):
         return command, True
     is_linker = command.is_lld
+    if plan.scope and "-c" not in words:
+        binary = plan.scope.binary(os.path.basename(command.named_output))
+        if binary and binary.linker in (scopes.GCC, scopes.LD):
+            from compiler_opt.launcher import at_gnu_link
+
+            if _is_elsewhere(plan.scope, [], words, os.path.abspath(command.named_output), path):
+                return command, False
+            return command.with_flags(at_gnu_link.flags(command, plan, binary, path)), True
     if not (plan.flags or plan.scope) or not (is_linker or command.compiler()):
         return command, True
     names, output = plan.flags, os.path.abspath(command.named_output)

@@ -38,6 +38,15 @@ def input_sections(text: str) -> list[InputSection]:
     return list(_of_lld(text) if _LLD_HEAD.match(text) else _of_gnu(text))
 
 
+def output_sections(text: str) -> set[tuple[int, int]]:
+    """The address and size of each."""
+    if _LLD_HEAD.match(text):
+        rows = [(at, size) for at, size, indent, _ in _LLD_ROW.findall(text) if not indent]
+    else:
+        rows = re.findall(r"^\S+\s+0x([0-9a-f]+) +0x([0-9a-f]+)", text, re.M)
+    return {(int(address, 16), int(size, 16)) for address, size in rows}
+
+
 def extracted_members(text: str) -> list[str]:
     """What a map of GNU's says that the link took from archives, if only to discard it."""
     if not text.startswith("Archive member included"):

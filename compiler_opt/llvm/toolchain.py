@@ -132,6 +132,18 @@ def bundled_clang() -> str | None:
     return which(os.path.join(os.path.dirname(spec.origin), "zig"))
 
 
+def inspected() -> list[str]:
+    """The paths of the compilers that have been described before, which need not be on PATH."""
+    import contextlib
+    import glob
+
+    paths = []
+    for cache in sorted(glob.glob(glob.escape(files.cache_dir("compilers")) + "/*-version.json")):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            paths.append(json.loads(files.read_bytes(cache))["key"][1] + "")
+    return paths
+
+
 def installed(tool: str) -> list[str]:
     """Every `tool` and `tool-N` on PATH and in Homebrew, each file once."""
     import glob

@@ -68,6 +68,7 @@ CATALOGUE = {
     ),
 }
 NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
+ONLY_FOR_LLD = NEED_LLD - {"lto", "thin-lto"} | {"lld"}  # GNU's linkers do LTO by a plugin.
 # These change every function's code, so a source that keeps its own level goes without them too.
 WITH_LEVEL = frozenset(("frame-pointer", "omit-frame-pointer", "save-restore"))
 # What stands for a level in a file that has hot functions, and so keeps its own.

@@ -34,6 +34,9 @@ def render(plan: index.Index) -> str:
         file = link.rules if link.passes else ""
         passes, options = rules.pipeline(link.passes, bool(file), link.option_names)
         mark = marks.script(marks.RULES, link.object) if any(link.effect) else ""
+        binary = plan.scope and plan.scope.binary(link.object)
+        lines.append(_call("set", "compiler_opt_linker", binary.linker if binary else ""))
+        lines.append(_call("set", "compiler_opt_is_gnu", str(link.linker == index.GNU)))
         lines.append(_call("compiler_opt_link", before, link.object, mark, passes, file, *options))
     template = files.read_bytes(os.path.join(os.path.dirname(__file__), FILE_NAME)).decode()
     return template.replace("  #PLAN\n", "".join(f"  {line}\n" for line in lines))
@@ -57,14 +60,14 @@ def _flag_lines(plan: index.Index, scope: scopes.Scope) -> Iterator[str]:
             )
     for binary in scope.binaries:
         direct = [*build_flags.for_lld(binary.flags(flags)), *binary.repairs(flags, "@PLAN@")]
+        by_driver = scopes.for_link(flags, binary, "@PLAN@")
+        if binary.linker in (scopes.GCC, scopes.LD):
+            direct = binary.for_gnu(flags, "@PLAN@", "@PLUGIN@")
+            by_driver = scopes.for_tool(binary.linker, direct)
+        yield _call("set", "compiler_opt_linker", binary.linker)
         yield _call("set", "compiler_opt_direct", *direct)
-        yield _call(
-            "compiler_opt_binary",
-            "",
-            scopes.unversioned(binary.name),
-            binary.name,
-            *scopes.for_link(flags, binary, "@PLAN@"),
-        )
+        names = scopes.unversioned(binary.name), binary.name
+        yield _call("compiler_opt_binary", "", *names, *by_driver)
 
 
 def _places(entries: Iterable[Any]) -> Iterator[tuple[tuple[str, str, str], Any]]:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 FILE_NAME = "plan.json"
 SEARCH_STATE = ".search"  # A directory beside it, which is not checked in.
 FORMAT_VERSION = 3
+GNU = "gnu"  # As a link's `linker`.
 _LANDMARKS = 9
 _PASSES = [f"forceattrs,{kind}<O{level}>" for kind in ("lto", "thinlto") for level in range(4)]
 
@@ -48,7 +49,7 @@ class Entry(_ENTRY):
     A source's path is from the project's root. A loose one, such as a generated file's, is not.
     `options` are LLVM's, each with the bytes that it saved. An LTO link is an entry too: it has
     its binary's name for both paths, its kind of `lto`, the `passes` that read its rules, and the
-    release of its `linker`.
+    release of its `linker`, unless that is GNU's.
     """
 
     @property

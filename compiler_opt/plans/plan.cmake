@@ -26,6 +26,7 @@ case "$*" in *-L.compiler-opt-begin*)
     esac
   done
   left=$count
+  [ -z "$_COMPILER_OPT_WITHOUT_PLAN" ] || left=0  # check needs such a build too.
   for word; do
     [ $((left -= 1)) -ge 0 ] || break
     case $word in
@@ -57,7 +58,7 @@ for word; do
   break
 done
 case "$*" in
-  *--mllvm=* | *color-diagnostics* | *diagnostics-color*) ;;
+  *--mllvm=* | *-plugin-opt=* | *color-diagnostics* | *diagnostics-color*) ;;
   *) [ -t 2 ] && [ "${TERM:-dumb}" != dumb ] && [ -z "$NO_COLOR" ] && set -- "$@" -fcolor-diagnostics ;;
 esac
 { printed=$("$@" 2>&1 >&9 9>&-); } 9>&1
@@ -244,7 +245,9 @@ function(compiler_opt_give binary full_name for_driver for_lld)
       endif()
     endforeach()
     set(words "${for_driver}")
-    if(CMAKE_C_LINK_EXECUTABLE MATCHES "^[^ ]*(<CMAKE_LINKER>|lld)" AND type STREQUAL EXECUTABLE)
+    if(compiler_opt_linker STREQUAL ld
+       OR (CMAKE_C_LINK_EXECUTABLE MATCHES "^[^ ]*(<CMAKE_LINKER>|lld)" AND type STREQUAL EXECUTABLE
+           AND NOT compiler_opt_linker))
       set(words "${for_lld}")
     endif()
     if(words)
@@ -286,7 +289,11 @@ function(compiler_opt_link has_rules_before binary mark passes rules)
     set(mark "")
   endif()
   compiler_opt_flags("${rules}" ${has_rules_before} ${ARGN})
-  list(TRANSFORM flags PREPEND "--mllvm=")
+  if(compiler_opt_is_gnu)
+    list(TRANSFORM flags PREPEND "-plugin-opt=")
+  else()
+    list(TRANSFORM flags PREPEND "--mllvm=")
+  endif()
   if(passes)
     list(PREPEND flags "--lto-newpm-passes=${passes}")
   endif()
@@ -325,6 +332,19 @@ function(compiler_opt_binary binary full_name)
     list(REMOVE_ITEM ARGN -fno-lto)
     string(REGEX REPLACE "-Xlinker;--lto-newpm-passes=[^;]*;" "" ARGN "${ARGN}")
     list(FILTER compiler_opt_direct EXCLUDE REGEX "^--lto-newpm-passes=")
+  endif()
+  if(ARGN MATCHES @PLUGIN@)
+    get_filename_component(clang "${clang}" REALPATH)
+    get_filename_component(plugin "${clang}/../../lib/LLVMgold.so" ABSOLUTE)
+    if(NOT EXISTS "${plugin}")
+      get_filename_component(plugin "${clang}/../../lib64/LLVMgold.so" ABSOLUTE)
+    endif()
+    if(NOT EXISTS "${plugin}")
+      message(SEND_ERROR "compiler-opt: LLVM's plugin LLVMgold.so is not beside ${clang}. Debian "
+                         "has it in llvm-N-linker-tools.")
+    endif()
+    string(REPLACE @PLUGIN@ "${plugin}" ARGN "${ARGN}")
+    string(REPLACE @PLUGIN@ "${plugin}" compiler_opt_direct "${compiler_opt_direct}")
   endif()
   string(REPLACE @PLAN@ "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" for_driver "${ARGN}")
   string(REPLACE @PLAN@ "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" for_lld "${compiler_opt_direct}")
@@ -406,7 +426,7 @@ function(compiler_opt_source place source target words mark)
   if(has_cfi)
     list(REMOVE_ITEM words -fno-lto)
   endif()
-  if(words MATCHES "-flto=")
+  if(words MATCHES "-flto=" AND NOT words MATCHES "-ffat-lto-objects")
     foreach(holder IN LISTS holders)
       set_property(GLOBAL PROPERTY "compiler_opt_bitcode ${holder}" TRUE)
     endforeach()
@@ -482,6 +502,7 @@ function(compiler_opt_apply)
   foreach(language C CXX)
     if(CMAKE_${language}_COMPILER_ID)
       set(id "${CMAKE_${language}_COMPILER_ID}")
+      set(clang "${CMAKE_${language}_COMPILER}")
       set(version "${CMAKE_${language}_COMPILER_VERSION}")
     endif()
   endforeach()

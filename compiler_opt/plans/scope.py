@@ -17,17 +17,20 @@ if TYPE_CHECKING:
     from typing import Any
 
 ALL = "all"  # In place of a group of flags.
+CLANG, GCC, LD = "clang", "gcc", "ld"  # What runs a GNU linker that stays.
 _PIPELINES = {"lto": "lto<O2>", "thin-lto": "thinlto<O2>"}
 _NOT_FOR_LINKS = {"Os", "Oz", "sections", "no-plt", *build_flags.WITH_LEVEL}
 _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
     "_SOURCE",
-    "object source is_loose built without noinline is_interposable inline hot",
-    defaults=((), ()),
+    "object source is_loose built without noinline is_interposable inline hot is_fat",
+    defaults=((), (), False),
 )
 _BINARY = collections.namedtuple(
-    "_BINARY", "name without keep_sections keep_symbols noinline", defaults=((), (), (), ())
+    "_BINARY",
+    "name without keep_sections keep_symbols noinline linker",
+    defaults=((), (), (), (), ""),
 )
 _SCOPE = collections.namedtuple(
     "_SCOPE", "sources binaries cmake leave accepted hot", defaults=((),)
@@ -79,13 +82,14 @@ class Source(_SOURCE):
     """A compile, known as an `index.Entry` is, and the configuration that it was `built` in.
 
     It gets the plan's flags, `without` some groups of them. Its `hot` functions stay at the level
-    that it was built with. The rest are repairs.
+    that it was built with. Under LTO, an object that `is_fat` has code beside its bitcode, so
+    that any `ar` can index it for a GNU linker. The rest are repairs.
     """
 
     @property
     def effect(self) -> tuple[object, ...]:
         """Equal for those that get the same flags."""
-        return self.without, self.noinline, self.is_interposable, self.inline, self.hot
+        return self.without, self.noinline, self.is_interposable, self.inline, self.hot, self.is_fat
 
     @property
     def repairs(self) -> list[str]:
@@ -97,17 +101,20 @@ class Source(_SOURCE):
         record = {"source": self.source, "object": self.object, "loose": self.is_loose}
         record |= {"built": self.built, "without": self.without, "noinline": self.noinline}
         record |= {"interposable": self.is_interposable, "inline": self.inline, "hot": self.hot}
+        record |= {"fat": self.is_fat}
         return {key: value for key, value in record.items() if value}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Source:
         place = row["object"] + "", row["source"] + "", bool(row.get("loose")), row["built"] + ""
         repairs = _names(row, "without"), _names(row, "noinline"), bool(row.get("interposable"))
-        return cls(*place, *repairs, _names(row, "inline"), _names(row, "hot"))
+        return cls(
+            *place, *repairs, _names(row, "inline"), _names(row, "hot"), bool(row.get("fat"))
+        )
 
 
 class Binary(_BINARY):
-    """A link, known by the base name of what it makes."""
+    """A link, known by the base name of what it makes. One that has a `linker` keeps GNU's."""
 
     @property
     def script(self) -> str:
@@ -129,6 +136,7 @@ class Binary(_BINARY):
     def flags(self, names: Iterable[str]) -> list[str]:
         """Those of a plan's flags that it gets."""
         kept = _remaining(names, self.without)
+        kept = [n for n in kept if not self.linker or n not in build_flags.ONLY_FOR_LLD]
         return [n for n in kept if "lld" not in self.without or n not in build_flags.NEED_LLD]
 
     def repairs(self, names: Sequence[str], plan_path: str) -> list[str]:
@@ -140,6 +148,12 @@ class Binary(_BINARY):
             words += [f"--mllvm=-force-attribute={name}:noinline" for name in self.noinline]
         mark = marks.script(marks.FLAGS, self.name) if self.mark(names) else ""
         return [*words, *(f"{plan_path}/{script}" for script in (self.script, mark) if script)]
+
+    def for_gnu(self, names: Sequence[str], plan_path: str, plugin: str | None) -> list[str]:
+        """For the linker itself, which loads LLVM's `plugin` if it gets LTO."""
+        own = self.flags(names)
+        loading = ["-plugin", plugin] if plugin and _PIPELINES.keys() & own else []
+        return [*loading, *build_flags.for_lld(own), *self.repairs(names, plan_path)]
 
     def mark(self, names: Iterable[str]) -> str:
         """The symbol that shows its link to have had some flags. Empty if it gets none of them."""
@@ -158,7 +172,9 @@ class Binary(_BINARY):
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Binary:
-        return cls(row["binary"] + "", *(_names(row, key) for key in cls._fields[1:]))
+        if (linker := row.get("linker", "")) not in ("", CLANG, GCC, LD):
+            raise ValueError(f"{linker!r} cannot be a linker")
+        return cls(row["binary"] + "", *(_names(row, key) for key in cls._fields[1:-1]), linker)
 
 
 class Scope(_SCOPE):
@@ -202,12 +218,23 @@ def _around_hot(names: list[str], sources: Sequence[Source]) -> tuple[list[str],
     return [n for n in names if n not in levels], [f"-mllvm=-force-attribute={attribute}", *words]
 
 
+def _of_sources(names: list[str], sources: Sequence[Source]) -> tuple[list[str], list[str]]:
+    """The flags that stay, and the words that follow them."""
+    names, words = _around_hot(names, sources)
+    if _PIPELINES.keys() & names and any(source.is_fat for source in sources):
+        words.append("-ffat-lto-objects")
+    return names, words + [word for source in sources for word in source.repairs]
+
+
+def for_tool(kind: str, words: Sequence[str]) -> list[str]:
+    """Some words for a linker, as it takes them or as a driver does."""
+    return list(words) if kind == LD else [each for word in words for each in ("-Xlinker", word)]
+
+
 def for_compile(names: Iterable[str], sources: Sequence[Source]) -> list[str]:
     """What a command gets that compiles some sources."""
     without = {group for source in sources for group in source.without}
-    names, repairs = _around_hot(_remaining(names, without), sources)
-    repairs += [word for source in sources for word in source.repairs]
-    return build_flags.for_compile(names, repairs)
+    return build_flags.for_compile(*_of_sources(_remaining(names, without), sources))
 
 
 def for_link(
@@ -218,9 +245,7 @@ def for_link(
     without = {group for source in sources for group in source.without}
     compiling = _remaining(names, without)
     names = [n for n in names if n in compiling or not build_flags.CATALOGUE[n].compile]
-    names, repairs = _around_hot(names, sources)
-    repairs += [word for source in sources for word in source.repairs]
+    names, repairs = _of_sources(names, sources)
     if {"lto", "thin-lto"}.isdisjoint(names):
         own = [word for word in own if not word.startswith(("--lto-newpm", "--mllvm"))]
-    repairs += [word for repair in own for word in ("-Xlinker", repair)]
-    return build_flags.for_link(names, repairs)
+    return build_flags.for_link(names, repairs + for_tool(CLANG, own))

@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from compiler_opt import errors, records, results
+from compiler_opt import errors, records, results, views
 from compiler_opt.llvm import demangle
-from compiler_opt.report import charts
+from compiler_opt.report import charts, treemap
 
 # A curve's key, its label and its scale.
 _LEARNING_CURVES = (
@@ -70,9 +70,7 @@ def _by_option(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(merged, key=lambda row: -row["saved"])
 
 
-def render(path: str) -> str:
-    """The page for a result's file, or for the directory of a plan or a training run."""
-    result = results.load(path)
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(os.path.dirname(__file__)),
         autoescape=True,
@@ -84,13 +82,28 @@ def render(path: str) -> str:
         "bytes": "{:,}".format,
         "by_saving": _by_saving,
         "by_option": _by_option,
+        "treemap": lambda found: treemap.tree(os.path.basename(found.binary), found.leaves),
     }
+    return environment.get_template(name)
+
+
+def explain(found: views.Explanation) -> str:
+    """The page for one binary."""
+    return _template("explain.html").render(found=found)
+
+
+def render(path: str) -> str:
+    """The page for a result's file, or for the directory of a plan or a training run."""
+    result = results.load(path)
     try:
         best: dict[str, float] = next(
             (p for p in result.get("curve", []) if p.get("round") == result.get("best_round")), {}
         )
         speed = records.convert(result.get("speed"), results.Speed | None, path, errors.Error)
-        return environment.get_template("page.html").render(
+        return _template("page.html").render(
+            explanations=records.convert(
+                result.get("binaries", []), list[views.Explanation], path, errors.Error
+            ),
             result=result,
             charts=_charts(result),
             late_share=_late_share(result.get("curve", [])),

@@ -11,7 +11,7 @@ from compiler_opt.speed import limit as limits
 
 # Making the corpus takes a build's work and a trial. The least useful search takes two more.
 _TRIALS_TO_START, _TRIALS_TO_SEARCH = 1, 2
-_SPARE_SECONDS = 2
+_SPARE_SECONDS, _BYTES_EXPLAINED_A_SECOND = 2, 300_000
 _SHARE_FOR_CREDIT = 0.1
 
 
@@ -22,6 +22,7 @@ class Budget:
         self._builds, self._seconds, self._started = builds, seconds, time.monotonic()
         self.deadline, self._for_extras = self._started + seconds, for_extras
         self.step, self.saved = "measuring", 0
+        self.bytes_to_explain = 0
         self.limit: limits.Limit | None = None
 
     def status(self) -> str:
@@ -39,7 +40,8 @@ class Budget:
 
     def _last_steps(self) -> float:
         credit = 3 * self._builds.full_seconds if self.has_time_for_credit else 0
-        return self._checked_build + credit + self._builds.trial_seconds + _SPARE_SECONDS
+        report = _SPARE_SECONDS + self.bytes_to_explain / _BYTES_EXPLAINED_A_SECOND
+        return self._checked_build + credit + self._builds.trial_seconds + report
 
     def _least_for_search(self) -> float:
         trials = (_TRIALS_TO_START + _TRIALS_TO_SEARCH) * self._builds.trial_seconds

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from compiler_opt.llvm import lto_plugin, toolchain
 from compiler_opt.plans import build_flags
+from compiler_opt.plans import scope as scopes
 from compiler_opt.shrinking import reach as reaches
 from compiler_opt.shrinking import target as targets
 
@@ -43,8 +45,16 @@ def of(reach: reaches.Reach, *, has_hot_list: bool = False) -> Configuration:
             n for n, flag in build_flags.CATALOGUE.items() if flag.linker or n in _LTO.values()
         ]
         barred |= dict.fromkeys(for_links, "zig runs the link, with flags of its own")
-    if any(each.script and not each.link.is_lld for each in links):
-        barred["lld"] = "another linker reads the build's linker script, perhaps not as lld would"
+    if reach.gnu.keys() >= {*reach.named}:
+        why = "it needs lld, and the build keeps its own linker"
+        barred |= dict.fromkeys(build_flags.ONLY_FOR_LLD - present, why)
+    if {scopes.GCC, scopes.LD} & {*reach.gnu.values()}:
+        barred["no-pie"] = "clang does not run the link"
+    for step in list(reach.compiles.values())[:1] if reach.gnu else ():
+        if not lto_plugin.beside(clang := step.words[0]):
+            barred |= dict.fromkeys(
+                ("lto", "thin-lto"), lto_plugin.advice(toolchain.inspect(clang).release[0])
+            )
     if has_hot_list:
         present |= _SLOW_EVERYWHERE
     return Configuration(frozenset(present), barred, tuple(target.guess))
@@ -58,7 +68,7 @@ def _is_present(reach: reaches.Reach, name: str) -> bool:
         return all(_LTO[step.lto] == name for step in reach.open_to(group))
     links = [each.link for each in reach.links_open_to(group)]
     if name == "lld":
-        return all(link.is_lld for link in links)
+        return all(link.is_lld or link.output in reach.gnu for link in links)
     if flag.linker:
         spellings = {flag.linker, flag.linker[1:], *(["--icf=all"] if name == "icf" else [])}
         return not any(spellings.isdisjoint(link.command) for link in links)

@@ -25,7 +25,8 @@ _DIRECTORIES_SEARCHED = 4
 class Reach:
     """Flags are for the named binaries' links, and for the sources that go into those.
 
-    `choices` has what the build asks for on purpose, as repairs, each with its reason.
+    `choices` has what the build asks for on purpose, as repairs, each with its reason. `gnu` has
+    the links that keep GNU's linker, with what runs it.
     """
 
     def __init__(self, build: guarded_build.GuardedBuild, leave: Sequence[str]) -> None:
@@ -38,6 +39,8 @@ class Reach:
             for output in self.named
             if build.limits.enabled
         }
+        self._by_clang = {os.path.basename(job.output or "") for job in self._run.driver_jobs}
+        self.gnu = {output: kind for output in self.named if (kind := self._gnu_kind(output))}
         steps = [step for step in self._run.compiles if not step.source.endswith((".s", ".S"))]
         self.compiles = {step.key: step for step in steps if step.key in build.sources}
         counts = collections.Counter(scopes.level(step.words) for step in self.compiles.values())
@@ -46,6 +49,15 @@ class Reach:
             users = (s for s in steps if any(word.startswith("-include") for word in s.words))
             self.compiles |= {step.key: step for step in (*self._run.headers, *users)}
         self.choices = dict([*self._of_sources(), *self._of_links(), *self._left()])
+
+    def _gnu_kind(self, output: str) -> str:
+        """lld takes the place only of a linker that clang runs, and that reads no script."""
+        each = self.links[output]
+        if each.link.is_lld:
+            return ""
+        if os.path.basename(output) in self._by_clang:
+            return scopes.CLANG if each.script else ""
+        return scopes.GCC if each.link.gcc else scopes.LD
 
     def _of_sources(self) -> Iterator[tuple[Repair, str]]:
         has_lto = 2 * sum(bool(step.lto) for step in self.compiles.values()) > len(self.compiles)
@@ -63,13 +75,12 @@ class Reach:
                 yield Repair(WITHOUT, key, "sections"), "it asks for no sections of its own"
 
     def _of_links(self) -> Iterator[tuple[Repair, str]]:
-        by_clang = {os.path.basename(job.output or "") for job in self._run.driver_jobs}
         for output, each in self.links.items():
             name, words = os.path.basename(output), each.link.command
             for flag, refusal in (("gc-sections", "--no-gc-sections"), ("icf", "--icf=none")):
                 if {refusal, refusal[1:]} & {*words}:
                     yield Repair(LINK_WITHOUT, name, flag), f"it is linked with {refusal}"
-            takes_bitcode = each.link.is_lld or name in by_clang and not each.script
+            takes_bitcode = each.link.is_lld or name in self._by_clang and not each.script
             if output not in self.named and (each.link.is_partial or not takes_bitcode):
                 for unit in self.units[output] & self.compiles.keys():
                     yield Repair(WITHOUT, unit, "lto"), f"the link of {name} cannot take bitcode"
@@ -148,6 +159,7 @@ class Reach:
                 bool(named[comparison.INTERPOSABLE, step.key]),
                 tuple(named[comparison.INLINE, step.key]),
                 tuple(named[comparison.HOT, step.key]),
+                any(step.key in self.units[output] for output in self.gnu),
             )
             for name, step in by_name.items()
         ]
@@ -158,8 +170,12 @@ class Reach:
             comparison.LINK_NOINLINE,
         )
         binaries = [
-            scopes.Binary(name, *(tuple(named[kind, name]) for kind in kinds))
-            for name in sorted(set(map(os.path.basename, self.named)))
+            scopes.Binary(
+                name, *(tuple(named[kind, name]) for kind in kinds), self.gnu.get(output, "")
+            )
+            for name, output in sorted(
+                {os.path.basename(each): each for each in self.named}.items()
+            )
         ]
         rows.sort(key=lambda row: (row.source, row.object))
         return scopes.Scope(rows, binaries, self._cmake(), self._leave, sorted(accepted))

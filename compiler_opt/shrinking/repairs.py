@@ -127,6 +127,8 @@ class Repairer:
             return False
         if repair.kind == LINK_WITHOUT:
             return repair.what in self._groups and repair.what not in self._fixed
+        if links[0].output in reach.gnu:
+            return repair.kind == comparison.KEEP_SYMBOL
         has_lld = "lld" in self._flags and Repair(kind, repair.target, "lld") not in made
         if repair.kind == comparison.LINK_NOINLINE:
             return self._can_spell_out_passes

@@ -11,17 +11,20 @@ from typing import NamedTuple
 
 import msgspec
 
-from compiler_opt import errors, extract, identity, progress, records, results
+from compiler_opt import errors, extract, identity, progress, records, results, views
 from compiler_opt.builds import build_run, link_recorder, user_build
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors
+from compiler_opt.explaining import explanation, link_files
 from compiler_opt.guards import (
     comparison,
     guarded_build,
     image,
+    inputs,
     kept_names,
 )
 from compiler_opt.guards import settings as guard_settings
+from compiler_opt.llvm import process
 from compiler_opt.plans import build_flags, index, placement, plan
 from compiler_opt.plans import scope as scopes
 from compiler_opt.rl import workspace as workspaces
@@ -31,6 +34,7 @@ from compiler_opt.shrinking import (
     draft_directory,
     flag_search,
     speed_terms,
+    stand_ins,
     terms,
     trial_builds,
 )
@@ -116,7 +120,7 @@ class _Shrinker:
         self._budget = budgets.Budget(builds, request.seconds, request.tuning.share_for_extra_flags)
         builds.status = self._budget.status
         self._tested: guarded_build.Built | None = None  # The search's last build, if it passed.
-        self._depths: dict[str, list[results.StackDepth]] = {}  # By plan.
+        self._built: dict[str, guarded_build.Built] = {}  # The last run with each whole plan.
 
     def run(self) -> results.PlanResult | None:
         request, builds = self._request, self._builds
@@ -130,6 +134,7 @@ class _Shrinker:
         self._shipped = shipped
         progress.say(f"  {shipped.flashed:,} bytes of text and data.")
         self._speed = self._speed_terms(earlier)
+        self._budget.bytes_to_explain = 2 * shipped.flashed
         self._budget.limit = self._speed and self._speed.limit
         unit = build_unit.BuildUnit(builds, reach, request.output_path, key, self._speed)
         climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
@@ -171,7 +176,8 @@ class _Shrinker:
                 "the last build is larger than the first, though each step measured smaller. Make "
                 "--build_command give the same binary each time."
             )
-        outcome.stack, outcome.hot = self._depths[path], sorted(scope.hot_functions)
+        outcome.stack, outcome.hot = builds.depths(self._built[path]), sorted(scope.hot_functions)
+        outcome.binaries = [self._explained(self._built[path], output) for output in reach.named]
         outcome.speed = self._speed and self._speed.result(self._speed.judge("the plan"))
         self._complete(outcome, steps, flags.rows)
         applied.note_unseen(path, builds.binaries)
@@ -251,13 +257,18 @@ class _Shrinker:
         )
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
             builds.tree = "with a plan that is not finished"
+            try:
+                run, binaries = stand_ins.for_corpus(built, builds.named, self._scratch)
+            except (errors.ToolchainError, process.ToolError) as error:
+                progress.say(f"warning: no rules are tried, since {str(error).splitlines()[0]}")
+                return None
             summary = extract.extract_build(
                 request.build_command,
                 directory,
                 corpora.FlagEdits(),
-                binaries=builds.binaries,
+                binaries=binaries,
                 num_workers=request.num_workers,
-                done=built.run,
+                done=run,
             )
             for warning in [
                 *summary.warnings,
@@ -265,7 +276,7 @@ class _Shrinker:
             ]:
                 progress.say(f"warning: {warning}")
             workspace = self._tools.open_corpus(directory)
-            if workspace.corpus.origin.get("lto") and len(summary.links) < len(builds.binaries):
+            if workspace.corpus.origin.get("lto") and not summary.links:
                 progress.say("warning: without its link, no rules can be stored for this build.")
                 return None
             seconds = max(budget.for_search(), 1)
@@ -307,15 +318,14 @@ class _Shrinker:
         """
         builds, stored = self._builds, index.read(path)
         if tested:
-            self._depths[path] = builds.depths(tested)
+            self._built[path] = tested
             return None
         try:
             built = builds.build(path, what, _FOR_THE_TREE)
         except build_run.BuildError as error:
             return str(error)
         violations = builds.violations(built, terms.stored(stored, builds))
-        self._depths[path] = builds.depths(built)
-        built.discard()
+        self._built[path] = built
         return f"{violations[0]}." if violations else builds.user.confirmed_failure(path)
 
     def _earlier_plan_wins(self, new: str) -> bool:
@@ -382,6 +392,18 @@ class _Shrinker:
                 step = results.Step(text, with_flags.data, None, 0, name, estimated=True)
             steps.append(msgspec.structs.replace(step, name=name))
         return steps
+
+    def _explained(self, built: guarded_build.Built, output: str) -> views.Explanation:
+        def explain(link: inputs.LinkInputs) -> views.Explanation:
+            texts = link.map, [*link.script_texts.values()]
+            return explanation.explain(
+                link.link.file("binary"), lambda image: link_files.of_texts(image, *texts)
+            )
+
+        found = explain(built.links[output])
+        explanation.subtract(found, explain(self._builds.shipped.links[output]))
+        found.binary, found.baseline = os.path.basename(output), "the one that is shipped"
+        return found
 
     def _complete(
         self, outcome: results.PlanResult, steps: list[results.Step], rows: list[results.FlagTrial]

@@ -55,6 +55,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self._test_shipped()
         self.read_shipped()
         tools = [*drivers, *(link.linker for link in run.links)]
+        tools += [e.link.gcc or e.link.command[0] for e in self.shipped.links.values()]
         variables = {
             **build_run.NO_CACHES,
             **interposer.for_tools(tools),

@@ -14,9 +14,7 @@ from compiler_opt.builds import build_run, user_build
 from compiler_opt.llvm import process, toolchain
 from compiler_opt.speed import benchmark as benchmarks
 
-_INSTRUMENTED = (
-    "^--end-no-unused-arguments ^-fprofile-instr-generate ^-w ^--start-no-unused-arguments"
-)
+_INSTRUMENTED = "^-fprofile-instr-generate ^-w ^-Qunused-arguments"
 # The front end counts, so the level changes only the time that the build takes. Some code
 # compiles or runs only when it is optimised.
 _LEVELS = ("O0", "")

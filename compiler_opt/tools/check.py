@@ -14,15 +14,17 @@ import os
 import sys
 from typing import Any
 
-from compiler_opt import errors, extract, progress, settings
+from compiler_opt import errors, extract, files, progress, settings
 from compiler_opt.builds import build_run, user_build
-from compiler_opt.checking import audit
+from compiler_opt.checking import audit, markdown
 from compiler_opt.checking import findings as verdicts
 from compiler_opt.data import corpus
+from compiler_opt.explaining import explanation
 from compiler_opt.guards import guarded_build, kept_names
 from compiler_opt.guards.settings import Guards
 from compiler_opt.plans import index
 from compiler_opt.plans import plan as plan_files
+from compiler_opt.shrinking import stand_ins
 from compiler_opt.tools import cli, setup
 from compiler_opt.tuning.settings import Tune
 
@@ -31,6 +33,7 @@ _ROWS_SHOWN = 20
 COMMAND = cli.Command("check", __doc__, error_status=verdicts.COULD_NOT_CHECK)
 COMMAND.text("binary", "The program, shared library or firmware, as ELF.", required=True)
 COMMAND.count("max_size", None, "Fail above this many bytes.", lowest=0)
+COMMAND.count("max_stack", None, "Fail if any root may need more bytes of stack.", lowest=0)
 COMMAND.text("baseline", "Fail if it is larger than this binary, and list what grew.")
 COMMAND.text("plan_path", "Fail unless it was built with all of this plan.")
 COMMAND.text(
@@ -38,17 +41,24 @@ COMMAND.text(
     "Run this build without the plan and with it, and check the plan's rules and guards.",
 )
 COMMAND.switch("json", "Print the findings as JSON.")
+COMMAND.text("markdown", "Write the findings to this file, for a pull request.")
 COMMAND.workers()
 COMMAND.gin()
 
 
 def main(flags: Any) -> None:
     findings = verdicts.Findings(flags.binary)
+    for path in filter(None, (flags.binary, flags.baseline)) if flags.markdown else ():
+        if files.is_same_file(path, flags.markdown):
+            raise errors.Error(f"--markdown is {path}. Name a new file, such as size.md.")
     try:
         with build_run.scratch_directory() as scratch:
             _check(flags, findings, scratch)
     except (errors.Error, OSError) as error:
         findings.fail(verdicts.COULD_NOT_CHECK, str(error))
+    if flags.markdown:  # In place, since a CI's summary may be a file that is already open.
+        with open(flags.markdown, "w", encoding="utf-8", errors="replace") as file:
+            file.write(markdown.render(findings.record, findings.explained))
     if flags.json:
         print(json.dumps(findings.record, indent=1))
     else:
@@ -67,10 +77,16 @@ def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
         seconds, how = settings.configured(Tune).build_deadline_seconds, _guards(plan)
         user = user_build.UserBuild(flags.build_command, None, binaries, seconds)
         build = guarded_build.GuardedBuild(user, scratch, how, plan.keep)
-        violations, known = verdicts.build_both_ways(build, plan)
+        built, violations, known = verdicts.build_both_ways(build, plan)
     findings.weigh(flags.max_size)
     if flags.baseline:
         findings.compare(flags.baseline)
+    if flags.markdown or flags.max_stack is not None:
+        findings.explained = found = explanation.of_file(flags.binary)
+        if flags.baseline:
+            explanation.compare(found, flags.baseline)
+        if flags.max_stack is not None:
+            findings.measure_stack(found, flags.max_stack)
     if flags.plan_path:
         findings.look_for_plan(_plan(flags.plan_path), flags.plan_path)
     if not flags.build_command:
@@ -81,6 +97,8 @@ def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
     elif findings.record["plan"]["used"] is not False:  # Else its flags are not the rules' own.
         path, environment = os.path.join(scratch, "corpus"), verdicts.steering()
         common = {"binaries": binaries, "num_workers": flags.num_workers}
+        if any(link.linker == index.GNU for link in plan.links):
+            common["done"], common["binaries"] = stand_ins.for_corpus(built, build.named, scratch)
         extract.extract_build(
             flags.build_command, path, corpus.FlagEdits(), environment=environment, **common
         )
@@ -109,6 +127,11 @@ def _print(record: dict[str, Any]) -> None:
         limit = "" if record["max_size"] is None else f", of at most {record['max_size']:,}"
         parts = f"{record['text']:,} of text and {record['data']:,} of data"
         print(f"{record['binary']}: {record['size']:,} bytes{limit} ({parts}).")
+    for root in record.get("stack", ())[:1]:
+        limit = f"of at most {record['max_stack']:,}"
+        print(f"The deepest stack, from {root['name']}: {root['bytes']:,} bytes, {limit}.")
+        if any("outside" in reason for each in record["stack"] for reason in each["reasons"]):
+            print("What shared libraries take comes on top of that.")
     if "grew" in record:
         change = progress.size_change(record["baseline"]["size"], record["size"])
         print(f"Against {record['baseline']['binary']}: {change}")

@@ -4,6 +4,7 @@
 
   shrink     Find a build's best flags, options and inlining rules, and write a plan.
   check      Fail when a binary is too large, or its plan is unused or unsafe. For CI.
+  explain    Show where a binary's flash, RAM and stack go.
   demo       Shrink a sample program, from start to finish.
   doctor     Show which compilers were found and what they can do.
   extract    Make a corpus from a build.
@@ -26,7 +27,7 @@ import sys
 import compiler_opt
 
 COMMANDS = """
-shrink check demo doctor extract tune collect snapshot train evaluate export report
+shrink check explain demo doctor extract tune collect snapshot train evaluate export report
 """.split()
 
 

@@ -104,6 +104,10 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     if steps[0].padding or steps[-1].padding:
         content = progress.size_change(shipped - steps[0].padding, last - steps[-1].padding)
         print(f"Less the padding that fills a page, by which the search went: {content}")
+    for each in result.binaries if result.binaries[1:] else ():
+        print(
+            f"  {each.binary}: {progress.size_change(each.flash - each.flash_change, each.flash)}"
+        )
     _print_speed(result, index.read(path))
     for depth in result.stack:
         direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth.direct, depth.most))

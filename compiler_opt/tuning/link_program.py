@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import dataclasses
 import functools
@@ -71,6 +72,8 @@ def _spelled_out(unit: link_unit.LinkUnit) -> compiled.CompiledModule | None:
 
     Whole-program devirtualisation and control-flow integrity use that. So it is tried first.
     """
+    if unit.link.is_stand_in:
+        return None
     inputs = (f"{top}/{name}" for top, _, names in os.walk(unit.link.directory) for name in names)
     try:
         return None if link_inputs.has_cfi(inputs) else unit.run({}, spelled_out=True)[0]
@@ -112,13 +115,14 @@ def _flashed(code: compiled.CompiledModule) -> int:
 
 
 class LinkProgram(Program):
-    """Rules go before the link only if there is one link, since a module may be in several."""
+    """A module that is in several links gets no rules before them."""
 
     most_workers, takes_policy = math.inf, False
 
     def __init__(self, workspace: Workspace, binaries: Sequence[str]) -> None:
         super().__init__(workspace, binaries)
         self._links = {_name_of(link): link for link in _chosen_links(workspace.corpus, binaries)}
+        self.is_measured = not any(link.is_stand_in for link in self._links.values())
 
     def keys(self) -> dict[str, str]:
         modules = sorted(map(self.workspace.key, self.workspace.corpus.modules))
@@ -131,7 +135,8 @@ class LinkProgram(Program):
         deadline: float = math.inf,
     ) -> None:
         corpus, compiler = self.workspace.corpus, self.workspace.problem_runner().compiler
-        takers = (m for m in corpus.modules if len(corpus.links) == 1 and m.name not in self.left)
+        counts = collections.Counter(name for link in corpus.links for name in link.modules)
+        takers = (m for m in corpus.modules if counts[m.name] == 1 and m.name not in self.left)
         paths, tasks = {module.name: module.file_paths for module in takers}, {}
         threads = max(min(executor.num_workers, os.cpu_count() or 1) // len(self._links), 1)
         for name, link in self._links.items():
@@ -147,7 +152,7 @@ class LinkProgram(Program):
         for name in tasks:
             state = self._baselines[name].state
             self.targets[name] = Target([corpora.Module(name, corpus.path)], state.code, state)
-            if not self._baselines[name].unit.passes:
+            if not self._baselines[name].unit.passes and not self._links[name].is_stand_in:
                 progress.say(
                     f"warning: the link of {name} changes when its passes are spelled out, as with "
                     "-fwhole-program-vtables or CFI, so it gets no rules of its own."
@@ -173,13 +178,13 @@ class LinkProgram(Program):
 
     def job(self, name: str, policy_path: str = "") -> Job:
         baseline, plain = self._baselines[name], self.targets[name].plain
-        unit = baseline.unit
+        unit, is_before = baseline.unit, baseline.unit.link.is_stand_in
         # Features are for the compiles, each of which can tell whether it is for that processor.
         left = set[str]().union(*(baseline.defined.get(module, ()) for module in self.left))
         offered = {
             attribute: functions - left
             for attribute, functions in self.offered(name).items()
-            if (unit.modules if attribute in attributes.ARM_FEATURES else unit.passes)
+            if (unit.modules if is_before or attribute in attributes.ARM_FEATURES else unit.passes)
         }
         return Job(
             unit,
@@ -193,6 +198,7 @@ class LinkProgram(Program):
             attributes=offered,
             features=plain.features,
             scope_of_compiles=Scope.BEFORE_LINK,
+            scope_of_attributes=Scope.BEFORE_LINK if is_before else Scope.UNIT,
             traits={"in a link": 1},
         )
 
@@ -221,4 +227,5 @@ class LinkProgram(Program):
     def _entry(self, name: str) -> index.Entry:
         unit = self._baselines[name].unit
         linker = lld.release(lld.version(str(unit.link.linker)))
+        linker = index.GNU if unit.link.is_stand_in else linker
         return index.Entry(name, name, "", True, (), unit.link.lto, unit.passes, linker)

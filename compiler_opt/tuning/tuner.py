@@ -19,7 +19,7 @@ from compiler_opt.guards import comparison, kept_names, without_link
 from compiler_opt.guards import settings as guard_settings
 from compiler_opt.llvm import cc1, objects
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans import attributes, marks, probe
+from compiler_opt.plans import attributes, index, marks, probe
 from compiler_opt.plans.setting import Setting, Settings
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.size import applied, linked
@@ -114,8 +114,13 @@ class _Tuner:
         self._workspace = dataclasses.replace(
             workspace, corpus=dataclasses.replace(corpus, modules=tuple(seen))
         )
+        # `shrink` may have left one of several images out of LTO.
+        with_lto = {index.binary_name(link.binary) for link in corpus.links if request.built}
+        self._searched = [
+            b for b in self._binaries if not with_lto or index.binary_name(b) in with_lto
+        ]
         self._program = program = link_program.program_for(
-            self._workspace, self._binaries, len(seen) == len(corpus.modules)
+            self._workspace, self._searched, len(seen) == len(corpus.modules)
         )
         self._policy = ""
         if program.takes_policy:
@@ -149,7 +154,8 @@ class _Tuner:
         self._directory.head = self._directory.head._replace(marks=has_marks)
         started = time.monotonic()
         program.compile_plain(self._executor, self._saved, request.budget.deadline(started))
-        if build and program.is_measured and build.size() != program.default_size:
+        is_whole = program.is_measured and self._searched == self._binaries
+        if build and is_whole and build.size() != program.default_size:
             raise errors.Error(
                 f"--build_command gives {build.size():,} bytes, and the corpus's link "
                 f"{program.default_size:,}. Build without a plan, and extract again."
@@ -337,8 +343,8 @@ class _Tuner:
         self, baseline: verification.Baseline, start: _States, start_saved: int
     ) -> results.PlanResult:
         """Measures the plan, and goes back to the earlier one, or to none, if that is smaller."""
-        program, default_size = self._program, self._program.default_size
-        build = baseline.build.user
+        program, build = self._program, baseline.build.user
+        default_size = build.size()
         exports = {name for path in self._binaries for name in objects.image(path).exported}
         plain, before = files.digest(*self._binaries), linked.contents(self._binaries)
         plain_data = build.data_size()

@@ -48,6 +48,7 @@ class Job:
     attributes: Mapping[str, Set[str]] = dataclasses.field(default_factory=dict)  # And for whom.
     features: str = ""  # The processor's.
     scope_of_compiles: Scope = Scope.UNIT
+    scope_of_attributes: Scope = Scope.UNIT
     objective: climb.Objective[CompiledModule] | None = None  # By default, the size model's.
     moves: Sequence[Callable[[UnitClimb], climb.Move]] = ()
     traits: Mapping[str, float] = dataclasses.field(default_factory=dict)  # For the ranking.

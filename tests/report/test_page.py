@@ -7,6 +7,7 @@ from selenium.webdriver.common.by import By
 
 from compiler_opt.report import page
 from tests import helpers
+from tests.explaining import test_explain
 from tests.shrinking import projects
 
 HOSTILE = "<img src=x onerror=alert(1)></script>"
@@ -78,7 +79,7 @@ def test_every_table_of_shrinks_page_adds_up_and_fits(browser, shrunk, width):
     saved = result["default_size"] - result["policy_size"]
     assert browser.find_element(By.TAG_NAME, "h1").text.startswith(f"{saved:,} bytes saved")
     totals = {}
-    for table in browser.find_elements(By.CSS_SELECTOR, "table:has(tfoot)"):
+    for table in browser.find_elements(By.CSS_SELECTOR, "table[id]:has(tfoot)"):
         cells = table.find_elements(By.CSS_SELECTOR, "td:last-child")
         *rows, total = (int(c.get_property("textContent").replace(",", "") or 0) for c in cells)
         assert sum(rows) == total
@@ -113,3 +114,27 @@ def test_another_file_is_refused_by_name(tmp_path, content):
     assert "e.json" in helpers.error_of(
         "report", input=tmp_path / "e.json", output_path=tmp_path / "r"
     )
+
+
+@pytest.mark.slow
+@projects.linux_only
+def test_explains_treemap_zooms_and_searches_and_keeps_names_as_text(browser, tmp_path):
+    codec = test_explain.SOURCES["lib/codec.c"].replace("[500]", f'[500] asm("{HOSTILE}")')
+    sources = test_explain.SOURCES | {"lib/codec.c": codec}
+    test_explain.build(tmp_path, f"{test_explain.CORTEX_M} -g", sources=sources)
+    helpers.tool("explain", binary="app.elf", output_path="app.html", cwd=tmp_path)
+    browser.get((tmp_path / "app.html").as_uri())
+
+    def tiles():
+        return browser.find_elements(By.CSS_SELECTOR, ".frame > .tile")
+
+    frame, first = browser.find_element(By.CLASS_NAME, "frame").size, tiles()[0]
+    size = int(first.get_attribute("title").split()[1].replace(",", ""))
+    share = first.size["width"] * first.size["height"] / frame["width"] / frame["height"]
+    assert share == pytest.approx(size / test_explain.explained(tmp_path).flash, abs=0.01)
+    first.click()
+    assert tiles()[0].get_attribute("title") == f"{HOSTILE}: 2,000 bytes"
+    browser.find_element(By.CSS_SELECTOR, "input").send_keys("<IMG")
+    assert "Matches: 1, with 2,000 bytes" in browser.find_element(By.CLASS_NAME, "found").text
+    assert "faded" in tiles()[1].get_attribute("class")
+    assert not browser.find_elements(By.TAG_NAME, "img") and browser.get_log("browser") == []

@@ -41,10 +41,11 @@ def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
     shipped = configuration.Configuration(frozenset(present), {})
     monkeypatch.setattr(configuration, "of", lambda reach, has_hot_list: shipped)
     loaded = [types.SimpleNamespace(unit=u, content=b"x" * n) for u, n in (("a", 1), ("b", 9))]
-    link = types.SimpleNamespace(command=[], is_lld=True)
+    link = types.SimpleNamespace(command=[], is_lld=True, output="app")
     reach = types.SimpleNamespace(
         outside_symbols={},
         choices={},
+        gnu={},
         scope=lambda repairs, accepted: None,
         compiles={name: types.SimpleNamespace(source=name, words=()) for name in "ab"},
         named=["app"],

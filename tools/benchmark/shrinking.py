@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import pathlib
@@ -35,7 +36,7 @@ def logged(command: list[object], path: pathlib.Path) -> None:
     projects.run(["sh", "-c", '"$@" >"$0" 2>&1 || { cat "$0"; exit 1; }', path, *command])
 
 
-def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> dict[str, Any]:
+def shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> dict[str, Any]:
     build, minutes = checkout.baseline, on.minutes or _MINUTES
     shutil.rmtree(plan := checkout.root / "plan", ignore_errors=True)
     flags = [f"--build_command={checkout.build_command(build)}", f"--test_command={test_command}"]
@@ -63,7 +64,7 @@ def _shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> 
     }
 
 
-def _start(checkout: projects.Checkout) -> None:
+def start(checkout: projects.Checkout) -> None:
     checkout.fetch()
     checkout.configure(checkout.baseline)
     checkout.build(checkout.baseline)
@@ -76,13 +77,13 @@ def shrink(on: bench.Bench) -> dict[str, Any]:
     ours alone. The firmware's stack is also measured, by painting it."""
 
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
-        _start(checkout)
+        start(checkout)
         (checkout.root / "expected").write_text(checkout.behaviour(checkout.baseline))
         test = [sys.executable, "-m", __name__, str(on.work), checkout.name]
         if not isinstance(checkout, firmware.Firmware):
-            return _shrunk(on, checkout, shlex.join(test))
+            return shrunk(on, checkout, shlex.join(test))
         painted = checkout.painted_stack(checkout.baseline)
-        row = _shrunk(on, checkout, shlex.join(test))
+        row = shrunk(on, checkout, shlex.join(test))
         return row | {"painted stack": [painted, checkout.painted_stack(checkout.baseline)]}
 
     return best_builds.one_by_one(_advised(on), measure)
@@ -97,6 +98,17 @@ def sqlite(on: bench.Bench) -> dict[str, Any]:
     return row | {"-Oz -flto": best, "against that, %": bench.percent(best, ours)}
 
 
+def explain(on: bench.Bench) -> dict[str, Any]:
+    """The seconds that `explain` takes to write its page for SQLite's shell, built with -Os -g, and
+    that against llvm-objdump -d."""
+    (checkout := Sqlite(on.work).variant("-Os -g")).build_baseline()
+    (binary,), page = checkout.programs(checkout.baseline), checkout.root / "page.html"
+    ours = projects.tool("explain", f"--binary={binary}", f"--output_path={page}")
+    theirs = [f"llvm-objdump-{projects.RELEASE}", "-d", binary]
+    seconds = [bench.timed(functools.partial(projects.run, each)) for each in (ours, theirs)]
+    return {"seconds": round(seconds[0], 1), "ratio": round(seconds[0] / seconds[1], 1)}
+
+
 def shared_library(on: bench.Bench) -> dict[str, Any]:
     """As `shrink`, on re2's shared library. Its quick tests are built once, against the shipped
     library, and then load each new one."""
@@ -107,7 +119,7 @@ def shared_library(on: bench.Bench) -> dict[str, Any]:
     tables = [f"re2/{name}.cc" for name in ("perl_groups", "unicode_casefold", "unicode_groups")]
     search_path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     projects.run(["make", "REBUILD_TABLES=1", *tables], checkout.source, {"PATH": search_path})
-    _start(checkout)
+    start(checkout)
     (library,), tests = checkout.programs(checkout.baseline), checkout.root / "tests"
     if not tests.exists():
         checkout.configure(tests)
@@ -120,7 +132,7 @@ def shared_library(on: bench.Bench) -> dict[str, Any]:
 
     before, runs = exports(), (shlex.quote(f"{tests}/{name}_test") for name in _RE2_TESTS)
     path = f"export LD_LIBRARY_PATH={shlex.quote(str(library.parent))}"
-    row = _shrunk(on, checkout, " && ".join([path, *runs]))
+    row = shrunk(on, checkout, " && ".join([path, *runs]))
     return row | {"strong exports": len(before), "lost": sorted(before - exports())}
 
 

@@ -30,9 +30,9 @@ _LAST_PART = "decryption"
 def _document(kind: str) -> str:
     """YAML in blocks, or in flow style with quotes and anchors."""
     if kind == "given":
-        row = "- name: item {0}\n  size: {1}\n  tags:\n    - red\n    - t{1}\n  note: |\n    line {0}\n"
+        row = "- name: item {0}\n  size: {1}\n  tags:\n    - red\n    - t{1}\n  note: |\n   {0}\n"
     else:
-        row = "k{0}: &a{0} {{id: {1}, text: \"n\\t{0}\", list: [1, 2.5, 'x y', [{1}]]}}\nr{0}: *a{0}\n"
+        row = "k{0}: &a{0} {{id: {1}, text: \"n\\t{0}\", list: [2.5, 'x', [{1}]]}}\nr{0}: *a{0}\n"
     return "".join(row.format(at, at * 7919 % 1009) for at in range(400))
 
 

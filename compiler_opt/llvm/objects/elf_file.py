@@ -13,7 +13,7 @@ WRITE, ALLOC, EXECUTE, MERGE, LINK_ORDER = 0x1, 0x2, 0x4, 0x10, 0x80
 GROUP, THREAD_LOCAL, RETAIN = 0x200, 0x400, 0x200000
 PROGBITS, SYMTAB, NOBITS, DYNSYM, ADDRSIG = 1, 2, 8, 11, 0x6FFF4C03
 OBJECT, FUNCTION, SECTION, FILE, TLS = 1, 2, 3, 4, 6
-_DYNAMIC, _SYMTAB_SHNDX, _NEEDED = 6, 18, 1
+_DYNAMIC, _SYMTAB_SHNDX, _NEEDED, _LOAD = 6, 18, 1, 1
 
 
 class Header(NamedTuple):
@@ -55,7 +55,7 @@ class ElfFile:
         self.order = "<" if data[5] == 1 else ">"
         word = "Q" if self.wide else "I"
         header = struct.unpack_from(f"{self.order}HHI3{word}I6H", data, 16)
-        self.machine, table = header[1], header[5]
+        self.kind, self.machine, table = header[0], header[1], header[5]
         self.entry, self._segments = header[3], (header[4], header[8], header[9])
         entry_size, count, names = header[10:]
         entry = struct.Struct(f"{self.order}II4{word}II{word}")
@@ -75,6 +75,17 @@ class ElfFile:
         form = self.order + ("II" if self.wide else "I20xI")
         rows = (struct.unpack_from(form, self._data, table + n * size) for n in range(count))
         return {row[0]: row[1] for row in rows}
+
+    def load_address(self, section: Header) -> int:
+        """Where a section is stored, which start-up code may copy it from."""
+        table, size, count = self._segments
+        form = self.order + ("I4xQQQQ" if self.wide else "IIIII")
+        for at in range(table, table + count * size, size or 1):
+            kind, offset, address, stored_at, length = struct.unpack_from(form, self._data, at)
+            is_inside = offset <= section.offset < offset + length
+            if kind == _LOAD and is_inside and section.address - address == section.offset - offset:
+                return int(stored_at + section.offset - offset)
+        return section.address
 
     def needed_libraries(self) -> list[str]:
         form = self.order + ("qQ" if self.wide else "iI")

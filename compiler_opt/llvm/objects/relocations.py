@@ -53,7 +53,7 @@ class Encoding(NamedTuple):
             decoded, has_addends = list(self._compact(table)), bool(table[0] & 4)
         else:
             has_addends = section_type == RELA
-            decoded = list(self._fixed(table, has_addends))
+            decoded = list(self.fixed(table, has_addends))
         return decoded if has_addends else self._with_addends_in_place(decoded, patched)
 
     def bias_in_code(self, kind: int) -> int:
@@ -65,7 +65,8 @@ class Encoding(NamedTuple):
         """Whether a relocation in code is a call's or a jump's, and so takes no address."""
         return kind in _BRANCHES.get(self.machine, ())
 
-    def _fixed(self, table: bytes, has_addends: bool) -> Iterator[Relocation]:
+    def fixed(self, table: bytes, has_addends: bool) -> Iterator[Relocation]:
+        """A table of REL or RELA, less any addends that are in place."""
         addend_field = ("q" if self.wide else "i") if has_addends else ""
         if self.wide and self.machine == MIPS:
             # The symbol comes first in either byte order, and the first of three types last.

@@ -87,7 +87,7 @@ class Sweep(Move):
         for name in names:
             old = present.get(name)
             parts = {*(old.parts if old else ())} ^ {self._attribute}
-            new = Attribute(f"{name},{self._attribute}")
+            new = Attribute(f"{name},{self._attribute}", job.scope_of_attributes)
             if self._is_feature:
                 text = attributes.with_features(job.features, parts)
                 new = Attribute(f"{name},{text}", job.scope_of_compiles)

@@ -1,0 +1,1 @@
+"""Where the bytes and the stack of any ELF binary go."""
