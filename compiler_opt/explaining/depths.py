@@ -78,7 +78,7 @@ def _nearest(graph: CallGraph, culprits: Iterable[Function]) -> dict[Function, F
 
 
 def _path(graph: CallGraph, function: Function) -> list[tuple[str, int]]:
-    path, seen = [], {function}
+    path, seen = list[tuple[str, int]](), {function}
     while True:
         ways = {c: at + graph.depths[c].direct for c, at in function.calls.items() if c not in seen}
         callee = max(ways, key=ways.__getitem__, default=None)

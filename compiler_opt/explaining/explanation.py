@@ -35,6 +35,7 @@ def compare(new: views.Explanation, baseline: str) -> None:
 def explain(
     path: str, find: Callable[[BareImage], link_files.LinkFiles], why: str | None = None
 ) -> views.Explanation:
+    """`find` gives the map and the scripts, once the binary is read."""
     with objects.parsing(path):
         image = BareImage(path)
         wanted = keepers.matching(image, why) if why else []

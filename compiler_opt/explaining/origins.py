@@ -42,7 +42,7 @@ def pieces(image: BareImage, map_text: str, notes: list[str]) -> list[Piece]:
         for atom in image.atoms
         for size, row in _split(atom, rows[atom.source.output])
     ]
-    by_input = collections.defaultdict(collections.Counter[str])
+    by_input: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for atom, size, name in parts:
         if name and atom in sources and not _OF_LTO.search(name):
             by_input[name][sources[atom]] += size

@@ -14,11 +14,13 @@ FAT_SECTION = b"\0.llvm.lto\0"  # Among the names of an object that has both cod
 
 
 def beside(clang_path: str) -> str | None:
+    """The plugin of a clang's own installation."""
     root = os.path.dirname(os.path.dirname(os.path.realpath(clang_path)))
     return next(filter(os.path.isfile, (f"{root}/{d}/{NAME}" for d in ("lib", "lib64"))), None)
 
 
 def advice(release: object) -> str:
+    """What to say when `beside` finds none."""
     return f"LLVM's plugin {NAME} is not beside clang. Debian has it in llvm-{release}-linker-tools"
 
 

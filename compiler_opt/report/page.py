@@ -99,7 +99,8 @@ def render(path: str) -> str:
         best: dict[str, float] = next(
             (p for p in result.get("curve", []) if p.get("round") == result.get("best_round")), {}
         )
-        speed = records.convert(result.get("speed"), results.Speed | None, path, errors.Error)
+        speed = result.get("speed")
+        speed = speed and records.convert(speed, results.Speed, path, errors.Error)
         return _template("page.html").render(
             explanations=records.convert(
                 result.get("binaries", []), list[views.Explanation], path, errors.Error

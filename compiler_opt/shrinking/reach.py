@@ -170,8 +170,8 @@ class Reach:
             comparison.LINK_NOINLINE,
         )
         binaries = [
-            scopes.Binary(
-                name, *(tuple(named[kind, name]) for kind in kinds), self.gnu.get(output, "")
+            scopes.Binary(name, *(tuple(named[kind, name]) for kind in kinds))._replace(
+                linker=self.gnu.get(output, "")
             )
             for name, output in sorted(
                 {os.path.basename(each): each for each in self.named}.items()

@@ -135,7 +135,7 @@ class _Shrinker:
         progress.say(f"  {shipped.flashed:,} bytes of text and data.")
         self._speed = self._speed_terms(earlier)
         self._budget.bytes_to_explain = 2 * shipped.flashed
-        self._budget.limit = self._speed and self._speed.limit
+        self._budget.limit = self._speed.limit if self._speed else None
         unit = build_unit.BuildUnit(builds, reach, request.output_path, key, self._speed)
         climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
         if warning := self._budget.shortfall(builds=1):
@@ -178,7 +178,8 @@ class _Shrinker:
             )
         outcome.stack, outcome.hot = builds.depths(self._built[path]), sorted(scope.hot_functions)
         outcome.binaries = [self._explained(self._built[path], output) for output in reach.named]
-        outcome.speed = self._speed and self._speed.result(self._speed.judge("the plan"))
+        if self._speed:
+            outcome.speed = self._speed.result(self._speed.judge("the plan"))
         self._complete(outcome, steps, flags.rows)
         applied.note_unseen(path, builds.binaries)
         draft_directory.copy(path, request.output_path)

@@ -128,7 +128,7 @@ class SpeedTerms:
 
     def judge(self, name: str) -> results.SpeedTrial | None:
         """The tree's binaries, if there is a benchmark. Raises BenchmarkError."""
-        return self.limit and self.limit.judge(name, self._builds.footprint().flashed)
+        return self.limit.judge(name, self._builds.footprint().flashed) if self.limit else None
 
     def fault(self, trial: results.SpeedTrial | None, *, is_cautious: bool) -> str:
         """Why a trial may not be kept, if so."""

@@ -55,7 +55,8 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self._test_shipped()
         self.read_shipped()
         tools = [*drivers, *(link.linker for link in run.links)]
-        tools += [e.link.gcc or e.link.command[0] for e in self.shipped.links.values()]
+        recorded = (each.link for each in self.shipped.links.values() if not each.link.is_lld)
+        tools += [link.gcc or link.command[0] for link in recorded]
         variables = {
             **build_run.NO_CACHES,
             **interposer.for_tools(tools),

@@ -16,7 +16,7 @@ boot_size = 0x400;
 MEMORY
 {
   FLASH (rx) : ORIGIN = 0x08000000 + boot_size, LENGTH = 64K - boot_size
-  RAM (!rx): org = 0x20000000, len = 16k,
+  RAM (!rx): org = 0x20000000, len = 16k
   SPARE : ORIGIN = ORIGIN(RAM) + LENGTH(RAM),
           LENGTH = DEFINED(spare_size) ? spare_size : 1M
 }

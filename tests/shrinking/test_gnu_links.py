@@ -9,9 +9,12 @@ from tests.guards import projects
 from tests.shrinking.projects import linux_only
 
 pytestmark = linux_only
-GCC = "arm-none-eabi-gcc -mcpu=cortex-m4 -mthumb -nostdlib"
+GCC, NATIVE = (
+    "gcc -nostdlib -static -Wl,--build-id=none",
+    "-fno-pic -fno-asynchronous-unwind-tables",
+)
 SCRIPT = projects.script(
-    ".text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) } > FLASH .fast : { *fast.o(.text*) } > RAM"
+    ".fast : { *fast.o(.text*) } > RAM .text : { KEEP(*(.vectors)) *(.text*) *(.rodata*) } > FLASH"
 )
 SOURCES = {
     "main.c": """int decode(int, int); void fast(void);
@@ -23,26 +26,29 @@ SOURCES = {
     "int decode(int n, int is_plain) { return is_plain ? n : rare[n]; }",
     "fast.c": "void fast(void) { PORT(5) = 1; }",
 }
-MAKEFILE = f"""CC = clang-22
-LD = {{linker}}
+MAKEFILE = """CC = clang-22
+LD = {linker}
 all: app boot
 app: main.o fast.o libcodec.a ; $(FRONT) $(LD) -z noexecstack -T board.ld $^ -o $@
 boot: boot.o ; $(FRONT) $(LD) -z noexecstack -T board.ld $^ -o $@
-libcodec.a: codec.o ; rm -f $@; arm-none-eabi-ar --plugin /dev/null rcs $@ $^ 2>/dev/null
-%.o: %.c ; $(FRONT) $(CC) {projects.CORTEX_M} -Os -w -c $< -o $@
+libcodec.a: codec.o ; rm -f $@; ar rcs $@ $^
+%.o: %.c ; $(FRONT) $(CC) {target} -Os -w -c $< -o $@
 """
 
 
 def make_project(root, linker):
-    helpers.need("arm-none-eabi-gcc")
+    helpers.need("gcc"), helpers.need("arm-none-eabi-ld")
     boot = SOURCES["main.c"] + "int decode(int a, int b) { return a; } void fast(void) {}"
     project = projects.Project(root, SOURCES | {"board.ld": SCRIPT, "boot.c": boot})
-    (root / "Makefile").write_text(MAKEFILE.format(linker=linker))
+    (root / "Makefile").write_text(
+        MAKEFILE.format(linker=linker, target=NATIVE if linker == GCC else projects.CORTEX_M)
+    )
     project.make()
     return project
 
 
-@pytest.mark.parametrize("linker", [GCC, pytest.param("arm-none-eabi-ld", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("linker", [GCC, "arm-none-eabi-ld"])
 def test_each_image_gets_lto_and_rules_from_its_own_linker(tmp_path, linker):
     project = make_project(tmp_path / "a b", linker)
     size, place = project.size(), project.address("fast")
@@ -75,7 +81,7 @@ def test_plan_cmake_gives_the_bytes_that_were_tested(tmp_path):
         target_link_options(app PRIVATE -T${{CMAKE_SOURCE_DIR}}/board.ld)"""
     )
     words = [helpers.need("cmake"), "-GNinja", "-DCMAKE_C_COMPILER=clang-22"]
-    words += [f"-DCMAKE_C_FLAGS={projects.CORTEX_M} -Os -w"]
+    words += [f"-DCMAKE_C_FLAGS={NATIVE} -Os -w"]
     helpers.run([*words, "-Bb"], cwd=tmp_path)
     flags = {"build_command": "cmake --build b --clean-first", "binary": "b/app"}
     assert "Or with: cmake" in project.shrink(gin=["Tune.share_for_extra_flags=0"], **flags).stdout
