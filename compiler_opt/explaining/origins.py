@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import collections
-import json
 import os
 import re
 import tempfile
@@ -108,21 +107,18 @@ def _from_debug_information(image: BareImage, notes: list[str]) -> dict[Atom, st
     with tempfile.NamedTemporaryFile("w", prefix="compiler-opt-") as questions:
         questions.writelines(f"{'CODE' if a.is_code else 'DATA'} {a.address:#x}\n" for a in atoms)
         questions.flush()
-        tool = [newest, "--output-style=JSON", "--no-debuginfod", f"--obj={image.path}"]
+        # Its JSON leaves out the file of data.
+        tool = [newest, "--no-demangle", "--no-debuginfod", f"--obj={image.path}"]
         try:
             done = process.run(["/bin/sh", "-c", 'exec "$@" <"$0"', questions.name, *tool])
         except process.ToolError as error:
             raise errors.Error(
                 f"the debug information of {image.path} cannot be read: {error}"
             ) from None
-    sources = {}
-    for atom, line in zip(atoms, bytes(done.stdout).splitlines(), strict=False):
-        answer = json.loads(line.decode(errors="replace"))
-        outermost = (answer.get("Symbol") or [{}])[-1]
-        path = answer.get("Data", {}).get("DeclFile") or outermost.get("StartFileName")
-        if path := path or outermost.get("FileName"):
-            sources[atom] = os.path.normpath(path)
-    return sources
+    # An answer's last line is the place of the data, or of the outermost function.
+    answers = done.stdout.decode(errors="replace").split("\n\n")
+    paths = (re.sub(r"(:[\d?]+)+$", "", answer.rpartition("\n")[2]) for answer in answers)
+    return {a: os.path.normpath(p) for a, p in zip(atoms, paths, strict=False) if p.strip("?")}
 
 
 def _shortened(paths: set[str]) -> dict[str, str]:

@@ -216,7 +216,7 @@ class Comparison:
             if not (defining := defining - {""}) or atom.is_shared:
                 # Bitcode has its symbols' names as plain text, whether it defines or uses them.
                 name = (atom.name if atom.symbol else atom.source.name).encode()
-                loaded = (each for each in self.old.image.inputs.loaded if each.is_bitcode)
+                loaded = (e for side in sides for e in side.inputs.loaded if e.is_bitcode)
                 defining |= {each.unit for each in loaded if name in each.content}
             keys |= defining
         return keys

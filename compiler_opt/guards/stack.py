@@ -139,17 +139,15 @@ def blame(
     in_link = {repair for repair in in_link if scope.is_safe_name(repair.what)}
     # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
     groups = ("lto", "level") if callees else ("level", "lto")
-    remedies: Remedies = [in_link, pair.noinline(*callees), *pair.leaving(*hosts, groups=groups)]
+    remedies: Remedies = [in_link, pair.noinline(*callees)]
     # A lower level leaves calls that were inlined, and each adds a frame.
     if again := pair.inline_again(
         *(f.atom for f in counts if f.atom and (f.calls or f.at_pointer))
     ):
         remedies.insert(0 if not callees else 2, again)
-    at_fault, on_the_way = (
-        {Repair(HOT, "", atom.name) for atom in atoms if atom}
-        for atoms in (hosts, [*hosts, *(function.atom for function in counts)])
-    )
-    remedies[:0] = [at_fault, on_the_way]
+    for atoms in (hosts, [function.atom for function in counts]):
+        remedies.append({Repair(HOT, "", atom.name) for atom in atoms if atom})
+    remedies += pair.leaving(*hosts, groups=groups)
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
         functions={atom.name for atom in hosts}

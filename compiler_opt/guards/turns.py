@@ -6,7 +6,8 @@ that both binaries have.
 A call through a pointer leads to each function whose address the caller, or a caller of that, can
 be seen to hold. It may also lead to any other whose address is taken. Nearly every function of a
 large program is on such a cycle, and almost none of those can run, so they have a wider allowance.
-So has a cycle through an error handler that never returns, since those seldom nest.
+So has a cycle through an error handler that never returns, since those seldom nest. A long
+turn of either kind is the least likely: most end in an allocator's hook or a virtual destructor.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from compiler_opt.guards.comparison import Comparison, Side, Violation
 GUARD = "recursion"
 _WIDER_ALLOWANCE_BYTES, _ALLOWANCE_SHARE = 64, 0.05
 _FEW_CALLERS = 4  # With more, a function is a utility, such as an allocator, that gets no callback.
+_SHORT_TURN = 3  # Frames, such as those of a handler, its helper and their dispatcher.
 _LEVELS_INLINED = 3  # How far to follow calls that the old function did not make.
 _POINTER = Function("a pointer")
 _Edges = dict[Function, dict[Function, int]]
@@ -182,14 +184,16 @@ def _judge(
 ) -> Violation | None:
     now = sum(edges[a][b] for a, b in turn)
     was = sum(steps.was(a, b, edges[a][b]) for a, b in turn)
+    functions = [f for step in turn for f in steps.via[step] if f is not _POINTER]
     allowance = max(pair.limits.turn_allowance_bytes, _ALLOWANCE_SHARE * was)
     if steps.is_wide:
         allowance = max(_WIDER_ALLOWANCE_BYTES, allowance)
+        if pair.old.image.is_hosted and len(functions) > _SHORT_TURN:
+            allowance = max(allowance, pair.limits.long_turn_allowance_share * was)
     elif pair.is_for_rules or not was:  # A loop of tail calls takes no stack, however long.
         allowance = 0
     if now <= was + allowance:
         return None
-    functions = [f for step in turn for f in steps.via[step] if f is not _POINTER]
     how = " that a pointer or an error might close" if steps.is_wide else ""
     detail = f"would take {now:,} bytes of stack for each turn of a recursion{how}, not {was:,}"
     return stack.blame(pair, GUARD, functions[0], detail, functions, now - was - allowance)

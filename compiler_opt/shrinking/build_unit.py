@@ -27,7 +27,7 @@ from compiler_opt.tuning import climb
 
 TESTS, RISK = "tests", "risk"  # As guards.
 # Raise it when a guard or a repair changes, so that no earlier verdict is taken for a new one.
-_FORMAT_VERSION = 4
+_FORMAT_VERSION = 5
 
 
 class _Repaired(Setting):

@@ -55,9 +55,8 @@ def of(reach: reaches.Reach, *, has_hot_list: bool = False) -> Configuration:
             barred |= dict.fromkeys(
                 ("lto", "thin-lto"), lto_plugin.advice(toolchain.inspect(clang).release[0])
             )
-    if has_hot_list:
-        present |= _SLOW_EVERYWHERE
-    return Configuration(frozenset(present), barred, tuple(target.guess))
+    guess = (name for name in target.guess if not has_hot_list or name not in _SLOW_EVERYWHERE)
+    return Configuration(frozenset(present), barred, tuple(guess))
 
 
 def _is_present(reach: reaches.Reach, name: str) -> bool:
