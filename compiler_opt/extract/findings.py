@@ -9,6 +9,7 @@ from compiler_opt import files
 from compiler_opt.extract.inventory import Skipped
 from compiler_opt.extract.staging import StagedModule
 
+ADVICE_ON_LEVEL = "Changing that flag will save more than better inlining can."
 _NAMES_SHOWN = 10
 
 
@@ -80,6 +81,6 @@ def warnings(modules: Sequence[StagedModule]) -> list[str]:
     if levels:
         lines.append(
             f"{levels.total()} modules are built with {', '.join(sorted(levels))}, not -Oz or "
-            "-Os. Changing that flag will save more than better inlining can."
+            f"-Os. {ADVICE_ON_LEVEL}"
         )
     return lines

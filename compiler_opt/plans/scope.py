@@ -174,7 +174,9 @@ class Binary(_BINARY):
     def from_json(cls, row: dict[str, Any]) -> Binary:
         if (linker := row.get("linker", "")) not in ("", CLANG, GCC, LD):
             raise ValueError(f"{linker!r} cannot be a linker")
-        return cls(row["binary"] + "", *(_names(row, key) for key in cls._fields[1:-1]))._replace(linker=linker)
+        return cls(row["binary"] + "", *(_names(row, key) for key in cls._fields[1:-1]))._replace(
+            linker=linker
+        )
 
 
 class Scope(_SCOPE):

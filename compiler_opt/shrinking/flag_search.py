@@ -208,8 +208,8 @@ class FlagSteps(Move):
         overrules &= {*names} <= {*self._allowed, "sections"}
         fixed = set(map(build_flags.group_of, names)) if overrules else set()
         speed = self._speed
-        cold = speed.hot.units.keys() - speed.functions(best.rung) if speed else ()
-        repairer = repairs.Repairer(self._reach, flags, fixed, cold)
+        hot, units = (speed.functions(best.rung), speed.hot.units) if speed else (set(), {})
+        repairer = repairs.Repairer(self._reach, flags, fixed, units, hot)
         mends = repairer.foreseen(best.repairs)
         rounds = [results.RepairRound(repairer.describe(mends))] if mends else []
         chosen = best._replace(flags=flags, repairs=best.repairs.union(mends))
@@ -241,6 +241,13 @@ class FlagSteps(Move):
             self._broke_many |= is_many and "frame-pointer" not in flags
             is_hurried |= is_many or len(rounds) >= _CAREFUL_ROUNDS
             is_hurried |= not self._budget.fits_flags(_BUILDS_TO_REPAIR, is_extra=False)
+            if (
+                speed
+                and is_hurried
+                and (spent := repairs.of_functions(chosen.repairs - best.repairs))
+            ):
+                # They would keep the files that are left alone from being as they are shipped.
+                chosen, trial, rounds = chosen._replace(repairs=chosen.repairs - spent), first, []
             mends, hopeless = repairer.choose(
                 trial.violations, chosen.repairs, is_hurried=is_hurried
             )

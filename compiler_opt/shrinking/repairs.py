@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from compiler_opt import results
 from compiler_opt.guards import comparison, guarded_build, roots, stack, turns
@@ -31,7 +31,7 @@ _WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in it
 class Repairer:
     """For a trial of some flags. `fixed` are the groups of those that no link may go without.
 
-    `cold` are the functions that could join the hot list, if there is one.
+    If there is a hot list, `units` has the compiles that define each function.
     """
 
     def __init__(
@@ -39,9 +39,11 @@ class Repairer:
         reach: reaches.Reach,
         flags: Sequence[str],
         fixed: Collection[str],
-        cold: Collection[str] = (),
+        units: Mapping[str, Sequence[str]],
+        hot: Set[str],
     ) -> None:
-        self._cold = () if build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(flags) else cold
+        self._units = {} if build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(flags) else units
+        self._hot = hot
         self._reach, self._flags, self._fixed = reach, flags, fixed
         self._groups = set(map(build_flags.group_of, flags))
         self._groups |= {"level"} if build_flags.WITH_LEVEL & {*flags} else set()
@@ -88,7 +90,11 @@ class Repairer:
                 last[:0] = [{Repair(WITHOUT, u, g) for u in units} for g in ("lto", "level")]
             remedies = [*violation.remedies, *last]
             if is_hurried and violation.guard in (stack.GUARD, turns.GUARD):
-                remedies.insert(0, set[Repair]().union(*violation.remedies))
+                every = set[Repair]().union(*violation.remedies)
+                on_the_way = (
+                    u for r in every if r.kind == HOT for u in self._units.get(r.what, ())
+                )
+                remedies.insert(0, every | {Repair(WITHOUT, unit, "level") for unit in on_the_way})
             for remedy in remedies:
                 repairs = {each for each in map(_by_name, remedy) if self._helps(each, made)}
                 repairs = {r for r in repairs if not is_hurried or r.kind not in _OF_FUNCTIONS}
@@ -113,7 +119,7 @@ class Repairer:
         if repair in made or Repair(kind, repair.target, scopes.ALL) in made:
             return False
         if repair.kind == HOT:
-            return repair.what in self._cold
+            return repair.what in self._units and repair.what not in self._hot
         if kind == WITHOUT:
             if repair.target not in reach.compiles:
                 return False
@@ -162,6 +168,10 @@ class Repairer:
             comparison.KEEP_SECTION: f"kept the section {what}",
             comparison.KEEP_SYMBOL: f"kept {what}",
         }[repair.kind]
+
+
+def of_functions(repairs: Set[Repair]) -> set[Repair]:
+    return {repair for repair in repairs if repair.kind in _OF_FUNCTIONS}
 
 
 def _by_name(repair: Repair) -> Repair:

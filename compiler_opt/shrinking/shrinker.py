@@ -16,6 +16,7 @@ from compiler_opt.builds import build_run, link_recorder, user_build
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors
 from compiler_opt.explaining import explanation, link_files
+from compiler_opt.extract import findings
 from compiler_opt.guards import (
     comparison,
     guarded_build,
@@ -272,7 +273,7 @@ class _Shrinker:
                 done=run,
             )
             for warning in [
-                *summary.warnings,
+                *(w for w in summary.warnings if findings.ADVICE_ON_LEVEL not in w),
                 *(f"skipped {s.what}: {s.reason}" for s in summary.skipped),
             ]:
                 progress.say(f"warning: {warning}")
