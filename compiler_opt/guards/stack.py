@@ -128,12 +128,11 @@ def blame(
     growths = {function: _growth(pair, function) * count for function, count in counts.items()}
     suspects = most_grown(growths, excess)
     inlined = [callee for each in suspects for callee in _heaviest(pair, each)]
-    hosts = [
-        host.atom
-        for each in suspects
-        for host in ([each] if each in pair.predecessors else [each, *pair.new.graph.callers[each]])
-        if host.atom
-    ]
+    new = (each for each in suspects if each not in pair.predecessors)
+    callers = (
+        caller for each in new for caller in pair.new.graph.callers[each] if caller in counts
+    )
+    hosts = [host.atom for host in (*suspects, *callers) if host.atom]
     callees = [callee.atom for callee in inlined if callee.atom]
     in_link = {Repair(LINK_NOINLINE, pair.old.image.path, atom.name) for atom in callees}
     in_link = {repair for repair in in_link if scope.is_safe_name(repair.what)}

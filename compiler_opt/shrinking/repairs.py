@@ -39,10 +39,10 @@ class Repairer:
         reach: reaches.Reach,
         flags: Sequence[str],
         fixed: Collection[str],
-        units: Mapping[str, Sequence[str]],
-        hot: Set[str],
+        units: Mapping[str, Sequence[str]] | None = None,
+        hot: Set[str] = frozenset(),
     ) -> None:
-        self._units = {} if build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(flags) else units
+        self._units = units if units and build_flags.SIZE_ATTRIBUTES.keys() & {*flags} else {}
         self._hot = hot
         self._reach, self._flags, self._fixed = reach, flags, fixed
         self._groups = set(map(build_flags.group_of, flags))
