@@ -27,6 +27,7 @@ FIGURES = {
     "plan_cmake": "plans",
     "collect": "collecting",
     "blind": "unseen",
+    "starter": "starter",
     "algorithms": "learning",
     "registers": "registers",
     "pictures": "pictures",

@@ -8,7 +8,7 @@ import pathlib
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from compiler_opt.data import corpus
@@ -28,6 +28,18 @@ def percent(before: float, after: float) -> float:
 def mean_percent(savings: Iterable[float]) -> float:
     """The saving of the sizes' geometric mean."""
     return percent(1, statistics.geometric_mean(1 - saving / 100 for saving in savings))
+
+
+def merge_corpora(parts: Mapping[str, pathlib.Path], path: pathlib.Path) -> pathlib.Path:
+    """Each part's modules go under its name."""
+    names, origin = [], {}
+    for name, source in parts.items():
+        shutil.copytree(source, path / name, dirs_exist_ok=True)
+        part = corpus.load(str(source))
+        names += [f"{name}/{module.name}" for module in part.modules]
+        origin = {"compiler": part.origin["compiler"]}
+    corpus.write_description(str(path), names, False, origin)
+    return path
 
 
 class Bench:
@@ -52,14 +64,8 @@ class Bench:
     @functools.cached_property
     def corpus(self) -> pathlib.Path:
         """The five benchmark projects as one corpus."""
-        path, names, origin = self.work / "corpus", [], {}
-        for checkout in self.checkouts(packages.BENCHMARK):
-            shutil.copytree(checkout.corpus, path / checkout.name, dirs_exist_ok=True)
-            part = corpus.load(str(checkout.corpus))
-            names += [f"{checkout.name}/{module.name}" for module in part.modules]
-            origin = {"compiler": part.origin["compiler"]}
-        corpus.write_description(str(path), names, False, origin)
-        return path
+        found = {each.name: each.corpus for each in self.checkouts(packages.BENCHMARK)}
+        return merge_corpora(found, self.work / "corpus")
 
     def evaluate(self, data: pathlib.Path, policy: object, *flags: str) -> dict[str, Any]:
         output = self.work / "scratch" / f"evaluation-{time.time_ns()}.json"

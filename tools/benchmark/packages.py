@@ -161,6 +161,7 @@ BLIND = (
         check='"$@" -c README | cksum',
     ),
 )
+ALL = BENCHMARK + LIBRARIES + VALIDATION + BLIND
 
 
 def named(names: str) -> list[Project]:
