@@ -22,7 +22,7 @@ _COUNT = (
 # Chosen by reading the libraries: their arithmetic, their ciphers' blocks, and the allocator.
 _FIRMWARE_HOT = (
     "^(mbedtls_)?mpi_(mul|add|sub|shift|copy|grow|cmp|lset|bitlen|free|init|zeroize)|^ecp_mod"
-    "|buffer_alloc|^mbedtls_(calloc|free|clz|platform_zeroize)$|internal_aes|gcm_mult|sha256_process|^LZ4_"
+    "|buffer_alloc|^mbedtls_(calloc|free|clz|platform_zeroize)$|aes|gcm|cipher|sha256|^LZ4_"
 )
 _LAST_PART = "decryption"
 
