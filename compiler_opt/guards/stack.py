@@ -144,9 +144,11 @@ def blame(
         *(f.atom for f in counts if f.atom and (f.calls or f.at_pointer))
     ):
         remedies.insert(0 if not callees else 2, again)
-    for atoms in (hosts, [function.atom for function in counts]):
-        remedies.append({Repair(HOT, "", atom.name) for atom in atoms if atom})
+    on_the_way = [function.atom for function in counts if function.atom]
+    remedies += [{Repair(HOT, "", atom.name) for atom in atoms} for atoms in (hosts, on_the_way)]
     remedies += pair.leaving(*hosts, groups=groups)
+    if guard != GUARD:  # A turn is short, where the ways down from a root may be the whole program.
+        remedies += pair.leaving(*(a for a in on_the_way if not a.is_outlined), groups=groups)
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
         functions={atom.name for atom in hosts}

@@ -85,7 +85,8 @@ class Repairer:
         made = {*made, *self._reach.choices}
         for violation in violations:
             last = [{Repair(LINK_WITHOUT, violation.binary, flag)} for flag in _LAST_RESORTS]
-            if violation.guard == guarded_build.CANNOT_SEE:
+            # One image that cannot be mended must not cost the others their saving.
+            if violation.guard == guarded_build.CANNOT_SEE or len(self._reach.named) > 1:
                 units = self._reach.units.get(violation.binary, ())
                 last[:0] = [{Repair(WITHOUT, u, g) for u in units} for g in ("lto", "level")]
             remedies = [*violation.remedies, *last]
