@@ -12,6 +12,7 @@ from compiler_opt.extract import compilers, foreign
 from compiler_opt.extract.compile_database import Entry
 from compiler_opt.llvm import cc1, command_line, driver, process, toolchain
 
+ASSEMBLY = "it is assembly, in which nothing is inlined"
 # Warnings cannot fail the compile, and one job goes all the way from the source to the object.
 _ONE_QUIET_JOB = (
     "-w",
@@ -160,7 +161,7 @@ def _job_of_source(jobs: list[driver.Job], entry: Entry) -> tuple[driver.Job, st
     if matching:
         return matching[0]
     if any(job.arguments[:1] == ("-cc1as",) for job in jobs):
-        raise errors.CorpusError("it is assembly, in which nothing is inlined")
+        raise errors.CorpusError(ASSEMBLY)
     raise errors.CorpusError("its command does not compile this file")
 
 
@@ -191,7 +192,7 @@ def _recorded_job(entry: Entry, substitute: foreign.Substitute | None) -> Source
 
 def _checked(job: driver.Job, clang: str, directory: str, output: str | None) -> SourceJob:
     if job.language.startswith("assembler"):
-        raise errors.CorpusError("it is assembly, in which nothing is inlined")
+        raise errors.CorpusError(ASSEMBLY)
     if "-emit-pch" in job.options:
         raise errors.CorpusError("it makes a precompiled header, which has no code")
     if "-emit-obj" not in job.options:

@@ -16,7 +16,7 @@ from compiler_opt.builds import build_run, link_recorder, user_build
 from compiler_opt.data import corpus as corpora
 from compiler_opt.execution import executors
 from compiler_opt.explaining import explanation, link_files
-from compiler_opt.extract import findings
+from compiler_opt.extract import entry_job, findings
 from compiler_opt.guards import (
     comparison,
     guarded_build,
@@ -51,6 +51,7 @@ from compiler_opt.tuning import (
     verification,
 )
 
+_AS_EXPECTED = findings.ADVICE_ON_LEVEL, entry_job.ASSEMBLY  # Of what `extract` warns about.
 _FOR_THE_TREE = {link_recorder.EXACT: "1"}
 
 
@@ -272,11 +273,10 @@ class _Shrinker:
                 num_workers=request.num_workers,
                 done=run,
             )
-            for warning in [
-                *(w for w in summary.warnings if findings.ADVICE_ON_LEVEL not in w),
-                *(f"skipped {s.what}: {s.reason}" for s in summary.skipped),
-            ]:
-                progress.say(f"warning: {warning}")
+            skipped = (f"skipped {each.what}: {each.reason}" for each in summary.skipped)
+            for warning in (*summary.warnings, *skipped):
+                if not warning.endswith(_AS_EXPECTED):
+                    progress.say(f"warning: {warning}")
             workspace = self._tools.open_corpus(directory)
             if workspace.corpus.origin.get("lto") and not summary.links:
                 progress.say("warning: without its link, no rules can be stored for this build.")
