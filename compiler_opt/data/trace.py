@@ -20,6 +20,9 @@ IS_C, IS_LINK = "source_is_c", "is_link"
 # Only in traces of measured flips.
 HISTORY = "history"
 OBJECT_REWARD, SHARED_REWARD = "object_reward", "shared_reward"
+# Under Collect.call_sites. These lists of text are stored in the context, as MLGO's readers take
+# every feature list for numbers.
+CALL_SITE = ("caller", "callee", "location")
 _OURS = (REWARD, IS_C, IS_LINK, HISTORY, OBJECT_REWARD, SHARED_REWARD)
 
 # Each feature list as an array with one row per step.
@@ -76,7 +79,9 @@ def context(module_name: str, default: float, under_policy: float) -> dict[str, 
 
 def encode(trace: Trace, context: Context) -> bytes:
     """Serializes a SequenceExample. Floats become float lists and all else int64 lists."""
-    return _example({name: _steps(values)[0] for name, values in trace.items()}, context)
+    texts = {name: values for name, values in trace.items() if values.dtype == object}
+    lists = {name: _steps(values)[0] for name, values in trace.items() if name not in texts}
+    return _example(lists, {**context, **texts})
 
 
 def encode_parts(trace: Trace, parts: Iterable[tuple[Sequence[int], Context]]) -> list[bytes]:
@@ -92,8 +97,8 @@ def encode_parts(trace: Trace, parts: Iterable[tuple[Sequence[int], Context]]) -
     ]
 
 
-def _example(lists: Mapping[str, bytes], context: Context) -> bytes:
-    about = b"".join(_entry(name, _scalar(value)) for name, value in context.items())
+def _example(lists: Mapping[str, bytes], context: Mapping[str, Any]) -> bytes:
+    about = b"".join(_entry(name, _feature(value)) for name, value in context.items())
     entries = b"".join(itertools.starmap(_entry, lists.items()))
     return wire.bytes_field(1, about) + wire.bytes_field(2, entries)
 
@@ -107,7 +112,9 @@ def _entry(name: str, value: bytes) -> bytes:
     return wire.bytes_field(1, wire.bytes_field(1, name.encode()) + wire.bytes_field(2, value))
 
 
-def _scalar(value: bytes | float) -> bytes:
+def _feature(value: bytes | float | np.ndarray) -> bytes:
+    if isinstance(value, np.ndarray):
+        return wire.bytes_field(1, b"".join(wire.bytes_field(1, text.encode()) for text in value))
     if isinstance(value, bytes):
         return wire.bytes_field(1, wire.bytes_field(1, value))
     if isinstance(value, float):

@@ -20,6 +20,8 @@ from compiler_opt.extract.entry_job import SourceJob
 from compiler_opt.extract.inventory import Candidate, Command, Inventory, Skipped
 from compiler_opt.llvm import cc1, driver, objects, process, toolchain
 
+# To report on any pass, clang keeps locations, and writes no debug information for them.
+_LOCATIONS = ("-Rpass=^$",)
 _UNOPTIMISED = ("-disable-llvm-passes", "-emit-llvm-uselists")
 
 
@@ -40,6 +42,7 @@ def load(path: str, clang_path: str | None, num_workers: int, inventory: Invento
                 job.output,
                 built_size=functools.partial(_built_size, job),
                 size_from_source=functools.partial(_size_from_source, job),
+                write_with_locations=functools.partial(_emit_bitcode, job, more=_LOCATIONS),
             )
         )
     inventory.warnings += _warnings(jobs, clang_path)
@@ -97,8 +100,8 @@ def _run(job: SourceJob, options: list[str], output: str) -> None:
     process.run([job.clang, "-cc1", *options, "-o", output, *job.input], cwd=job.directory)
 
 
-def _emit_bitcode(job: SourceJob, stem: str) -> Command:
-    options = [option for option in job.options if option != "-emit-obj"]
+def _emit_bitcode(job: SourceJob, stem: str, more: tuple[str, ...] = ()) -> Command:
+    options = [option for option in (*job.options, *more) if option != "-emit-obj"]
     try:
         _run(job, [*options, "-emit-llvm-bc", *_UNOPTIMISED], stem + ".bc")
     except process.ToolError as error:

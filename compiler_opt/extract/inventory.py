@@ -31,6 +31,7 @@ class Candidate(NamedTuple):
     built_size: Callable[[], int | None] = lambda: None  # That object's, if it can be compared.
     # Compiles the source straight to an object at a path stem, and returns its size.
     size_from_source: Callable[[str], int] | None = None
+    write_with_locations: Callable[[str], Command] | None = None
     objects: tuple[str, ...] = ()  # Each path that a recorded build compiled it to.
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import hashlib
 import os
 import shutil
@@ -45,6 +46,7 @@ def extract(
     clang_path: str | None = None,
     binaries: Sequence[str] = (),
     num_workers: int = 1,
+    locations: bool = False,
 ) -> ExtractSummary:
     """Writes a corpus. An earlier one in `output_dir` stays unless there is a new one."""
     input_path, output_dir = os.path.abspath(input_path), os.path.abspath(output_dir)
@@ -53,6 +55,7 @@ def extract(
             raise errors.CorpusError(f"{path} does not exist. Build first, or correct the path.")
     corpus.name_filter(module_filter)
     inventory = loaders.load(input_path, output_dir, clang_path, num_workers)
+    inventory = _with_locations(inventory) if locations else inventory
     return _write(inventory, input_path, output_dir, edits, module_filter, binaries, num_workers)
 
 
@@ -65,6 +68,7 @@ def extract_build(
     clang_path: str | None = None,
     binaries: Sequence[str] = (),
     num_workers: int = 1,
+    locations: bool = False,
     environment: Mapping[str, str] | None = None,
     done: build_run.BuildRun | None = None,
 ) -> ExtractSummary:
@@ -75,7 +79,13 @@ def extract_build(
     if os.path.exists(output_dir):
         _claim(output_dir)
     with from_build.load(command, binaries, clang_path, num_workers, environment, done) as loaded:
+        loaded = _with_locations(loaded) if locations else loaded
         return _write(loaded, "the build", output_dir, edits, module_filter, binaries, num_workers)
+
+
+def _with_locations(inventory: Inventory) -> Inventory:
+    located = [c._replace(write=c.write_with_locations or c.write) for c in inventory.candidates]
+    return dataclasses.replace(inventory, candidates=located)
 
 
 def _claim(output_dir: str) -> None:

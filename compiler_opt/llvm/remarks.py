@@ -14,6 +14,7 @@ from compiler_opt import errors
 from compiler_opt.llvm import session
 
 PASSES = "^(inline|inline-ml|prolog-?epilog)$"  # The last has its hyphen from LLVM 23.
+ADVICE_PASSES = "^inline-ml$"
 SPILL_PASSES = "^regalloc$"
 # MLGO's weights. A folded spill or reload is one that another instruction does on the side.
 _SPILL_WEIGHTS = {b"Reloads": 4.0, b"Spills": 1.0, b"Copies": 0.2}
@@ -21,6 +22,7 @@ _SPILL_WEIGHTS = {b"Reloads": 4.0, b"Spills": 1.0, b"Copies": 0.2}
 _HEAD = rb"\n(?:(?:DebugLoc| ).*\n)*Function: +(.*)\n(?:Hotness.*\n)?Args:\n"
 # "Inining" is LLVM's spelling.
 _ADVICE = re.compile(rb"\nName: +(?:Inlining|Inining)\w+" + _HEAD + rb"  - Callee: +(.*)\n")
+_LOCATION = re.compile(rb"DebugLoc: +\{ File: +(.*),\s+Line: (\d+),\s+Column: (\d+)")
 _VALUE = re.compile(rb"^  - (\w+): +'(-?\d+)'$", re.M)
 _CALL = re.compile(
     rb"\nPass: +inline\nName: +(\w+)" + _HEAD + rb"(?:  - String.*\n)?  - Callee: +(.*)\n"
@@ -76,6 +78,29 @@ def spill_costs(text: bytes) -> dict[str, float]:
 
 def name_decisions(text: bytes, episode: session.Episode) -> list[tuple[str, str]]:
     """(caller, callee) for each decision on the channel, whose observations leave names out."""
+    return [(_symbol(record[1]), _symbol(record[2])) for record in _advice(text, episode)]
+
+
+def call_sites(text: bytes, episode: session.Episode) -> list[tuple[str, str, str]]:
+    """As `name_decisions`, with FILE:LINE:COLUMN. That is empty where the module does not say."""
+
+    def location(record: bytes) -> str:
+        if not (found := _LOCATION.search(record)):
+            return ""
+        return f"{_yaml_text(found[1])}:{int(found[2])}:{int(found[3])}"
+
+    return [(_symbol(r[1]), _symbol(r[2]), location(r[0])) for r in _advice(text, episode)]
+
+
+def _yaml_text(scalar: bytes) -> str:
+    if scalar[:1] == b"'":
+        scalar = scalar[1:-1].replace(b"''", b"'")
+    elif scalar[:1] == b'"':
+        scalar = re.sub(rb'\\([\\"])', rb"\1", scalar[1:-1])
+    return scalar.decode(errors="replace")
+
+
+def _advice(text: bytes, episode: session.Episode) -> list[re.Match[bytes]]:
     records = list(_ADVICE.finditer(text))
     count = len(episode.observations)
     if len(records) != count or (count and not _agrees(text, records[-1], episode, count - 1)):
@@ -89,7 +114,7 @@ def name_decisions(text: bytes, episode: session.Episode) -> list[tuple[str, str
         raise errors.ProtocolError(
             f"the compiler's remarks name {len(records)} of its {count} decisions"
         )
-    return [(_symbol(record[1]), _symbol(record[2])) for record in records]
+    return records
 
 
 def _agrees(text: bytes, record: re.Match[bytes], episode: session.Episode, index: int) -> bool:

@@ -38,6 +38,17 @@ def speed_against_size(speed: results.Speed, shipped_size: int) -> str:
     return _svg(axes)
 
 
+def intervals(rows: Sequence[tuple[float, float, float]]) -> str:
+    """Each row is a saving and its interval's ends."""
+    axes, places = _axes("saved, %", "policy"), range(1, len(rows) + 1)
+    middles, lows, highs = zip(*rows, strict=True)
+    axes.axvline(0, color=_GREY, lw=1)
+    axes.hlines(places, lows, highs, color=_COLOUR)
+    axes.scatter(middles, places, 30, _COLOUR)
+    axes.set(yticks=places, ylim=(len(rows) + 0.6, 0.4))
+    return _svg(axes)
+
+
 def _axes(x_label: str, y_label: str) -> Any:
     axes = figure.Figure((4.6, 2.8), layout="constrained").subplots()
     axes.set(xlabel=x_label, ylabel=y_label)

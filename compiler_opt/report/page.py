@@ -92,10 +92,20 @@ def explain(found: views.Explanation) -> str:
     return _template("explain.html").render(found=found)
 
 
+def comparison(result: dict[str, Any]) -> str:
+    """The page for what `compare` found."""
+    chart = charts.intervals(
+        [(row["saved"], row["low"], row["high"]) for row in result["policies"]]
+    )
+    return _template("comparison.html").render(result=result, chart=chart)
+
+
 def render(path: str) -> str:
     """The page for a result's file, or for the directory of a plan or a training run."""
     result = results.load(path)
     try:
+        if result.get("kind") == "comparison":
+            return comparison(result)
         best: dict[str, float] = next(
             (p for p in result.get("curve", []) if p.get("round") == result.get("best_round")), {}
         )

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from compiler_opt import errors, files, identity, progress, results
 from compiler_opt.data import corpus as corpora
-from compiler_opt.data.snapshot import manifest, options, runs, writer
+from compiler_opt.data.snapshot import joining, manifest, options, runs, writer
 from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import loading
-from compiler_opt.rl import function_traces, link_runner, size_check
+from compiler_opt.rl import compilation_runner, function_traces, link_runner, size_check
 from compiler_opt.rl import workspace as workspaces
 
 
@@ -49,6 +49,7 @@ class Summary:
     records: list[Record]
     failures: list[results.FailedModule]
     resumed: int = 0
+    kept: int = 0  # The traces that were appended to.
 
 
 def collect(
@@ -60,12 +61,16 @@ def collect(
     policy_path: str = "",
     sampling_rate: float = 1.0,
     seed: int = 0,
+    append: bool = False,
 ) -> Summary:
-    """Reuses, resumes or writes the snapshot at `output_path`, as `chosen` says."""
+    """Reuses, resumes, writes or appends to the snapshot at `output_path`, as `chosen` says."""
     how, limits = workspace.collecting, workspace.compiling.limits
     reader_path, writer_path = chosen.reader_path(output_path), chosen.writer_path(output_path)
+    if append and chosen.mode != "auto":
+        raise errors.Error(f"--append cannot go with Snapshot.mode={chosen.mode!r}. Drop one.")
     if chosen.mode == "read":
         return _reuse(reader_path)
+    base = runs.lease(writer_path) if append and manifest.exists(writer_path) else None
     policy_path = workspace.checked_policy(policy_path)
     modules = _sample(workspace.corpus.largest_first(), sampling_rate, seed)
     corpus_hash = hashlib.sha256()
@@ -79,6 +84,7 @@ def collect(
         "seed": seed,
         "sample": how.sample,
         "moving_average_decay_rate": how.moving_average_decay_rate,
+        **({"call_sites": True} if how.call_sites else {}),
     }
     contents = identity.fingerprint(
         corpus_hash.hexdigest(),
@@ -87,7 +93,18 @@ def collect(
         chosen.codec,
         chosen.shard_size_bytes,
     )
-    mode = runs.decide(reader_path, writer_path, chosen.snapshot_name or contents, chosen)
+    metadata["features"], part = features(workspace), contents
+    digests = {module.name: content_digest(module) for module in modules}
+    if base:
+        joining.require_alike(base, metadata, "the new traces")
+        if part in joining.parts(base):
+            progress.say("warning: it has these very decisions. Change --seed or the policy.")
+        contents = identity.fingerprint(base.run, part)
+    name = chosen.snapshot_name or contents
+    mode = runs.decide(reader_path, writer_path, contents if append else name, chosen)
+    if append and mode == "passthrough":
+        raise errors.SnapshotError(f"another process is writing {output_path}. Append after it.")
+    mode = "write" if append else mode
     if mode == "read":
         try:
             return _reuse(reader_path)
@@ -97,18 +114,19 @@ def collect(
             progress.say(f"warning: {error} Collecting again.")
 
     summary = Summary("passed through", [], [])
-    compiled = functools.partial(_compile, workspace, executor, policy_path, seed, summary)
+    earlier = _latest_records(base, digests) if base else {}
+    compiled = functools.partial(_compile, workspace, executor, policy_path, seed, summary, earlier)
     if mode == "passthrough":
         summary.records = [record for record, _ in compiled(modules)]
         return _checked(summary, workspace)
     with writer.Writer(
-        writer_path,
-        chosen.snapshot_name or contents,
-        chosen,
-        resume_key=contents,
-        keeps_other_data=True,
+        writer_path, name, chosen, resume_key=contents, keeps_other_data=True, extends=base
     ) as run:
-        summary.records = [Record(*note) for note in run.earlier_notes]
+        notes = run.earlier_notes
+        if base:
+            joining.copy(base, run, run.earlier_blocks)
+            notes, summary.kept = notes[len(records_of(base)) :], base.elements
+        summary.records = [Record(*note) for note in notes]
         summary.resumed = len(summary.records)
         try:
             for record, traces in compiled(modules):
@@ -120,11 +138,8 @@ def collect(
         if not any(record.traces for record in summary.records):
             run.discard()
         _checked(summary, workspace)
-        metadata |= {
-            "failures": summary.failures,
-            "features": features(workspace),
-            manifest.MODULE_DIGESTS: {module.name: content_digest(module) for module in modules},
-        }
+        metadata |= {"failures": summary.failures, manifest.MODULE_DIGESTS: digests}
+        metadata = joining.metadata_after(base, metadata, [part]) if base else metadata
         summary.outcome = "written" if run.commit(metadata) else "lost"
     return summary
 
@@ -169,6 +184,27 @@ def records_of(committed: manifest.Manifest) -> list[Record]:
     return [Record(*note) for note in committed.notes()]
 
 
+def _latest_records(committed: manifest.Manifest, digests: Mapping[str, str]) -> dict[str, Record]:
+    """Of the modules whose code is as it was. The first release stored no digests."""
+    stored = committed.metadata.get(manifest.MODULE_DIGESTS, {})
+    found = (record for record in records_of(committed) if record.name in digests)
+    return {r.name: r for r in found if stored.get(r.name, digests[r.name]) == digests[r.name]}
+
+
+def _going_on(
+    runner: compilation_runner.CompilationRunner,
+    paths: Sequence[str],
+    policy_path: str,
+    default: float | None,
+    earlier: Record,
+) -> compilation_runner.RewardedTrace:
+    """An average from another default cost is of another compile, so it starts afresh."""
+    if default is None:
+        default = compilation_runner.run(runner, paths, "", reward_only=True)[1]
+    average = earlier.moving_average if default == earlier.default_size else default
+    return runner.collect_data(paths, policy_path, default, average, module_name=earlier.name)
+
+
 def _checked(summary: Summary, workspace: workspaces.Workspace) -> Summary:
     if not any(record.traces for record in summary.records):
         advice = (
@@ -189,6 +225,7 @@ def _compile(
     policy_path: str,
     seed: int,
     summary: Summary,
+    earlier: Mapping[str, Record],
     modules: Sequence[corpora.Module],
 ) -> Iterator[tuple[Record, list[bytes]]]:
     """Compiles the modules that the summary does not have yet."""
@@ -204,11 +241,14 @@ def _compile(
 
         def task(module: corpora.Module, key: str) -> executors.Task:
             paths, work = module.file_paths, functools.partial[Any]
+            record = earlier.get(module.name)
             if by_function:
-                plain = sizes.get_costs(key, kind)
-                job = work(
-                    function_traces.collect, runner, how, paths, module.name, policy_path, plain, {}
-                )
+                plain, rows = sizes.get_costs(key, kind), record and record.functions or {}
+                averages = {name: row[2] for name, row in rows.items()}
+                given = runner, how, paths, module.name, policy_path, plain, averages
+                job = work(function_traces.collect, *given)
+            elif record:
+                job = work(_going_on, runner, paths, policy_path, sizes.get(key), record)
             else:
                 size = sizes.get(key)
                 job = work(
@@ -240,7 +280,9 @@ def _compile(
 def _by_function(name: str, measured: function_traces.FunctionTraces) -> Record:
     plain, steered = measured.plain, measured.steered
     functions = {
-        f: (plain.sizes[f], steered.sizes[f], mean) for f, mean in measured.averages.items()
+        f: (plain.sizes[f], steered.sizes[f], mean)
+        for f, mean in measured.averages.items()
+        if f in plain.sizes and f in steered.sizes
     }
     return Record(name, plain.size, steered.size, 0, functions)
 

@@ -43,6 +43,7 @@ class Orders:
     cost: Callable[[str], float] | None = None
     seed: int | None = None
     problem: problems.Problem | None = None
+    call_sites: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -207,7 +208,11 @@ def _checked(trace: Any, giver: str) -> Any:
         return trace
     try:
         lists = {name: np.asarray(steps) for name, steps in trace.items()}
-        if all(isinstance(n, str) and v.ndim and v.dtype.kind in "biuf" for n, v in lists.items()):
+        kinds = dict.fromkeys(traces.CALL_SITE, "biufO")
+        if all(
+            isinstance(n, str) and v.ndim and v.dtype.kind in kinds.get(n, "biuf")
+            for n, v in lists.items()
+        ):
             return lists
     except (AttributeError, ValueError):
         pass

@@ -1,8 +1,8 @@
-"""Gymnasium environments: Inlining-v0, Eviction-v0, Priority-v0, and Custom-v0 for your own.
+"""Gymnasium environments: Inlining-v0, Eviction-v0, Priority-v0, Passes-v0 and Custom-v0.
 
     env = gymnasium.make("compiler_opt.rl.gym_env:Inlining-v0", data_path="corpus")
 
-An episode is one compile of a module, and its last step has the reward.
+But for Passes-v0, an episode is one compile of a module, and its last step has the reward.
 """
 
 from __future__ import annotations
@@ -174,6 +174,7 @@ def _close_in(owner: int, resources: contextlib.ExitStack) -> None:
         resources.close()
 
 
+gymnasium.register("Passes-v0", "compiler_opt.rl.passes_env:PassesEnv")
 gymnasium.register("Custom-v0", f"{__name__}:CompilerEnv")
 for _found in catalogue.problems():
     gymnasium.register(

@@ -7,6 +7,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from compiler_opt import files, settings
 from compiler_opt.compiling import module_compiler, overruling
 from compiler_opt.data import corpus
@@ -74,9 +76,16 @@ class ProblemRunner(compilation_runner.CompilationRunner):
     ) -> tuple[traces.Trace | None, float]:
         is_plain = reward_only and not tf_policy_path
         advisor = None if is_plain else self.advisor(file_paths, tf_policy_path)
-        with self.compile(file_paths, advisor) as (object_path, episode, _):
-            cost = self._cost_of(object_path, file_paths, is_default=not tf_policy_path)
-        return None if reward_only or not episode.decisions else self.trace(episode, advisor), cost
+        recorded = remarks.ADVICE_PASSES if self._orders.call_sites and not reward_only else ""
+        with self.compile(file_paths, advisor, recorded) as done:
+            cost = self._cost_of(done.object_path, file_paths, is_default=not tf_policy_path)
+            if reward_only or not done.episode.decisions:
+                return None, cost
+            trace = self.trace(done.episode, advisor)
+            if recorded:
+                sites = np.array(remarks.call_sites(done.records(), done.episode), object)
+                trace |= dict(zip(traces.CALL_SITE, sites.T, strict=True))
+        return trace, cost
 
     def _traces_the_default(self) -> bool:
         # A stand-in is a guess, and a full link that asks questions runs more passes.

@@ -31,6 +31,7 @@ class Collect:
 
     moving_average_decay_rate: float = settings.within(0.8, 0, 1)
     sample: bool = False
+    call_sites: bool = False
     runner: Callable | None = None
     cost: Callable | None = None
     problem: str | Callable | Problem | None = settings.among(None, catalogue.names)

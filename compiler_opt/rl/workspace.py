@@ -175,6 +175,7 @@ class Workspace:
             cost=self.own_cost,
             seed=orders.seed if seed is None else seed,
             problem=self.problem,
+            call_sites=self.collecting.call_sites,
         )
         return runner
 
@@ -253,6 +254,8 @@ def chosen_problem(
         loading.check_problem(loading.load(policy_path), problem)
         if problem.has_channel:
             problem = _policys_problem(policy_path, problem, is_chosen=True)
+    if how.call_sites and problem.name != inlining.INLINING.name:
+        raise errors.Error("only inlining's decisions have call sites. Unset Collect.call_sites.")
     if how.reward == costs.SPILL_COST:
         if not problem.is_per_function:
             raise errors.Error("Collect.reward='spill_cost' is for register allocation's problems.")

@@ -53,9 +53,15 @@ class Command:
     """One command's flags. They are absl flags, kept apart from every other command's."""
 
     def __init__(
-        self, name: str, doc: str | None, *, positionals: int = 0, error_status: int = 1
+        self,
+        name: str,
+        doc: str | None,
+        *,
+        positionals: int = 0,
+        takes_more: bool = False,
+        error_status: int = 1,
     ) -> None:
-        self._error_status = error_status
+        self._error_status, self._takes_more = error_status, takes_more
         self.flags = flags.FlagValues()
         self.arguments: list[str] = []
         self._name, self._doc, self._positionals = name, doc or "", positionals
@@ -154,7 +160,10 @@ class Command:
             self.arguments = self.flags([self._name, *argv])[1:]
         except flags.Error as error:
             raise errors.Error(f"{error}\n{advice}") from None
-        if len(self.arguments) != self._positionals:
+        if (
+            len(self.arguments[: self._positionals if self._takes_more else None])
+            != self._positionals
+        ):
             given = " ".join(self.arguments) or "none"
             raise errors.Error(
                 f"expected {self._positionals or 'no'} arguments besides flags, "

@@ -21,6 +21,7 @@ COMMAND.text("data_path", "The corpus.", required=True)
 COMMAND.text("output_path", "The snapshot's directory.", required=True)
 COMMAND.text("policy_path", 'A policy, or "builtin". Default: clang\'s heuristic.')
 COMMAND.text("output_performance_path", "Also write each module's sizes to this CSV file.")
+COMMAND.switch("append", "Add to the snapshot, and go on from its moving averages.")
 COMMAND.share("sampling_rate", "The share of modules to compile. Default: 1.")
 COMMAND.text("module_filter", "Keep modules whose names contain this regular expression.")
 COMMAND.workers()
@@ -45,6 +46,7 @@ def main(flags: Any) -> None:
             policy_path=flags.policy_path or "",
             sampling_rate=flags.sampling_rate,
             seed=flags.seed,
+            append=flags.append,
         )
     if summary.outcome == "lost":
         raise errors.SnapshotError(
@@ -56,6 +58,8 @@ def main(flags: Any) -> None:
     count = sum(record.traces for record in summary.records)
     traces = f"{count} traces from {len(summary.records) + len(summary.failures)} modules"
     print(_OUTCOMES[summary.outcome].format(traces=traces, path=flags.output_path))
+    if summary.kept:
+        print(f"They follow the {summary.kept} that it had.")
     if summary.resumed:
         print(f"Resumed an earlier run, which had finished {summary.resumed} modules.")
     if summary.failures:

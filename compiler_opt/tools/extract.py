@@ -25,6 +25,7 @@ COMMAND.text(
 COMMAND.text("output_dir", "Where to write the corpus.", required=True)
 COMMAND.text("module_filter", "Keep modules whose names contain this regular expression.")
 COMMAND.text("binary", "A linked program of the build, for tune and train to use.", repeat=True)
+COMMAND.switch("locations", "Keep each call's line and column, for Collect.call_sites.")
 COMMAND.workers(cluster=False)
 COMMAND.gin()
 
@@ -43,6 +44,7 @@ def main(flags: Any) -> None:
         clang_path=config.macro("clang_path"),
         binaries=flags.binary,
         num_workers=flags.num_workers,
+        locations=flags.locations,
     )
     for what, reason in summary.skipped:
         progress.say(f"skipped {what}: {reason}")

@@ -10,9 +10,10 @@
   extract    Make a corpus from a build.
   tune       Search for a corpus's best decisions, and write a plan.
   collect    Record a corpus's compiles into a snapshot.
-  snapshot   Inspect, verify, export or import a snapshot.
+  snapshot   Inspect, verify, merge, export or import a snapshot.
   train      Learn a policy.
   evaluate   Compare a policy with clang's heuristic.
+  compare    Compare several, with intervals.
   export     Write a policy for LLVM's embedded and TFLite builds.
   report     Turn a plan, an evaluation or a training run into an HTML page.
 
@@ -27,7 +28,8 @@ import sys
 import compiler_opt
 
 COMMANDS = """
-shrink check explain demo doctor extract tune collect snapshot train evaluate export report
+shrink check explain demo doctor extract tune collect snapshot train evaluate compare export
+report
 """.split()
 
 

@@ -2,7 +2,9 @@
 
   info     Show what is inside and what made it.
   verify   Check every byte.
-  export   Write the TFRecord file that MLGO's trainers read.
+  export   Write the TFRecord file that MLGO's trainers read, or for a name that ends in
+           .parquet, a table with a row for each decision.
+  merge    Make one snapshot of several: merge A B... --output_path C
   import   Make a snapshot of a TFRecord file, or of the legacy SnapshotDataset op's directory.
 
 $ compiler-opt snapshot export snapshot --output_path traces.tfrecord
@@ -14,16 +16,21 @@ from __future__ import annotations
 from typing import Any
 
 from compiler_opt import errors, settings
-from compiler_opt.data.snapshot import manifest, options, records, runs
+from compiler_opt.data import snapshot
+from compiler_opt.data.snapshot import joining, manifest, options, records, runs
 from compiler_opt.tools import cli
 
-COMMAND = cli.Command("snapshot", __doc__, positionals=2)
-COMMAND.text("output_path", "Where export and import write.")
+COMMAND = cli.Command("snapshot", __doc__, positionals=2, takes_more=True)
+COMMAND.text("output_path", "Where export, import and merge write.")
 COMMAND.gin()
+
+_ACTIONS = ("info", "verify", "export", "import", "merge")
 
 
 def main(flags: Any) -> None:
-    action, path = COMMAND.arguments
+    action, path, *others = COMMAND.arguments
+    if bool(others) != (action == "merge") and action in _ACTIONS:
+        raise errors.Error(f"snapshot {action} takes {'one path' if others else 'two or more'}.")
     chosen = settings.configured(options.Snapshot)
     if action == "info":
         _print_info(runs.lease(chosen.reader_path(path)))
@@ -31,10 +38,18 @@ def main(flags: Any) -> None:
         committed = runs.lease(chosen.reader_path(path))
         committed.verify()
         print(f"{path} is whole: {committed.elements} elements in {len(committed.shards)} shards.")
-    elif action not in ("export", "import"):
-        raise errors.Error(f"there is no action {action!r}. Use info, verify, export or import.")
+    elif action not in _ACTIONS:
+        raise errors.Error(f"there is no action {action!r}. Use one of: {', '.join(_ACTIONS)}.")
     elif not flags.output_path:
         raise errors.Error(f"snapshot {action} needs --output_path.")
+    elif action == "merge":
+        count = joining.merge([path, *others], flags.output_path, chosen)
+        print(f"Merged {count} records into {flags.output_path}.")
+    elif action == "export" and flags.output_path.lower().endswith(".parquet"):
+        from compiler_opt.data.snapshot import tables
+
+        count = tables.write_parquet(snapshot.opened(path), flags.output_path)
+        print(f"Exported {count} decisions to {flags.output_path}.")
     else:
         from compiler_opt.data.snapshot import exchange
 

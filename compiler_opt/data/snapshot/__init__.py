@@ -5,7 +5,7 @@ Only reading a dataset needs TensorFlow, so it is imported on first use.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from compiler_opt import settings
@@ -30,6 +30,29 @@ def read(
     return datasets.read(
         path, element_spec, share, settings.configured(datasets.options.Snapshot, **options)
     )
+
+
+def arrays(path: str, **options: Any) -> Iterator[dict[str, Any]]:
+    """Yields each trace as a dict of numpy arrays. A local snapshot needs no TensorFlow.
+
+    A list has a row for each decision, and a value of the context has no dimension.
+    """
+    from compiler_opt.data.snapshot import tables
+
+    return tables.arrays(opened(path, **options))
+
+
+def opened(path: str, **options: Any) -> Any:
+    """The manifest of a snapshot, whose files then stay in place."""
+    from compiler_opt.data.snapshot import options as groups
+    from compiler_opt.data.snapshot import runs, storage
+
+    path = settings.configured(groups.Snapshot, **options).reader_path(path)
+    if not storage.is_url(path):
+        return runs.lease(path)
+    from compiler_opt.data.snapshot import remote
+
+    return runs.lease(path, remote.file_system_of(path))
 
 
 def snapshot(path: str, **options: Any) -> Callable[[Any], Any]:

@@ -43,7 +43,7 @@ class Writer:
 
     Leaving it without a commit discards the run, unless it has a
     `resume_key`: then the next writer with that key takes it over. With `keeps_other_data`, a
-    snapshot of another identity is replaced only in the mode "write".
+    snapshot of another identity is replaced only in the mode "write", or if the run `extends` it.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class Writer:
         *,
         resume_key: str | None = None,
         keeps_other_data: bool = False,
+        extends: manifest.Manifest | None = None,
         element_spec: bytes = records.STRING_SPEC,
         dtypes: Sequence[int] = (records.STRING_DTYPE,),
     ) -> None:
@@ -70,10 +71,16 @@ class Writer:
         self._committed = False
         self.elements = 0  # Added by this writer.
         self.earlier_notes: list[Any] = []  # Those of the run that this one resumes.
+        self.earlier_blocks = 0
         pending = {"key": resume_key, "compression": chosen.codec}
         with runs.exclusive(path):
             previous = runs.committed(path)
-            if keeps_other_data and chosen.mode != "write" and manifest.exists(path):
+            if extends:
+                if not previous or previous.run != extends.run:
+                    raise errors.SnapshotError(
+                        f"another process wrote {path} meanwhile. Try again."
+                    )
+            elif keeps_other_data and chosen.mode != "write" and manifest.exists(path):
                 _check_same(previous, path, identity)
             self._replaces = previous and previous.run
             if not (self._resume and self._take_over(pending)):
@@ -189,6 +196,10 @@ class Writer:
     def _end_block(self, note: Any) -> None:
         data, elements = b"".join(self._frames), len(self._frames)
         self._frames, self._frame_bytes = [], 0
+        self.add_block(data, elements, note)
+
+    def add_block(self, data: bytes, elements: int, note: Any) -> None:
+        """Adds the framed records of some elements."""
         block = self._threads.submit(records.compress, data, self._options.codec if data else "")
         self._queue.append((block, elements, note))
         self._drain(self._options.writer_buffer_size * self._options.num_writer_threads - 1)
@@ -276,4 +287,5 @@ class Writer:
             self._shards[-1] = [self._shards[-1][0] + block.elements, block.offset + block.size]
         if block.note is not None:
             self.earlier_notes.append(block.note)
+        self.earlier_blocks += 1
         return True

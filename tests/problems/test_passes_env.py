@@ -1,0 +1,45 @@
+import warnings
+
+import gymnasium
+import pytest
+from gymnasium.utils import env_checker
+
+from tests import helpers
+
+
+def make(project, **more):
+    flags = {"data_path": project.corpus, "clang_path": helpers.need("clang-22"), **more}
+    return gymnasium.make("compiler_opt.rl.gym_env:Passes-v0", module_filter="main", **flags)
+
+
+def test_gymnasiums_own_checks_pass(project):
+    with make(project) as env, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        env_checker.check_env(env.unwrapped)
+
+
+def test_every_pass_runs_and_rewards_add_up_to_real_bytes(project):
+    with make(project, max_steps=1000) as env:
+        names, (_, start) = env.unwrapped.action_names, env.reset(seed=0)
+        assert env.unwrapped.size_after(names.index("own-pipeline")) == start["default_size"]
+        steps = [env.step(names.index(name)) for name in ["sroa", *names[2:], "stop"]]
+        assert len(names) > 50 and not any(step[3] for step in steps) and steps[-1][2]
+        saved = start["policy_size"] - steps[-1][4]["policy_size"]
+        assert 0 < steps[0][1] and "alloca" not in env.unwrapped.ir.partition("@main")[0]
+        assert sum(step[1] for step in steps) == pytest.approx(saved / start["default_size"])
+        with pytest.raises(gymnasium.error.ResetNeeded):
+            env.step(0)
+
+
+def test_a_pass_that_crashes_or_hangs_ends_only_its_episode(project, tmp_path):
+    faults = 'case "$*" in *=sroa*) kill -SEGV $$;; *=gvn*) sleep 417;; esac'
+    (opt := tmp_path / "opt").write_text(f'#!/bin/sh\n{faults}\nexec {helpers.need("opt-22")} "$@"')
+    opt.chmod(0o755)
+    with make(project, opt_path=opt, step_seconds=2) as env:
+        for name in ("sroa", "gvn"):
+            _, start = env.reset(seed=0)
+            _, *ending, info = env.step(env.unwrapped.action_names.index(name))
+            assert ending == [0, False, True] and info.pop("error") and info == start
+        helpers.wait_for(lambda: not helpers.processes_naming("sleep 417"))
+        env.reset()
+        assert env.step(env.unwrapped.action_names.index("mem2reg"))[1] > 0
