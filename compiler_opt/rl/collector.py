@@ -242,6 +242,7 @@ def _compile(
         def task(module: corpora.Module, key: str) -> executors.Task:
             paths, work = module.file_paths, functools.partial[Any]
             record = earlier.get(module.name)
+            job: executors.Task
             if by_function:
                 plain, rows = sizes.get_costs(key, kind), record and record.functions or {}
                 averages = {name: row[2] for name, row in rows.items()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from compiler_opt.data import trace as traces
 from compiler_opt.rl import problem_runner
 
 _MAX_BYTES = 200
+_COST_OF_A_CALL, _MOST_COST = 25, 2000  # The last call to a local function has a bonus far above.
 # Puts these rewards on the scale of a whole module's, where 0.01 is a typical gain.
 _BYTES_PER_UNIT = 4000
 
@@ -25,6 +27,33 @@ class FunctionTrace(NamedTuple):
 
 def _sizes(code: compiled.CompiledModule) -> dict[str, int]:
     return {name: piece.size for name, piece in code.pieces.items()}
+
+
+def _shares(
+    order: Sequence[tuple[str, compiled.Call]],
+    hosts: Mapping[str, Set[str]],
+    before: Mapping[str, int],
+    after: Mapping[str, int],
+) -> np.ndarray:
+    """Each function's saving goes to the decisions around it that differ from the heuristic's.
+
+    The others changed nothing, so to them it would only be noise. A function that came or went did
+    so by the calls to it. Any other changed by the calls in it, each by about its cost.
+    """
+    calls_to: dict[str, dict[int, float]] = collections.defaultdict(dict)
+    calls_in: dict[str, dict[int, float]] = collections.defaultdict(dict)
+    for index, (caller, call) in enumerate(order):
+        if call.inlined != call.heuristic:
+            calls_to[call.callee][index] = 1
+            for name in (caller, *hosts.get(caller, ())):
+                calls_in[name][index] = min(abs(call.cost), _MOST_COST) + _COST_OF_A_CALL
+    saved = np.zeros(len(order))
+    for name in sorted(before.keys() ^ after.keys() | calls_in.keys()):
+        weights = calls_to[name] if (name in before) != (name in after) else {}
+        weights = weights or calls_in[name]
+        unit = (before.get(name, 0) - after.get(name, 0)) / (sum(weights.values()) or 1)
+        saved[list(weights)] += unit * np.array(list(weights.values()))
+    return saved
 
 
 def collect(
@@ -43,14 +72,8 @@ def collect(
     observed = unit.last
     if not observed.order:
         return FunctionTrace(b"", plain_sizes)
-    sizes, hosts = _sizes(observed.code), compiled.hosts(observed.code)
-    saved = [
-        sum(
-            plain_sizes.get(name, 0) - sizes.get(name, 0)
-            for name in {caller, call.callee, *hosts.get(caller, ())}
-        )
-        for caller, call in observed.order
-    ]
+    sizes = _sizes(observed.code)
+    saved = _shares(observed.order, compiled.hosts(observed.code), plain_sizes, sizes)
     trace = traces.from_episode(observed.episode, runner.problem)
     trace |= traces.logits([call.preference for _, call in observed.order], runner.problem)
     trace[traces.IS_C] = np.full(len(saved), runner.is_c(file_paths))

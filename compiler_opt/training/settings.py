@@ -40,19 +40,19 @@ class Cloning:
 
 @settings.group
 class Ppo:
-    """For PPO. Imitation draws modules from the same `size_buckets`."""
+    """For PPO, which fills in those that are None. Imitation draws from the same `size_buckets`."""
 
-    reward: Literal["module", "function"] = "module"
+    reward: Literal[None, "module", "function"] = None
     modules_per_round: int = settings.within(48, 1)
     size_buckets: int = settings.within(8, 1)
     straggler_patience: float | None = settings.within(0.5, 0)
-    steps_per_round: int = settings.within(60, 1)
+    steps_per_round: int | None = settings.within(None, 1)
     rounds_per_evaluation: int = settings.within(5, 1)
     snapshots_kept: int = settings.within(2, 1)
-    learning_rate: float = settings.within(3e-4, 0)
-    importance_ratio_clipping: float = settings.within(0.2, 0)
-    entropy_regularization: float = settings.within(0.003, 0)
-    initial_exploration: float = settings.within(0.03, 0, 0.45)
+    learning_rate: float | None = settings.within(None, 0)
+    importance_ratio_clipping: float | None = settings.within(None, 0)
+    entropy_regularization: float | None = settings.within(None, 0)
+    initial_exploration: float | None = settings.within(None, 0, 0.45)
 
 
 @settings.group

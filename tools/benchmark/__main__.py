@@ -29,6 +29,7 @@ FIGURES = {
     "blind": "unseen",
     "starter": "starter",
     "algorithms": "learning",
+    "passes": "passes",
     "registers": "registers",
     "pictures": "pictures",
 }

@@ -52,6 +52,10 @@ class Bench:
         """Those that --only names, or all."""
         return [checkout for checkout in found if not self._only or checkout.name in self._only]
 
+    def named(self, names: Sequence[str]) -> list[str]:
+        """As `chosen`."""
+        return [name for name in names if not self._only or name in self._only]
+
     def checkouts(self, chosen: Sequence[packages.Project]) -> list[projects.Checkout]:
         return [projects.Checkout(project, self.work).prepare() for project in chosen]
 

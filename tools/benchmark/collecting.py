@@ -101,13 +101,15 @@ def costs(on: bench.Bench, output: pathlib.Path) -> dict[str, Any]:
     def collecting(name: str, *flags: str) -> None:
         workers.append(watch(collect_command(on.corpus, on.scratch(name), *flags))["worker"])
 
-    ratios: dict[str, list[float]] = {"heuristic": [], "network": []}
+    ratios: dict[str, list[float]] = {"heuristic": [], "network": [], "call sites": []}
     plain = []
     for _ in range(3):
         _forget_default_sizes()
         heuristic = cpu_seconds(lambda: collecting("heuristic"))
         plain.append(cpu_seconds(plainly))
         network = cpu_seconds(lambda: collecting("network", "--policy_path=builtin"))
+        sites = cpu_seconds(lambda: collecting("sites", "--gin_bindings=Collect.call_sites=True"))
+        ratios["call sites"].append(round(sites / plain[-1], 3))
         ratios["heuristic"].append(round(heuristic / plain[-1], 3))
         ratios["network"].append(round(network / plain[-1], 3))
     return {
@@ -121,7 +123,7 @@ def costs(on: bench.Bench, output: pathlib.Path) -> dict[str, Any]:
 
 def collect(on: bench.Bench) -> dict[str, Any]:
     """On the five projects' modules. A ratio is the CPU time of `collect` and all that it starts,
-    against the same -cc1 commands run plainly with as many workers. The three take turns, and each
+    against the same -cc1 commands run plainly with as many workers. They take turns, and each
     ratio is the median of three turns. The heuristic starts with no default size known, so
     llvm-size checks them all, and the network, which is `builtin`, reuses them.
     Host time is the CPU time of the process that answers, over whole compiles."""

@@ -1,29 +1,48 @@
-"""Trains for inlining with each algorithm, on the same corpora."""
+"""Trains for inlining with each algorithm, from one start and for the same number of compiles."""
 
 from __future__ import annotations
 
+import concurrent.futures
 import json
-import os
 import pathlib
-import re
 import shutil
+import statistics
 from typing import Any
 
-from compiler_opt.data import corpus
-from compiler_opt.policies import storage
-from compiler_opt.rl import collector
-from compiler_opt.training import held_out, settings
-from tools.benchmark import bench, packages, projects
+from tools.benchmark import bench, projects, starter
 
-_MAX_CURVE_POINTS = 4
-# For each label: its config, its rounds, and more settings.
+SEEDS = (0, 1, 2)
+_MODULES, _ROUNDS, _JUDGED = 40, 8, 4
+_COMPILES = _MODULES * _ROUNDS
+_SAMPLED = (f"Ppo.modules_per_round={_MODULES}", "Ppo.straggler_patience=None")
+_EVERY = _ROUNDS // _JUDGED
+# For each label: its config, its rounds, and more settings. Each is judged as often.
 RUNS: dict[str, tuple[Any, ...]] = {
-    "imitation": ("imitation", 5),
-    "PPO": ("ppo", 40),
-    "PPO, rewards by function": ("ppo", 20, "Ppo.reward='function'"),
-    "DQN, rewards by function": ("dqn", 20, "Dqn.reward='function'"),
-    "evolution strategies": ("es", 30),
+    "PPO": ("ppo", _ROUNDS, *_SAMPLED, f"Ppo.rounds_per_evaluation={_EVERY}"),
+    "imitation": (
+        "imitation",
+        _JUDGED,
+        *(
+            f"Imitation.{n}={_COMPILES // _JUDGED // 5}"
+            for n in ("first_round_modules", "modules_per_round")
+        ),
+    ),
+    "evolution strategies": (
+        "es",
+        _ROUNDS,
+        f"Es.modules_per_round={_MODULES // 2}",
+        f"Es.rounds_per_evaluation={_EVERY}",
+        *_SAMPLED,
+    ),
+    "DQN": (
+        "dqn",
+        _JUDGED,
+        f"Ppo.modules_per_round={_COMPILES // _JUDGED}",
+        "Ppo.straggler_patience=None",
+        "Dqn.reward='function'",
+    ),
 }
+RUNS["PPO, with MLGO's reward"] = (*RUNS["PPO"], "Ppo.reward='module'")
 
 
 def length(on: bench.Bench, rounds: int) -> str:
@@ -38,59 +57,47 @@ def train(root: pathlib.Path, config: str, *flags: object) -> dict[str, Any]:
     return {**json.loads((root / "training.json").read_text()), "wall_seconds": round(seconds)}
 
 
-def _held_out_filter(data: pathlib.Path) -> str:
-    modules, share = corpus.load(str(data)).modules, settings.Train().held_out_share
-    originals = held_out.originals((m.name, collector.content_digest(m)) for m in modules)
-    tickets = {m.name: os.fsencode(originals.get(m.name, m.name)) for m in modules}
-    names = [name for name, ticket in tickets.items() if held_out.lottery_number(ticket) < share]
-    return "--module_filter=^(" + "|".join(map(re.escape, names)) + ")$"
-
-
 def held_out_curve(log: dict[str, Any]) -> list[tuple[int, float]]:
     judged = (point for point in log["curve"] if "held_out_saving" in point)
     return [(point["compiles"], round(100 * point["held_out_saving"], 2)) for point in judged]
 
 
-def _corpora(on: bench.Bench) -> list[str]:
-    return [f"--data_path={checkout.corpus}" for checkout in on.checkouts(packages.BENCHMARK)]
-
-
-def _clone(on: bench.Bench) -> dict[str, Any]:
-    """Agreement and size are on the modules that training held out."""
-    snapshot, root = on.scratch("heuristic"), on.work / "clone"
-    projects.run(projects.tool("collect", f"--data_path={on.corpus}", f"--output_path={snapshot}"))
-    log = train(root, "bc", f"--snapshot_path={snapshot}")
-    (best,) = (point for point in log["curve"] if point["round"] == log["best_round"])
-    result = on.evaluate(on.corpus, root / "policy", _held_out_filter(on.corpus))
-    return {
-        "seconds": log["wall_seconds"],
-        "held-out modules": len(result["modules"]),
-        "agreement %": round(100 * best["held_out_agreement"], 2),
-        "size against the heuristic": round(result["policy_size"] / result["default_size"], 5),
-    }
-
-
-def _on_unseen(on: bench.Bench, root: pathlib.Path) -> list[list[float]]:
-    """For some of the policies that were in turn a run's best."""
-    cpp = on.checkouts(packages.named("ninja-build libjsoncpp unittest++ libsquish"))
-    bests, curve = sorted((root / "earlier").iterdir()), []
-    last, gaps = len(bests) - 1, _MAX_CURVE_POINTS - 1
-    for path in sorted({bests[last * point // gaps] for point in range(gaps + 1)}):
-        results = [on.evaluate(checkout.corpus, path) for checkout in cpp]
-        sizes = (sum(result[key] for result in results) for key in ("default_size", "policy_size"))
-        curve.append([storage.load(str(path)).provenance["compiles"], bench.percent(*sizes)])
-    return curve
+def _clone(on: bench.Bench, data: pathlib.Path) -> pathlib.Path:
+    if not (policy := on.work / "clone/policy").exists():
+        snapshot = on.scratch("heuristic")
+        projects.run(projects.tool("collect", f"--data_path={data}", f"--output_path={snapshot}"))
+        train(policy.parent, "bc", f"--snapshot_path={snapshot}")
+    return policy
 
 
 def algorithms(on: bench.Bench) -> dict[str, Any]:
-    """Clones the heuristic on the five projects, and trains each algorithm but imitation from that
-    clone. It gives [compiles, % of object text saved] on held-out modules, which pick the best
-    round, and on four C++ projects that none was trained on."""
-    figures = {"clone": _clone(on)}
-    for label, (config, rounds, *bindings) in RUNS.items():
-        flags = [*_corpora(on), length(on, rounds), *(f"--gin_bindings={b}" for b in bindings)]
-        if config != "imitation":
-            flags.append(f"--policy_path={on.work / 'clone/policy'}")
-        log = train(root := on.work / "runs" / label, config, *flags)
-        figures[label] = {"held-out modules": held_out_curve(log), "unseen": _on_unseen(on, root)}
-    return figures
+    """Each algorithm starts from one clone of the heuristic, and trains on the starter corpus with
+    three seeds, on one core each. The validation projects pick its best round. `compare` then gives
+    the % of object text that it saves on the test projects, with a 95% interval."""
+    parts = starter.parts(on)
+    flags = [f"--data_path={parts['training']}", f"--validation_path={parts['validation']}"]
+    flags += [f"--policy_path={_clone(on, parts['training'])}", "--num_workers=1"]
+
+    def run(job: tuple[str, int]) -> dict[str, Any]:
+        (config, rounds, *bindings), root = RUNS[job[0]], on.work / "runs" / f"{job[0]} {job[1]}"
+        more = [f"--seed={job[1]}", length(on, rounds), *(f"--gin_bindings={b}" for b in bindings)]
+        log, found = train(root, config, *flags, *more), root / "comparison.json"
+        paths = [f"--data_path={parts['test']}", f"--policy_path={root}/policy"]
+        projects.run(projects.tool("compare", *paths, f"--output_path={found}", "--num_workers=1"))
+        (row,) = json.loads(found.read_text())["policies"]
+        test = [round(row[key], 2) for key in ("saved", "low", "high")]
+        figures = {"test": test, "validation": held_out_curve(log), "seconds": log["wall_seconds"]}
+        print(f"  ({job}: {figures})", flush=True)
+        return figures
+
+    labels = on.named(list(RUNS))
+    jobs = [(label, seed) for label in labels for seed in SEEDS]
+    with concurrent.futures.ThreadPoolExecutor(projects.WORKERS) as pool:
+        rows = dict(zip(jobs, pool.map(run, jobs), strict=True))
+    return {
+        label: {
+            "median": statistics.median(rows[label, seed]["test"][0] for seed in SEEDS),
+            "seeds": [rows[label, seed] for seed in SEEDS],
+        }
+        for label in labels
+    }

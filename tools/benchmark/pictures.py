@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib import figure
 
-from tools.benchmark import bench, learning
+from tools.benchmark import bench
 
 _DOCS = pathlib.Path(__file__).parents[2] / "docs"
 
@@ -21,27 +21,15 @@ def _chart(x_label: str, y_label: str) -> tuple[figure.Figure, Any]:
 
 
 def _draw_tuning(on: bench.Bench) -> None:
-    chart, axes = _chart("seconds of tune, on 2 cores", "text saved against -Oz -flto, %")
-    for name, row in on.figures("full_lto").items():
+    chart, axes = _chart("seconds of tune, on 2 cores", "saved against -Oz -flto, %")
+    for name, row in on.figures("blind_lto").items():
         if isinstance(row, dict):
             axes.step(*zip((0, 0), *row["curve"], strict=True), where="post", label=name)
     chart.legend(frameon=False, loc="outside right center")
     chart.savefig(_DOCS / "tuning.png")
 
 
-def _draw_learning(on: bench.Bench) -> None:
-    chart, axes = _chart("compiles spent on training", "object text saved on unseen C++, %")
-    for label in learning.RUNS:
-        axes.plot(*zip(*on.figures("algorithms")[label]["unseen"], strict=True), "o-", label=label)
-    chart.legend(frameon=False, loc="outside right center")
-    chart.savefig(_DOCS / "learning.png")
-
-
 def pictures(on: bench.Bench) -> dict[str, Any]:
-    """Draws docs/tuning.png from `full_lto` and docs/learning.png from `algorithms`."""
-    drawn = []
-    for section, draw in (("full_lto", _draw_tuning), ("algorithms", _draw_learning)):
-        if (on.work / f"{section}.json").exists():
-            draw(on)
-            drawn.append(section)
-    return {"drawn": drawn}
+    """Draws docs/tuning.png from `blind_lto`."""
+    _draw_tuning(on)
+    return {}

@@ -1,4 +1,4 @@
-"""PPO, as in MLGO: compile with a sampling policy, and make the decisions that did well likelier.
+"""PPO: compile with a sampling policy, and make the decisions that did well likelier.
 
 Each decision's return is its own reward, undiscounted and unsummed. Given a snapshot, every round
 trains on the same traces.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import network
+from compiler_opt.problems import inlining
 from compiler_opt.problems import problem as problems
 from compiler_opt.training import (
     agents,
@@ -23,7 +24,6 @@ from compiler_opt.training import (
     dataset,
     initialisation,
     learner,
-    settings,
 )
 from compiler_opt.training.algorithms import cloning, interface, judging
 from compiler_opt.training.context import Context
@@ -35,17 +35,41 @@ with quietly():
 _REWARD_SCALE = 100  # Percent, so that the critic's targets are near 1.
 
 
+class Pace(NamedTuple):
+    """The settings whose defaults depend on the reward."""
+
+    steps_per_round: int
+    learning_rate: float
+    importance_ratio_clipping: float
+    entropy_regularization: float
+    initial_exploration: float
+
+
+# A module's one reward is noisy, so it allows only a few flips and small steps. That seldom tries a
+# call that the clone is sure of, which is where the bytes are. A decision's own reward allows many.
+_PACES = {"module": Pace(60, 3e-4, 0.2, 0.003, 0.03), "function": Pace(300, 1.5e-3, 0.4, 0.25, 0.2)}
+
+
+def _reward(context: Context) -> Literal["module", "function"]:
+    """By function where the bytes of a module's own functions are at hand."""
+    can_share = context.problem.name == inlining.INLINING.name and not context.snapshot_paths
+    can_share &= not any(each.own_measure or each.is_linked for each in context.workspaces)
+    return context.settings.ppo.reward or ("function" if can_share else "module")
+
+
 class PpoAlgorithm(interface.Algorithm):
     learner: learner.GradientLearner
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._how = context.settings.ppo
+        self._how = dataclasses.replace(context.settings.ppo, reward=(reward := _reward(context)))
+        chosen = {name: getattr(self._how, name) for name in Pace._fields}
+        self._pace = _PACES[reward]._replace(**{n: v for n, v in chosen.items() if v is not None})
         self._data: dataset.Lanes | None = None
         if not context.snapshot_paths:
             self.gathers_data, self.default_rounds = True, 100
             self.rounds_per_evaluation = self._how.rounds_per_evaluation
-            self._rounds = compile_rounds.CompileRounds(context, self._how.reward)
+            self._rounds = compile_rounds.CompileRounds(context, reward)
 
     def begin(self, position: Position) -> interface.Start:
         context, warm = self.context, self.context.warm_network()
@@ -56,7 +80,7 @@ class PpoAlgorithm(interface.Algorithm):
             trial = dataclasses.replace(position, sizes={}, averages={})
             data = self._collect(start, trial)
             position.compiles = trial.compiles
-            return interface.Start(softened(start, data, self._how.initial_exploration), warm)
+            return interface.Start(softened(start, data, self._pace.initial_exploration), warm)
         if warm:
             self._read(warm.inputs)
             return interface.Start(initialisation.without_margins(warm), warm)
@@ -65,13 +89,13 @@ class PpoAlgorithm(interface.Algorithm):
 
     def set_up(self, start: network.Network) -> None:
         context = self.context
-        agent = functools.partial(PpoAgent, how=self._how, seed=context.seed)
+        agent = functools.partial(PpoAgent, how=self._pace, seed=context.seed)
         self.learner = learner.GradientLearner(
             context.placement, context.settings.train, start, agent
         )
 
     def run_round(self, position: Position) -> interface.Figures:
-        how = self._how
+        how = self._pace
         if self.gathers_data:
             data, stream = self._collect(self.policy, position), position.round
         else:
@@ -140,9 +164,7 @@ def examples(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
 class PpoAgent(agents.Agent):
     """The clipped loss, and a critic of the actor's shape."""
 
-    def __init__(
-        self, start: network.Network, optimizer: Any, how: settings.Ppo, seed: int
-    ) -> None:
+    def __init__(self, start: network.Network, optimizer: Any, how: Pace, seed: int) -> None:
         super().__init__(start)
         self._critic = agents.Critic(start, seed + 1, "critic")
         self.variables += self._critic.arrays
