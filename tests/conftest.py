@@ -25,6 +25,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    extra = (helpers.ROOT / "tests/extra.txt").read_text().splitlines()
+    for item in items:
+        if item.nodeid in extra:
+            item.add_marker(pytest.mark.extra)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("COMPILER_OPT_")]:

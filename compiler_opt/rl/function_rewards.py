@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from compiler_opt import errors
 from compiler_opt.compiling import compiled, module_unit
 from compiler_opt.data import trace as traces
+from compiler_opt.llvm import process
 from compiler_opt.rl import problem_runner
+from compiler_opt.rl import workspace as workspaces
 
 _MAX_BYTES = 200
 _COST_OF_A_CALL, _MOST_COST = 25, 2000  # The last call to a local function has a bonus far above.
@@ -27,6 +30,23 @@ class FunctionTrace(NamedTuple):
 
 def _sizes(code: compiled.CompiledModule) -> dict[str, int]:
     return {name: piece.size for name, piece in code.pieces.items()}
+
+
+def is_possible(workspace: workspaces.Workspace) -> bool:
+    """Whether a corpus's costs are those of objects whose functions can be told apart."""
+    if workspace.own_measure or workspace.is_linked:
+        return False
+    runner = workspace.problem_runner()
+    for module in reversed(workspace.corpus.largest_first()):
+        try:
+            with runner.compile(module.file_paths, None) as done:
+                done.pieces()
+            return True
+        except errors.ObjectError:
+            return False
+        except (process.ToolError, errors.CorpusError):
+            continue  # The rounds report it.
+    return False
 
 
 def _shares(

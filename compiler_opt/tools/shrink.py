@@ -92,12 +92,12 @@ def main(flags: Any) -> None:
 
 def _print_summary(result: results.PlanResult, path: str) -> None:
     steps = result.steps
-    print(f"\n{'':12}{'text':>12}{'data':>10}{'stripped':>12}{'saved':>12}")
+    print(f"\n{'':12}{'text':>12}{'data':>10}{'stripped':>12}{'saved':>15}")
     for before, step in itertools.pairwise([steps[0], *steps]):
         stripped = "-" if step.stripped is None else f"{step.stripped:,}"
         saved = "" if step is before else f"{before.flashed - step.flashed:,}"
         saved = f"about {saved}" if step.estimated else saved
-        print(f"{step.name:12}{step.text:12,}{step.data:10,}{stripped:>12}{saved:>12}".rstrip())
+        print(f"{step.name:12}{step.text:12,}{step.data:10,}{stripped:>12}{saved:>15}".rstrip())
     shipped, free, *_, last = (step.flashed for step in steps)
     print(f"\nText and data, in all: {progress.size_change(shipped, last)}")
     print(f"Ours, on top of the free flags: {progress.size_change(free, last)}")
@@ -122,6 +122,10 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
         print(f"Left as it is built: {choice}.")
     for row in result.flags:
         _print_repairs(row)
+    refused = (row.reason for row in result.flags if row.outcome == "refused")
+    repaired = (c.reason for row in result.flags for made in row.repairs for c in made.changes)
+    if any("turn of a recursion" in reason for reason in (*refused, *repaired)):
+        print("If your recursions are shallow, a larger Guards.turn_allowance_bytes saves more.")
     plan_summary.print_findings(result)
 
 

@@ -59,9 +59,7 @@ class CompileRounds:
         generator, sizes = self._corpora.generator(position), position.sizes
         useful = [m for m in self._corpora.training if sizes.get(m.key, [1])[0]]
         members = sample_by_size(useful, how.modules_per_round, how.size_buckets, generator)
-        collect = {"module": self._by_module, "function": self._credited_by_function}[
-            how.reward or "module"
-        ]
+        collect = self._credited_by_function if how.reward == "function" else self._by_module
         collect = self._of_functions if self._is_per_function else collect
         policy, seed = self._corpora.checked_policy(policy_path), generator.getrandbits(32)
         traces = collect(_Job(members, policy, seed, how.straggler_patience), position)

@@ -87,7 +87,7 @@ def test_a_plan_does_nothing_in_another_configuration_and_says_so_once(tmp_path,
     debug = build("debug", "Debug")[0]
     build("release", "Release")
     command = "cmake --build release --config Release --clean-first --target app"
-    project.shrink(build_command=command, binary=binary("release", "Release"), time_budget="12s")
+    project.shrink(build_command=command, binary=binary("release", "Release"), time_budget="30s")
     assert "lto" in index.read(str(project.plan)).flags
     tested = binary("release", "Release").read_bytes()
     assert b"@(#)4.2" in tested

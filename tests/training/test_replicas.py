@@ -200,7 +200,8 @@ def test_two_worker_processes_reach_the_same_weights(tmp_path, sampled, single):
 
 
 @pytest.mark.parametrize(
-    "agent", [cloning.CloningAgent, functools.partial(ppo.PpoAgent, how=settings.Ppo(), seed=0)]
+    "agent",
+    [cloning.CloningAgent, functools.partial(ppo.PpoAgent, how=ppo._PACES["module"], seed=0)],
 )
 def test_the_step_compiles_under_xla_and_traces_for_a_tpu(sampled, agent):
     placement = strategy.Placement(tf.distribute.get_strategy())

@@ -15,6 +15,7 @@ SEEDS = (0, 1, 2)
 _MODULES, _ROUNDS, _JUDGED = 40, 8, 4
 _COMPILES = _MODULES * _ROUNDS
 _SAMPLED = (f"Ppo.modules_per_round={_MODULES}", "Ppo.straggler_patience=None")
+_FLIPPED = _COMPILES // _JUDGED // 5  # Imitation compiles a module five times.
 _EVERY = _ROUNDS // _JUDGED
 # For each label: its config, its rounds, and more settings. Each is judged as often.
 RUNS: dict[str, tuple[Any, ...]] = {
@@ -22,10 +23,8 @@ RUNS: dict[str, tuple[Any, ...]] = {
     "imitation": (
         "imitation",
         _JUDGED,
-        *(
-            f"Imitation.{n}={_COMPILES // _JUDGED // 5}"
-            for n in ("first_round_modules", "modules_per_round")
-        ),
+        f"Imitation.first_round_modules={_FLIPPED}",
+        f"Imitation.modules_per_round={_FLIPPED}",
     ),
     "evolution strategies": (
         "es",

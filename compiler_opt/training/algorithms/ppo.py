@@ -18,6 +18,7 @@ from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import network
 from compiler_opt.problems import inlining
 from compiler_opt.problems import problem as problems
+from compiler_opt.rl import function_rewards
 from compiler_opt.training import (
     agents,
     compile_rounds,
@@ -52,9 +53,11 @@ _PACES = {"module": Pace(60, 3e-4, 0.2, 0.003, 0.03), "function": Pace(300, 1.5e
 
 def _reward(context: Context) -> Literal["module", "function"]:
     """By function where the bytes of a module's own functions are at hand."""
-    can_share = context.problem.name == inlining.INLINING.name and not context.snapshot_paths
-    can_share &= not any(each.own_measure or each.is_linked for each in context.workspaces)
-    return context.settings.ppo.reward or ("function" if can_share else "module")
+    if chosen := context.settings.ppo.reward:
+        return chosen
+    is_inlining = context.problem.name == inlining.INLINING.name and not context.snapshot_paths
+    can_share = is_inlining and all(map(function_rewards.is_possible, context.workspaces))
+    return "function" if can_share else "module"
 
 
 class PpoAlgorithm(interface.Algorithm):
