@@ -6,16 +6,20 @@ binary is kept only if it is smaller.
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 from collections.abc import Sequence
 
 from compiler_opt import errors
-from compiler_opt.compiling import compiled, overruling
+from compiler_opt.compiling import compiled, survivors
+from compiler_opt.guards import screen
 from compiler_opt.launcher import at_link, compile_command, policy_run
 from compiler_opt.llvm import driver, link_output, lld, objects, process, session
 from compiler_opt.plans import rules
-from compiler_opt.policies import interface, loading
+from compiler_opt.policies import interface, loading, network
+
+_WEIGHINGS = 3  # Each takes a link, and a fourth finds little.
 
 
 def link(
@@ -52,20 +56,12 @@ class _Link:
         except errors.ObjectError:
             return 0  # The linker wrote a raw image, which cannot be weighed.
         plain = compiled.from_records(pieces, link_output.records(directory), is_plain=True)
-        is_c, policy = not any(name.startswith("_Z") for name in pieces), self._policy
         guard = policy_run.guards_of(plain, keep)
         try:
-            if policy.problem.is_per_function:
-                is_sound = policy_run.allocate_within_guards(guard, policy, self._try)
+            if self._policy.problem.is_per_function:
+                is_sound = policy_run.allocate_within_guards(guard, self._policy, self._try)
             else:
-                is_sound = policy_run.within_guards(
-                    guard,
-                    policy,
-                    lambda: policy.advisor(is_c=is_c, is_link=True),
-                    self._try,
-                    # Under full LTO, the plain link never gets to these questions.
-                    rules.NEVER if self._lto == "full" else overruling.HEURISTIC,
-                )
+                is_sound = self._inline(guard)
             if is_sound and self._flashed() < size:
                 return 0
         except (process.ToolError, errors.Error) as error:
@@ -79,12 +75,25 @@ class _Link:
             return 1
         return 0
 
-    def _try(self, advisor: session.Advisor) -> policy_run.Attempt:
+    def _inline(self, guard: screen.Screen) -> bool:
+        is_c = not any(name.startswith("_Z") for name in guard.plain.pieces)
+        policy, weighings = self._policy, 0
+        is_full = self._lto == "full"
+        if is_full and isinstance(policy, network.Network) and policy.max_survivor_cost is not None:
+            policy, weighings = survivors.bolder(policy), _WEIGHINGS
+        advisor = functools.partial(policy.advisor, is_c=is_c, is_link=True)
+        ways = [functools.partial(self._try, asking=passes) for passes in lld.ASKING_PASSES]
+        if not is_full:
+            return policy_run.within_guards(guard, policy, advisor, ways[:1])
+        # The plain link never gets to these questions, so it has no answer to fall back on.
+        return policy_run.within_guards(guard, policy, advisor, ways, rules.NEVER, weighings)
+
+    def _try(self, advisor: session.Advisor, asking: str = "") -> policy_run.Attempt:
         directory = tempfile.mkdtemp(dir=self._directory)
         inlines = not self._policy.problem.is_per_function
         flags = [
             *link_output.flags(directory),
-            *lld.channel_flags(self._lto, self._link.arguments, inlines=inlines),
+            *lld.channel_flags(self._lto, self._link.arguments, inlines=inlines, asking=asking),
             *self._policy.problem.flags(base := f"{directory}/fifo", is_learned=True),
         ]
         with session.Session(self._words(flags), [base], policy_run.NO_LIMITS) as running:

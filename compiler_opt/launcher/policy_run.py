@@ -112,32 +112,44 @@ def within_guards(
     guard: screen.Screen,
     policy: interface.Policy,
     new_advisor: Callable[[], session.Advisor],
-    attempt: Callable[[session.Advisor], Attempt],
+    ways: Sequence[Callable[[session.Advisor], Attempt]],
     veto: int = overruling.HEURISTIC,
+    weighings: int = 0,
 ) -> bool:
-    """Whether the last attempt broke no guard. Each vetoes the calls at fault in the one before."""
+    """Whether the last attempt broke no guard. Each vetoes the calls at fault in the one before.
+
+    Where no call is at fault, the way of compiling is, and the next of `ways` takes its place.
+    After the first `weighings` attempts, the calls that cost bytes are vetoed too.
+    """
+    attempt, *gentler = ways
     vetoes: dict[Setting, int] = {}
     names: dict[int, str] = {}
-    for number in range(_MAX_ATTEMPTS if guard.plain.calls else 0):
+    for number in range(_MAX_ATTEMPTS + len(gentler) if guard.plain.calls else 0):
         overruler = overruling.Overruler(new_advisor(), vetoes, names)
         code, _, order = overruler.observed(*(done := attempt(overruler)))
         for caller, calls in compiled.from_records({}, done.records, is_plain=False).calls.items():
             code.calls.setdefault(caller, []).extend(calls)  # What a link did not ask about.
-        violations, lost = guard.check(code), survivors.calls(policy, code)
-        if not violations and (number or not lost):  # Lost bets are worth one more compile.
-            return True
         overruled = [
-            call
-            for _, call in order
+            (caller, call)
+            for caller, call in order
             if call.inlined != (call.heuristic and veto == overruling.HEURISTIC)
         ]
-        callees, blamed = {call.callee for call in overruled}, {call.callee for call in lost}
+        if weighings:
+            blamed = survivors.losers(guard.plain, code, overruled if number < weighings else ())
+        else:
+            blamed = {call.callee for call in survivors.calls(policy, code)}
+        violations = guard.check(code)
+        if not violations and (not blamed or number >= max(weighings, 1)):
+            return True
+        callees = {call.callee for _, call in overruled}
         for violation in violations:
             likeliest = callees & violation.likeliest if number < _NARROW_VETOES else None
             blamed.update(likeliest or violation.suspects)
         # A veto misses a call whose features have changed. The next attempt knows those too.
-        keys = {call.callee_rule for call in overruled if call.callee in blamed}
-        if not keys:
+        keys = {call.callee_rule for _, call in overruled if call.callee in blamed}
+        if gentler and any(callees.isdisjoint(violation.suspects) for violation in violations):
+            attempt = gentler.pop(0)
+        elif not keys:
             break
         vetoes |= dict.fromkeys(keys, veto)
     return False

@@ -95,7 +95,7 @@ class _Compile:
             is_sound = policy_run.allocate_within_guards(guard, policy, self._try)
         else:
             advisor = functools.partial(policy.advisor, is_c=is_c)
-            is_sound = policy_run.within_guards(guard, policy, advisor, self._try)
+            is_sound = policy_run.within_guards(guard, policy, advisor, [self._try])
             if policy.max_survivor_cost is None:
                 return is_sound
         size = objects.text_size

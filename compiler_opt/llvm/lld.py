@@ -19,6 +19,14 @@ _WRITES = re.compile(
     r"|thinlto-(cache-\w+|emit-[\w-]+)|plugin-opt=(dwo_dir|stats-file)|error-handling-script)(=.*)?",
     re.S,
 )
+# Full LTO's own inliner never asks, so one of these follows it. Each saves less than the one
+# before, and changes less. The last changes only the functions into which it inlines.
+ASKING_PASSES = (
+    "default<O2>",
+    "inliner-ml-advisor-release,"
+    "function(sroa,early-cse,instcombine<no-verify-fixpoint>,simplifycfg),globaldce",
+    "inliner-ml-advisor-release,globaldce",
+)
 _LEVEL = re.compile(r"--?(?:lto-|plugin-opt=)O(\d)")
 _STRIPS = re.compile(r"--?(strip-all|strip-debug|discard-all|retain-symbols-file)(=.*)?", re.S)
 
@@ -57,14 +65,15 @@ def own_passes(lto: str, arguments: Iterable[str]) -> str:
     return f"{'thinlto' if lto == 'thin' else 'lto'}<O{level}>"
 
 
-def channel_flags(lto: str, arguments: Iterable[str], *, inlines: bool = True) -> list[str]:
+def channel_flags(
+    lto: str, arguments: Iterable[str], *, inlines: bool = True, asking: str = ASKING_PASSES[0]
+) -> list[str]:
     """What a link needs, besides a problem's flags, to ask its questions on one channel."""
     if lto == "thin":
         return ["--thinlto-jobs=1"]
     if not inlines:
         return ["--lto-partitions=1"]
-    # Full LTO's own inliner never asks, so a compile's pipeline follows it.
-    return [f"--lto-newpm-passes={own_passes(lto, arguments)},default<O2>"]
+    return [f"--lto-newpm-passes={own_passes(lto, arguments)},{asking}"]
 
 
 def pack(linker: str, arguments: Sequence[str], directory: str, tar_path: str) -> None:

@@ -39,7 +39,7 @@ class Policy(Protocol):
 
     @property
     def max_survivor_cost(self) -> float | None:
-        """If set, the launcher checks the policy's work: see tuning/survivors.py."""
+        """If set, the launcher checks the policy's work: see compiling/survivors.py."""
 
     def advisor(
         self, seed: int | None = None, *, is_c: bool = False, is_link: bool = False

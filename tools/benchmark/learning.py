@@ -42,6 +42,7 @@ RUNS: dict[str, tuple[Any, ...]] = {
     ),
 }
 RUNS["PPO, with MLGO's reward"] = (*RUNS["PPO"], "Ppo.reward='module'")
+RUNS["PPO, for longer"] = ("ppo", 30, "Ppo.straggler_patience=None", "Ppo.rounds_per_evaluation=3")
 
 
 def length(on: bench.Bench, rounds: int) -> str:
