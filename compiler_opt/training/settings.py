@@ -50,6 +50,7 @@ class Ppo:
     rounds_per_evaluation: int = settings.within(5, 1)
     snapshots_kept: int = settings.within(2, 1)
     learning_rate: float | None = settings.within(None, 0)
+    learning_rate_decay: float | None = settings.within(None, 0, 1)
     importance_ratio_clipping: float | None = settings.within(None, 0)
     entropy_regularization: float | None = settings.within(None, 0)
     initial_exploration: float | None = settings.within(None, 0, 0.45)

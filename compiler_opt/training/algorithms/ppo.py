@@ -41,6 +41,7 @@ class Pace(NamedTuple):
 
     steps_per_round: int
     learning_rate: float
+    learning_rate_decay: float
     importance_ratio_clipping: float
     entropy_regularization: float
     initial_exploration: float
@@ -48,7 +49,11 @@ class Pace(NamedTuple):
 
 # A module's one reward is noisy, so it allows only a few flips and small steps. That seldom tries a
 # call that the clone is sure of, which is where the bytes are. A decision's own reward allows many.
-_PACES = {"module": Pace(60, 3e-4, 0.2, 0.003, 0.03), "function": Pace(300, 1.5e-3, 0.4, 0.25, 0.2)}
+# Without the decay, such large steps undo what earlier rounds have learned.
+_PACES = {
+    "module": Pace(60, 3e-4, 1.0, 0.2, 0.003, 0.03),
+    "function": Pace(300, 1.5e-3, 0.93, 0.4, 0.25, 0.2),
+}
 
 
 def _reward(context: Context) -> Literal["module", "function"]:
@@ -104,7 +109,8 @@ class PpoAlgorithm(interface.Algorithm):
         else:
             data, stream = self.training_data(position), 0
         steps = position.take_steps(how.steps_per_round)
-        return self.learner.train(data, steps, how.learning_rate, [self.context.seed, stream])
+        rate = learner.decayed(how.learning_rate, how.learning_rate_decay, position.round)
+        return self.learner.train(data, steps, rate, [self.context.seed, stream])
 
     def judge(self, policy: network.Network) -> interface.Verdict:
         if self.gathers_data:
