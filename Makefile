@@ -6,7 +6,7 @@ UV := .uv/bin/uv
 # Apart from the lock, where tf-agents' pins would hold it back.
 MYPY := mypy@2.5.0
 
-.PHONY: install demo test test-long test-all lint lock
+.PHONY: install demo test test-all lint lock
 
 install: $(VENV)/.installed
 
@@ -16,10 +16,7 @@ demo: install
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -q $(TESTS)
 
 test: install
-	$(PYTEST) -m 'not slow and not extra'
-
-test-long: install
-	$(PYTEST) -m 'not extra'
+	$(PYTEST) -m 'not slow'
 
 test-all: install
 	$(PYTEST)

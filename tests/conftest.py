@@ -13,7 +13,7 @@ import pytest
 from compiler_opt.problems import support
 from compiler_opt.testing import fakes
 from tests import helpers
-from tests.shrinking import projects
+from tests.shrink import projects
 
 gc.set_threshold(50_000)  # As the commands do.
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
@@ -23,14 +23,6 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    extra = (helpers.ROOT / "tests/extra.txt").read_text().splitlines()
-    for item in items:
-        if item.nodeid in extra:
-            item.add_marker(pytest.mark.extra)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,8 @@ import re
 import gin
 import pytest
 
-from compiler_opt import errors, settings
+from compiler_opt import errors
+from compiler_opt.base import settings
 from compiler_opt.testing import fakes
 from compiler_opt.tools import config, main, setup
 from compiler_opt.training import catalogue
@@ -68,9 +69,9 @@ def test_a_command_has_its_flags(name):
 
 @pytest.mark.parametrize("qualified", RELEASED["settings"])
 def test_a_setting_binds_by_its_plain_and_its_qualified_name(qualified):
-    module, _, plain = qualified.rpartition(".")
-    group = resolve(module, plain)
-    for selector in (plain, qualified):
+    plain = qualified.rpartition(".")[2]
+    (group,) = (group for group in settings.groups() if group.__name__ == plain)
+    for selector in (plain, f"{group.__module__}.{plain}"):
         for field in RELEASED["settings"][qualified].split():
             gin.clear_config()
             default = getattr(group(), field)

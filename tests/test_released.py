@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from compiler_opt.llvm import objects
-from compiler_opt.plans import placement
 from compiler_opt.policies import storage
-from compiler_opt.report import page
+from compiler_opt.shrink.plan import placement
+from compiler_opt.shrink.search import migration
 from compiler_opt.tools import config, train
-from compiler_opt.tuning import migration
+from compiler_opt.tools.report import page
 from tests import helpers
 
 FIRST = pathlib.Path(__file__).parent / "released/1"

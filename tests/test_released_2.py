@@ -7,12 +7,12 @@ import shutil
 import numpy as np
 import pytest
 
-from compiler_opt import results
+from compiler_opt.base import results
+from compiler_opt.compiling import setting
 from compiler_opt.llvm import objects
-from compiler_opt.plans import setting
 from compiler_opt.policies import loading, storage
-from compiler_opt.report import page
-from compiler_opt.tuning import migration
+from compiler_opt.shrink.search import migration
+from compiler_opt.tools.report import page
 from tests import helpers
 
 RELEASED = pathlib.Path(__file__).parent / "released"

@@ -1,1 +1,4 @@
-"""The user's own build and tests: running them, and watching what they compile and link."""
+"""The user's own build and tests: running them, and recording what they compile and link.
+
+Start at `build_run.py`. `extract` turns a build into a corpus.
+"""

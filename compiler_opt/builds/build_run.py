@@ -10,7 +10,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.builds import link_watch, shell
 from compiler_opt.llvm import command_line, driver, toolchain
 

@@ -14,7 +14,8 @@ import subprocess
 import sys
 import time
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import command_line, toolchain
 
 TYPE_CHECKING = False

@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 import psutil
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import command_line, lld, toolchain
 
 _POLL_SECONDS = 0.002

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 
-from compiler_opt import files
+from compiler_opt.base import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

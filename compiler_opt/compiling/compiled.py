@@ -7,10 +7,10 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.setting import Scope, Setting
 from compiler_opt.llvm import remarks
 from compiler_opt.llvm.objects.parts import STRONG, Piece
-from compiler_opt.plans.kinds.inlining_rule import InliningRule
-from compiler_opt.plans.setting import Scope, Setting
 
 
 class Call(NamedTuple):

@@ -10,17 +10,16 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from compiler_opt import files
-from compiler_opt.compiling import compiled, module_compiler, module_unit
+from compiler_opt.base import files
+from compiler_opt.compiling import compiled, module_compiler, module_unit, setting
+from compiler_opt.compiling import marks as plan_marks
+from compiler_opt.compiling import rules as plan_rules
+from compiler_opt.compiling.setting import Scope, Setting, Settings
 from compiler_opt.data import links
 from compiler_opt.llvm import link_output, lld, objects, process, remarks
 from compiler_opt.llvm import options as llvm_options
 from compiler_opt.llvm.objects import padding
 from compiler_opt.llvm.objects.parts import Image
-from compiler_opt.plans import marks as plan_marks
-from compiler_opt.plans import rules as plan_rules
-from compiler_opt.plans import setting
-from compiler_opt.plans.setting import Scope, Setting, Settings
 
 _VARIANTS_KEPT = 3
 _HAS_ENDING = re.compile(r"passes=forceattrs,\w+<O\d>,")

@@ -8,11 +8,11 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.compiling import compiled, module_compiler
+from compiler_opt.compiling import rules as plan_rules
+from compiler_opt.compiling.setting import Settings
 from compiler_opt.llvm import ir, process, remarks
-from compiler_opt.plans import rules as plan_rules
-from compiler_opt.plans.setting import Settings
 
 
 def write_settings(directory: str, settings: Settings) -> tuple[str, bytes, list[str]]:

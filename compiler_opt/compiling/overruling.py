@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compiler_opt.compiling import compiled
+from compiler_opt.compiling import rules as plan_rules
+from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.setting import Setting, Settings
 from compiler_opt.llvm import protocol, remarks, session
 from compiler_opt.llvm.objects.parts import Piece
-from compiler_opt.plans import rules as plan_rules
-from compiler_opt.plans.kinds.inlining_rule import InliningRule
-from compiler_opt.plans.setting import Setting, Settings
 from compiler_opt.policies import network
 from compiler_opt.problems import inlining
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol, TypeVar
 
-from compiler_opt.plans.setting import Settings
+from compiler_opt.compiling.setting import Settings
 
 # What a trial gave: a `CompiledModule` for a module or a link, and a footprint for a build.
 Measurement = TypeVar("Measurement", covariant=True)

@@ -1,1 +1,4 @@
-"""What lives on disk: corpora, traces and snapshots."""
+"""What learning stores: corpora, traces and snapshots.
+
+Start at `corpus.py`, then `trace.py`, then `snapshot/writer.py`.
+"""

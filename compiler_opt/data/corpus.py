@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from compiler_opt import errors, files, settings
+from compiler_opt import errors
+from compiler_opt.base import files, settings
 from compiler_opt.data import links
 from compiler_opt.llvm import cc1
 

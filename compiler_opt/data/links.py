@@ -9,7 +9,8 @@ import types
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from compiler_opt import errors, files, identity, records
+from compiler_opt import errors
+from compiler_opt.base import files, identity, records
 from compiler_opt.data import carried
 from compiler_opt.llvm import lld, toolchain
 

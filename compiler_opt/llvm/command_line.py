@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

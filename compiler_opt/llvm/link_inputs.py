@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from compiler_opt import files
+from compiler_opt.base import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.llvm import objects, remarks
 from compiler_opt.llvm.objects.parts import LOCAL, Piece
 

@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Iterable
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import toolchain
 
 NAME = "LLVMgold.so"

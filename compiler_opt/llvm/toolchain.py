@@ -8,7 +8,8 @@ import os
 import re
 import zlib
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,1 +1,4 @@
-"""Models that answer a compiler's questions: ours, MLGO's, and the builtin one."""
+"""A policy answers a compiler's questions. These are its kinds, and how each is stored.
+
+Start at `interface.py`, then `network.py` for our own network, and `loading.py`.
+"""

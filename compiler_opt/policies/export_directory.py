@@ -7,7 +7,8 @@ import shutil
 import tempfile
 from collections.abc import Callable
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.policies import interface, loading
 
 _STAGING = ".tmp-export-"

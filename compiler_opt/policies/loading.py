@@ -8,7 +8,8 @@ import shutil
 import sys
 import tempfile
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import process
 from compiler_opt.policies import interface, storage
 from compiler_opt.policies.interface import (

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import interpreter
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
 from compiler_opt.policies import interface

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import protocol
 from compiler_opt.policies import network as networks
 from compiler_opt.policies.interface import DESCRIPTION, VOCABULARY, WEIGHTS

@@ -13,7 +13,7 @@ from typing import Any
 
 from ai_edge_litert import interpreter
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import interface
 from compiler_opt.problems import catalogue, inlining

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import protocol, session
 from compiler_opt.problems import problem
 

@@ -1,1 +1,4 @@
-"""Compiles a corpus under a policy: runners, the collector and evaluation."""
+"""Compiles a corpus under a policy, and gives each compile its reward.
+
+Start at `compilation_runner.py` for one compile, and `collector.py` for a whole corpus.
+"""

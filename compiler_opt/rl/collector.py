@@ -13,10 +13,11 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from compiler_opt import errors, files, identity, progress, results
+from compiler_opt import errors
+from compiler_opt.base import files, identity, progress, results
+from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import joining, manifest, options, runs, writer
-from compiler_opt.execution import executors, fan_out
 from compiler_opt.policies import loading
 from compiler_opt.rl import compilation_runner, function_traces, link_runner, size_check
 from compiler_opt.rl import workspace as workspaces
@@ -53,7 +54,7 @@ class Summary:
 
 
 def collect(
-    workspace: workspaces.Workspace,
+    workspace: workspaces.LearningWorkspace,
     executor: executors.Executor,
     output_path: str,
     chosen: options.Snapshot,
@@ -144,14 +145,14 @@ def collect(
     return summary
 
 
-def features(workspace: workspaces.Workspace) -> list[dict[str, Any]] | None:
+def features(workspace: workspaces.LearningWorkspace) -> list[dict[str, Any]] | None:
     """The features in this compiler's traces, as a manifest stores them. A runner has its own."""
     if workspace.own_runner is not None:
         return None
     return [spec.to_json() for spec in workspace.support.true_features]
 
 
-def has_stand_in(workspace: workspaces.Workspace) -> bool:
+def has_stand_in(workspace: workspaces.LearningWorkspace) -> bool:
     """Whether decisions with no policy are a guess at the compiler's."""
     return workspace.problem.has_channel and not workspace.problem.default_feature
 
@@ -205,7 +206,7 @@ def _going_on(
     return runner.collect_data(paths, policy_path, default, average, module_name=earlier.name)
 
 
-def _checked(summary: Summary, workspace: workspaces.Workspace) -> Summary:
+def _checked(summary: Summary, workspace: workspaces.LearningWorkspace) -> Summary:
     if not any(record.traces for record in summary.records):
         advice = (
             "A module needs a trace, and a default cost that is not 0."
@@ -220,7 +221,7 @@ def _checked(summary: Summary, workspace: workspaces.Workspace) -> Summary:
 
 
 def _compile(
-    workspace: workspaces.Workspace,
+    workspace: workspaces.LearningWorkspace,
     executor: executors.Executor,
     policy_path: str,
     seed: int,

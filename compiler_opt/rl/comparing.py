@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler_opt import errors, results
+from compiler_opt import errors
+from compiler_opt.base import results
 
 _RESAMPLES, _PERCENTILES, _REGRESSIONS = 2000, (2.5, 97.5), 10
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from compiler_opt import errors, files, user_code
+from compiler_opt import errors
+from compiler_opt.base import files, user_code
 from compiler_opt.compiling import module_compiler
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import objects, process

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
 from typing import NamedTuple
-
-from compiler_opt.llvm import link_output, protocol, session
-from compiler_opt.problems import problem as problems
 
 SPILL_COST = "spill_cost"
 
@@ -18,37 +13,6 @@ class Costs(NamedTuple):
     size: int
     sizes: dict[str, int]
     costs: dict[str, float]
-
-
-def episode_name(problem: problems.Problem, context: str | None) -> str:
-    """The symbol of the function that a question is about, or "" if a module is one episode."""
-    if not problem.is_per_function:
-        return ""
-    return re.sub(link_output.PROMOTED, "", (context or "").lstrip("\x01"))
-
-
-class ByEpisode(session.Advisor):
-    """Has a new advisor for each episode, which it asks for by name."""
-
-    is_learned = True
-
-    def __init__(
-        self, problem: problems.Problem, new_advisor: Callable[[str], session.Advisor]
-    ) -> None:
-        self._problem, self._new_advisor = problem, new_advisor
-        self._context: object = self
-        self.seen: list[str] = []
-
-    def start(self, header: protocol.Header, stderr: bytearray) -> None:
-        self._header, self._stderr = header, stderr
-
-    def advise(self, question: session.Question) -> protocol.Advice:
-        if question.context != self._context:
-            self._context = question.context
-            self.seen.append(episode_name(self._problem, question.context))
-            self._advisor = self._new_advisor(self.seen[-1])
-            self._advisor.start(self._header, self._stderr)
-        return self._advisor.advise(question)
 
 
 def saving(before: float, after: float, reward: str = "") -> float:

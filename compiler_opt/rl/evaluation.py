@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from compiler_opt import errors, results
+from compiler_opt import errors
+from compiler_opt.base import results
+from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.data import corpus as corpora
-from compiler_opt.execution import executors, fan_out
 from compiler_opt.rl import compilation_runner, costs, problem_runner
 from compiler_opt.rl import workspace as workspaces
 
@@ -30,7 +31,7 @@ def _measure(
 
 
 def evaluate(
-    workspace: workspaces.Workspace,
+    workspace: workspaces.LearningWorkspace,
     executor: executors.Executor,
     policy_path: str,
     modules: Sequence[corpora.Module] | None = None,

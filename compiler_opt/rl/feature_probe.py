@@ -6,9 +6,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compiler_opt import errors, progress
+from compiler_opt import errors
+from compiler_opt.base import progress
+from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.data import trace as traces
-from compiler_opt.execution import executors, fan_out
 from compiler_opt.llvm import protocol
 from compiler_opt.rl import compilation_runner, problem_runner
 from compiler_opt.rl import workspace as workspaces
@@ -16,7 +17,7 @@ from compiler_opt.rl import workspace as workspaces
 _Specs = Sequence[protocol.TensorSpec]
 
 
-def features(workspace: workspaces.Workspace, executor: executors.Executor) -> _Specs:
+def features(workspace: workspaces.LearningWorkspace, executor: executors.Executor) -> _Specs:
     """Those of the first module that has decisions."""
     if (runner := workspace.own_runner) is None:
         return workspace.support.true_features
@@ -40,7 +41,7 @@ def features(workspace: workspaces.Workspace, executor: executors.Executor) -> _
 
 
 def _first_trace(
-    workspace: workspaces.Workspace, executor: executors.Executor
+    workspace: workspaces.LearningWorkspace, executor: executors.Executor
 ) -> tuple[_Specs, _Specs]:
     modules, runner = workspace.corpus.largest_first(), workspace.runner()
     with fan_out.FanOut(executor, "probe", len(modules)) as stage:

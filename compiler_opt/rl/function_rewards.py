@@ -32,7 +32,7 @@ def _sizes(code: compiled.CompiledModule) -> dict[str, int]:
     return {name: piece.size for name, piece in code.pieces.items()}
 
 
-def is_possible(workspace: workspaces.Workspace) -> bool:
+def is_possible(workspace: workspaces.LearningWorkspace) -> bool:
     """Whether a corpus's costs are those of objects whose functions can be told apart."""
     if workspace.own_measure or workspace.is_linked:
         return False

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from compiler_opt.compiling import episodes
 from compiler_opt.data import trace as traces
 from compiler_opt.rl import costs, problem_runner, settings
 
@@ -37,7 +38,7 @@ def collect(
     plain = plain or runner.costs_by_function(file_paths, None, how.reward)[0]
     advisor = runner.advisor(file_paths, policy_path)
     steered, episode = runner.costs_by_function(file_paths, advisor, how.reward)
-    names = {c: costs.episode_name(runner.problem, c) for c in set(episode.contexts)}
+    names = {c: episodes.episode_name(runner.problem, c) for c in set(episode.contexts)}
     steps: dict[str, list[int]] = {}
     for index, context in enumerate(episode.contexts):
         steps.setdefault(names[context], []).append(index)

@@ -18,13 +18,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from compiler_opt import errors, progress, settings
+from compiler_opt import errors
+from compiler_opt.base import progress, settings
+from compiler_opt.compiling.settings import Compile
+from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus as corpora
-from compiler_opt.execution import executors
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.problems import catalogue, support
 from compiler_opt.rl import compilation_runner, costs, feature_probe, paused_compile, workspace
-from compiler_opt.rl.settings import Collect, Compile
+from compiler_opt.rl.settings import Collect
 
 _MODULE_FAILURES = (subprocess.SubprocessError, errors.ObjectError)
 _Step = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
@@ -57,7 +59,7 @@ class CompilerEnv(gymnasium.Env):
                 "an environment rewards a whole module, so it cannot use "
                 "Collect.reward='spill_cost'. Unset that, or give a `cost`."
             )
-        self._workspace = workspace.Workspace(
+        self._workspace = workspace.LearningWorkspace(
             corpus,
             compiler,
             compiling=settings.configured(Compile),

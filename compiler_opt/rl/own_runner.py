@@ -7,7 +7,8 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from compiler_opt import errors, progress, user_code
+from compiler_opt import errors
+from compiler_opt.base import progress, user_code
 from compiler_opt.problems import catalogue
 from compiler_opt.problems import problem as problems
 from compiler_opt.rl import compilation_runner

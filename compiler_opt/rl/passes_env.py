@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from compiler_opt import errors, files, progress, settings
+from compiler_opt import errors
+from compiler_opt.base import files, progress, settings
 from compiler_opt.compiling import module_compiler
+from compiler_opt.compiling.settings import Compile
 from compiler_opt.data import corpus as corpora
 from compiler_opt.llvm import objects, process, toolchain
 from compiler_opt.problems import support
 from compiler_opt.rl import costs
-from compiler_opt.rl.settings import Compile
 
 STOP, OWN_PIPELINE = "stop", "own-pipeline"
 # Those that are sound in one module of a larger program. Alone, instcombine would abort unless one

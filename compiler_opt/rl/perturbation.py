@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from compiler_opt.compiling import episodes
 from compiler_opt.llvm import session
 from compiler_opt.policies import network, storage
-from compiler_opt.rl import compilation_runner, costs, problem_runner
+from compiler_opt.rl import compilation_runner, problem_runner
 
 
 def flat(policy: network.Network) -> np.ndarray:
@@ -83,7 +84,7 @@ def measure_functions(
             moved = weights + sign * deviations * noise(seed, episode, len(weights))
             return with_weights(policy, moved).advisor(is_c=is_c, is_link=runner.is_link)
 
-        switch = costs.ByEpisode(runner.problem, advisor)
+        switch = episodes.ByEpisode(runner.problem, advisor)
         by_function = runner.costs_by_function(file_paths, switch, reward)[0].costs
         return {episode: by_function[episode] for episode in switch.seen if episode in by_function}
 

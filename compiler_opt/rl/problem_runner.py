@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import files, settings
+from compiler_opt.base import files, settings
 from compiler_opt.compiling import module_compiler, overruling
+from compiler_opt.compiling.policy_module import PolicyModule
+from compiler_opt.compiling.workers import runner_tools
 from compiler_opt.data import corpus
 from compiler_opt.data import trace as traces
-from compiler_opt.execution import runner_tools
 from compiler_opt.llvm import process, protocol, remarks, session, toolchain
 from compiler_opt.policies import interface, loading
 from compiler_opt.problems import problem as problems
@@ -154,13 +155,8 @@ class ProblemRunner(compilation_runner.CompilationRunner):
         seconds: float | None = None,
     ) -> contextlib.AbstractContextManager[module_compiler.Compilation]:
         """Plainly if there is no advisor. `recorded` matches the passes whose records to keep."""
-
-        def flags(directory: str) -> list[str]:
-            return remarks.flags(f"{directory}/records", recorded) if recorded else []
-
-        return self.compiler.compile(
-            file_paths, advisor, self.problem, flags=flags, seconds=seconds
-        )
+        module = PolicyModule(self.compiler, self.problem, file_paths)
+        return module.compile(advisor, recorded, seconds)
 
     def channel_unit(self, file_paths: Sequence[str], policy_path: str) -> overruling.ChannelUnit:
         """A module under a policy, or the heuristic."""

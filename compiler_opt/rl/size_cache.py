@@ -8,7 +8,7 @@ import os
 import sqlite3
 from typing import Any
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.rl import costs
 
 

@@ -1,4 +1,4 @@
-"""A corpus together with the tools and settings that compile it."""
+"""A workspace to learn in: with the runner, the cost and the problem that the settings choose."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from compiler_opt import errors, identity, progress, user_code
-from compiler_opt.data import corpus as corpora
-from compiler_opt.execution import executors, runner_tools
-from compiler_opt.llvm import command_line, toolchain
+from compiler_opt import errors
+from compiler_opt.base import progress, user_code
+from compiler_opt.compiling.workers import executors, runner_tools
+from compiler_opt.compiling.workspace import Workspace
+from compiler_opt.llvm import command_line
 from compiler_opt.policies import loading
 from compiler_opt.problems import catalogue, inlining
 from compiler_opt.problems import problem as problems
-from compiler_opt.problems import support as supports
 from compiler_opt.rl import (
     compilation_runner,
     costs,
@@ -32,22 +31,14 @@ _Runner = TypeVar("_Runner", bound=compilation_runner.CompilationRunner)
 
 
 @dataclasses.dataclass(frozen=True)
-class Workspace:
-    """All that a command needs to compile a corpus's modules."""
+class LearningWorkspace(Workspace):
+    """A workspace that also says how a compile becomes a trace, and what it costs."""
 
-    corpus: corpora.Corpus
-    compiler: toolchain.Compiler
-    llvm_size_path: str | None = None
-    launcher_path: str | None = None
-    compiling: settings.Compile = settings.Compile()
     collecting: settings.Collect = settings.Collect()
-    edits: corpora.FlagEdits = dataclasses.field(default_factory=corpora.FlagEdits)
-    problem: problems.Problem = inlining.INLINING
-    code_fingerprint: str = ""  # Of the user's own runner, cost and problem.
     own_runner: compilation_runner.CompilationRunner | None = None
     own_cost: Callable[[str], float] | None = None
 
-    def with_problem(self, policy_path: str | None = None) -> Workspace:
+    def with_problem(self, policy_path: str | None = None) -> LearningWorkspace:
         """With the settings' runner and cost, for their problem or else the policy's."""
         how, runner = self.collecting, None
         if how.runner:
@@ -116,16 +107,12 @@ class Workspace:
             f"{'function' if self.problem.is_per_function else 'module'} {self.collecting.reward}"
         )
 
-    @functools.cached_property
-    def support(self) -> supports.Support:
-        return supports.of(self.compiler, self.problem)
-
     @property
     def is_linked(self) -> bool:
         """Whether the modules are LTO links, whose sizes are those of binaries."""
         return isinstance(self.corpus.modules[0], link_runner.LinkModule)
 
-    def with_links_as_modules(self) -> Workspace:
+    def with_links_as_modules(self) -> LearningWorkspace:
         """Under LTO it is the link that inlines, so that is where a policy is run."""
         if not self.corpus.links or self.own_runner is not None:
             return self
@@ -189,45 +176,19 @@ class Workspace:
 
     def checked_policy(self, path: str | None) -> str:
         """Resolves a policy, or '' for the heuristic, if the compiler can run it."""
-        runner, directory = self.own_runner, loading.resolve(path) if path else ""
+        runner = self.own_runner
         if runner is not None and not isinstance(runner, problem_runner.ProblemRunner):
-            return directory  # It may never ask the compiler anything.
-        if directory:
-            has_more = runner is not None and runner.adds_features
-            loading.check(loading.load(directory), self.support, has_more_features=has_more)
-        else:
-            self.support.require_default()
-        return directory
-
-    def key(self, module: corpora.Module) -> str:
-        """Changes with the module, its command or the tools, and so whenever its size may."""
-        return identity.fingerprint(self._identity, module.digest())
-
-    @functools.cached_property
-    def _identity(self) -> str:
-        return identity.fingerprint(
-            self.compiler.identity,
-            self.llvm_size_path,
-            self.launcher_path,
-            self.corpus.command_override,
-            self.edits,
-            self.code_fingerprint or None,
-        )
+            return loading.resolve(path) if path else ""  # It may never ask the compiler anything.
+        return self._checked(path, has_more_features=runner is not None and runner.adds_features)
 
     def describe(self) -> dict[str, Any]:
         """For a manifest or a result. Plain inlining goes unsaid, as its identities began."""
-        described: dict[str, Any] = {"corpus": self.corpus.path, "compiler": self.compiler.version}
+        described = super().describe()
         if self.problem.name != inlining.INLINING.name:
             described |= {"problem": self.problem.name, "reward": self.collecting.reward}
         if not self.problem.has_channel:
             described["actions"] = self.problem.choices
-        return described | self.own_measure | describe_vocabulary(self.problem)
-
-
-def describe_vocabulary(problem: problems.Problem) -> dict[str, str]:
-    """Its entry in a manifest, if the problem has one."""
-    digest = hashlib.sha256(problem.vocabulary).hexdigest()
-    return {"vocabulary_sha256": digest} if problem.vocabulary else {}
+        return described | self.own_measure
 
 
 def chosen_problem(

@@ -12,17 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import errors, files, settings
+from compiler_opt import errors
+from compiler_opt.base import files, settings
+from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data import trace as traces
-from compiler_opt.execution import executors
 from compiler_opt.llvm import protocol
 from compiler_opt.policies import inputs, network, storage
 from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support
 from compiler_opt.rl import compilation_runner, feature_probe, own_runner
 from compiler_opt.rl.settings import Collect
-from compiler_opt.rl.workspace import Workspace
+from compiler_opt.rl.workspace import LearningWorkspace
 
 Path = str | os.PathLike[str]
 _MODULES, _SEEDS = 3, 16
@@ -78,13 +79,15 @@ def check_problem(problem: Any, data_path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _opened(data_path: Path, **chosen: Any) -> Iterator[Workspace]:
+def _opened(data_path: Path, **chosen: Any) -> Iterator[LearningWorkspace]:
     """What a command would refuse fails a check, with the same words."""
     corpus = corpora.load(os.fspath(data_path))
     compiler = support.find_compiler(None, corpus.origin.get("compiler"))
     edits = settings.configured(corpora.FlagEdits)
     try:
-        yield Workspace(corpus, compiler, collecting=Collect(**chosen), edits=edits).with_problem()
+        yield LearningWorkspace(
+            corpus, compiler, collecting=Collect(**chosen), edits=edits
+        ).with_problem()
     except errors.Error as error:
         raise AssertionError(str(error)) from error
 
@@ -94,7 +97,7 @@ def _require(holds: object, fault: str) -> None:
         raise AssertionError(fault + ".")
 
 
-def _check_decisions(workspace: Workspace, tolerance: float) -> None:
+def _check_decisions(workspace: LearningWorkspace, tolerance: float) -> None:
     features = tuple(feature_probe.features(workspace, executors.InlineExecutor()))
     policies = [_linear(features, workspace.problem, gain) for gain in (1.0, -1.0, 0.0)]
     checked, is_steered, is_sampled = 0, False, False
@@ -131,7 +134,7 @@ class _Subject:
 
     def __init__(
         self,
-        workspace: Workspace,
+        workspace: LearningWorkspace,
         module: corpora.Module,
         features: Sequence[protocol.TensorSpec],
         tolerance: float,

@@ -27,12 +27,12 @@ def main() -> None:
         os.environ.get(f"COMPILER_OPT_{name}", "") for name in ("PLAN", "POLICY", "STRICT")
     )
     if os.environ.get("_COMPILER_OPT_WITHOUT_PLAN"):  # For `check`, which needs both builds.
-        from compiler_opt.launcher import without_plan
+        from compiler_opt.shrink.launcher import without_plan
 
         command = without_plan.strip(command)
     elif plan or policy:
         try:
-            from compiler_opt.launcher import steering
+            from compiler_opt.shrink.launcher import steering
 
             command = steering.steer(command, plan, policy, strict not in ("", "0"))
         except KeyboardInterrupt:

@@ -14,19 +14,21 @@ import os
 import sys
 from typing import Any
 
-from compiler_opt import errors, extract, files, progress, settings
-from compiler_opt.builds import build_run, user_build
-from compiler_opt.checking import audit, markdown
-from compiler_opt.checking import findings as verdicts
+from compiler_opt import errors
+from compiler_opt.base import files, progress, settings
+from compiler_opt.builds import build_run, extract, user_build
 from compiler_opt.data import corpus
-from compiler_opt.explaining import explanation
-from compiler_opt.guards import guarded_build, kept_names
-from compiler_opt.guards.settings import Guards
-from compiler_opt.plans import index
-from compiler_opt.plans import plan as plan_files
-from compiler_opt.shrinking import stand_ins
+from compiler_opt.shrink import stand_ins
+from compiler_opt.shrink.check import audit, markdown
+from compiler_opt.shrink.check import findings as verdicts
+from compiler_opt.shrink.explain import explanation
+from compiler_opt.shrink.guards import guarded_build
+from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.plan import index
+from compiler_opt.shrink.plan import plan as plan_files
+from compiler_opt.shrink.screen import kept_names
+from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.tools import cli, setup
-from compiler_opt.tuning.settings import Tune
 
 _ROWS_SHOWN = 20
 

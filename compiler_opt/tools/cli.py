@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 
 from absl import flags
 
-from compiler_opt import errors, installing, progress, user_code
+from compiler_opt import errors
+from compiler_opt.base import installing, progress, user_code
 from compiler_opt.tools import config
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_opt import errors, settings
+from compiler_opt import errors
+from compiler_opt.base import settings
 from compiler_opt.data.snapshot import options
 from compiler_opt.rl import collector
 from compiler_opt.tools import cli, setup

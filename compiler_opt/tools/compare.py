@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.rl import comparing, evaluation
 from compiler_opt.tools import cli, setup
 
@@ -53,7 +54,7 @@ def main(flags: Any) -> None:
     if output.lower().endswith(".json"):
         files.write_json(output, result)
     elif output:
-        from compiler_opt.report import page  # Matplotlib is slow to import.
+        from compiler_opt.tools.report import page
 
         files.write_atomically(output, page.comparison(result).encode(errors="replace"))
         print(f"The page is in {output}")

@@ -12,7 +12,8 @@ from typing import Any
 
 import gin
 
-from compiler_opt import errors, files, installing, settings
+from compiler_opt import errors
+from compiler_opt.base import files, installing, settings
 from compiler_opt.training import catalogue
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -23,7 +24,9 @@ SETTINGS_MODULES = (
     "data.corpus",
     "data.snapshot.options",
     "rl.settings",
-    "tuning.settings",
+    "compiling.settings",
+    "shrink.search.settings",
+    "shrink.guards.settings",
     "training.settings",
 )
 _MAX_INCLUDE_DEPTH = 20

@@ -12,7 +12,7 @@ import shutil
 import sys
 from typing import Any
 
-from compiler_opt import files, progress
+from compiler_opt.base import files, progress
 from compiler_opt.llvm import objects, process
 from compiler_opt.problems import support
 from compiler_opt.tools import cli, config, demo_project

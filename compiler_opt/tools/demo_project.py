@@ -11,7 +11,8 @@ import platform
 import sys
 import time
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import process, toolchain
 
 PROGRAM = "app"

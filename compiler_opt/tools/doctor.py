@@ -13,9 +13,9 @@ from typing import Any
 
 from compiler_opt import errors
 from compiler_opt.llvm import toolchain
-from compiler_opt.plans import probe
 from compiler_opt.problems import catalogue, support
 from compiler_opt.rl import size_check
+from compiler_opt.shrink.plan import probe
 from compiler_opt.tools import cli, config
 
 COMMAND = cli.Command("doctor", __doc__)

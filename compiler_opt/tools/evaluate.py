@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.rl import evaluation
 from compiler_opt.tools import cli, setup
 

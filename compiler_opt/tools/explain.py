@@ -11,8 +11,9 @@ import json
 import os
 from typing import Any
 
-from compiler_opt import errors, files, records, views
-from compiler_opt.explaining import explanation
+from compiler_opt import errors
+from compiler_opt.base import files, records, views
+from compiler_opt.shrink.explain import explanation
 from compiler_opt.tools import cli
 
 _ROWS_SHOWN, _ROOTS_SHOWN, _WIDTH = 8, 4, 100
@@ -39,7 +40,7 @@ def main(flags: Any) -> None:
     if flags.baseline:
         explanation.compare(found, flags.baseline)
     if flags.output_path:
-        from compiler_opt.report import page  # Matplotlib is slow to import.
+        from compiler_opt.tools.report import page
 
         files.write_atomically(flags.output_path, page.explain(found).encode(errors="replace"))
     if flags.json:

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_opt import errors, extract, progress, settings
+from compiler_opt import errors
+from compiler_opt.base import progress, settings
+from compiler_opt.builds import extract
 from compiler_opt.data import corpus
 from compiler_opt.tools import cli, config
 

@@ -7,9 +7,9 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from compiler_opt import results
+from compiler_opt.base import results
 from compiler_opt.llvm import demangle
-from compiler_opt.plans import cmake
+from compiler_opt.shrink.plan import cmake
 
 
 def _rules(count: int) -> str:

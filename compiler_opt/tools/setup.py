@@ -7,13 +7,15 @@ import gc
 import importlib.util
 from typing import Any
 
-from compiler_opt import errors, progress, settings, user_code
+from compiler_opt import errors
+from compiler_opt.base import progress, settings, user_code
+from compiler_opt.compiling.settings import Compile
+from compiler_opt.compiling.workers import carrying, executors
 from compiler_opt.data import corpus as corpora
-from compiler_opt.execution import carrying, executors
 from compiler_opt.llvm import toolchain
 from compiler_opt.problems import support
 from compiler_opt.rl import own_runner, workspace
-from compiler_opt.rl.settings import Collect, Compile
+from compiler_opt.rl.settings import Collect
 from compiler_opt.tools import config
 
 
@@ -33,12 +35,12 @@ def refuse_own_measure() -> None:
         )
 
 
-def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.Workspace:
+def open_corpus(data_path: str, module_filter: str | None = None) -> workspace.LearningWorkspace:
     refuse_own_measure()
     return _open(data_path, module_filter, settings.configured(Collect))
 
 
-def _open(data_path: str, module_filter: str | None, how: Collect) -> workspace.Workspace:
+def _open(data_path: str, module_filter: str | None, how: Collect) -> workspace.LearningWorkspace:
     corpus = corpora.load(data_path, module_filter)
     chosen, original = config.macro("clang_path"), corpus.origin.get("compiler")
     compiler = support.find_compiler(chosen, original)
@@ -51,7 +53,7 @@ def _open(data_path: str, module_filter: str | None, how: Collect) -> workspace.
     edits = settings.configured(corpora.FlagEdits)
     for warning in corpus.unmatched_edits(edits):
         progress.say(f"warning: {warning}")
-    return workspace.Workspace(
+    return workspace.LearningWorkspace(
         corpus,
         compiler,
         size,
@@ -64,7 +66,7 @@ def _open(data_path: str, module_filter: str | None, how: Collect) -> workspace.
 
 def open_for_policy(
     data_path: str, module_filter: str | None, policy_path: str | None
-) -> workspace.Workspace:
+) -> workspace.LearningWorkspace:
     """A corpus's LTO links stand for its modules, unless a filter asks for some of those."""
     code, how = own_code(), settings.configured(Collect)
     how = dataclasses.replace(how, cost=user_code.portable(Collect, "cost", how.cost))
@@ -94,7 +96,7 @@ def _workers(flags: Any) -> executors.Executor:
     # Dask's import makes objects that last, and collecting among them takes a quarter of its time.
     gc.disable()
     try:
-        from compiler_opt.execution import cluster
+        from compiler_opt.compiling.workers import cluster
     finally:
         gc.freeze()
         gc.enable()

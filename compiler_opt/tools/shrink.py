@@ -13,12 +13,14 @@ import itertools
 import os
 from typing import Any
 
-from compiler_opt import errors, files, progress, results, settings
-from compiler_opt.guards.settings import Guards
-from compiler_opt.plans import build_flags, index
-from compiler_opt.shrinking import flag_search, shrinker
+from compiler_opt import errors
+from compiler_opt.base import files, progress, results, settings
+from compiler_opt.shrink import shrinker
+from compiler_opt.shrink.flags import flag_search
+from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.plan import build_flags, index
+from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.tools import cli, plan_summary, setup
-from compiler_opt.tuning.settings import Tune
 
 REPORT = "report.html"
 _DEFAULT_MINUTES, _DEFAULT_SLOWDOWN = 10, 2
@@ -73,7 +75,7 @@ def main(flags: Any) -> None:
     )
     tools = shrinker.Tools(setup.open_corpus, functools.partial(setup.executor, flags))
     if result := shrinker.shrink(request, tools):
-        from compiler_opt.report import page  # Matplotlib is slow to import.
+        from compiler_opt.tools.report import page
 
         report = os.path.join(flags.output_path, REPORT)
         files.write_atomically(report, page.render(flags.output_path).encode(errors="replace"))

@@ -15,7 +15,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_opt import errors, settings
+from compiler_opt import errors
+from compiler_opt.base import settings
 from compiler_opt.data import snapshot
 from compiler_opt.data.snapshot import joining, manifest, options, records, runs
 from compiler_opt.tools import cli

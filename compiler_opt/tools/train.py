@@ -14,12 +14,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compiler_opt import errors, user_code
+from compiler_opt import errors
+from compiler_opt.base import user_code
+from compiler_opt.base.settings import configured, groups
 from compiler_opt.data.snapshot import options
 from compiler_opt.policies import loading
 from compiler_opt.rl import own_runner
 from compiler_opt.rl.settings import Collect
-from compiler_opt.settings import configured, groups
 from compiler_opt.tools import cli, config, setup
 from compiler_opt.training import catalogue, settings
 

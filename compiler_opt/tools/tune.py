@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from compiler_opt import progress, results, settings
+from compiler_opt.base import progress, results, settings
 from compiler_opt.data.snapshot import options
-from compiler_opt.guards.settings import Guards
 from compiler_opt.policies import loading
+from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.search import search, tuner
+from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.tools import cli, plan_summary, setup
-from compiler_opt.tuning import search, tuner
-from compiler_opt.tuning.settings import Tune
 
 _DEFAULT_COMPILES = 60
 

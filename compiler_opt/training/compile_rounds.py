@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from compiler_opt.execution import executors, fan_out
+from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.policies import network
 from compiler_opt.rl import costs, function_rewards, function_traces
 from compiler_opt.training import settings

@@ -6,7 +6,8 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
-from compiler_opt import errors, identity, progress
+from compiler_opt import errors
+from compiler_opt.base import identity, progress
 from compiler_opt.data import sequence_example
 from compiler_opt.data import trace as traces
 from compiler_opt.data.snapshot import datasets, manifest, options

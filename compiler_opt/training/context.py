@@ -12,14 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from compiler_opt import errors
+from compiler_opt.compiling.workers import executors
 from compiler_opt.data.snapshot import options
-from compiler_opt.execution import executors
 from compiler_opt.llvm import protocol
 from compiler_opt.policies import graph, loading, network, storage
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.problems import problem as problems
 from compiler_opt.rl import own_runner
-from compiler_opt.rl.workspace import Workspace
+from compiler_opt.rl.workspace import LearningWorkspace
 from compiler_opt.training import dataset, run_directory, strategy
 from compiler_opt.training.corpora import Corpora
 from compiler_opt.training.settings import RunSettings
@@ -56,10 +56,12 @@ class Context(FitContext):
     directory: run_directory.RunDirectory
     deadline: float = math.inf  # On time.monotonic's clock.
     snapshot_paths: Sequence[str] = ()
-    workspaces: Sequence[Workspace] = ()
+    workspaces: Sequence[LearningWorkspace] = ()
     executor: executors.Executor = dataclasses.field(default_factory=executors.InlineExecutor)
     given_policy_path: str = ""  # Empty for the heuristic.
-    validation: Sequence[Workspace] = ()  # These judge rounds, in place of held-out modules.
+    validation: Sequence[
+        LearningWorkspace
+    ] = ()  # These judge rounds, in place of held-out modules.
     originals: Mapping[str, str] = dataclasses.field(default_factory=dict)  # See held_out.py.
 
     @functools.cached_property

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from compiler_opt import errors
+from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.data import corpus
 from compiler_opt.data.snapshot import options, writer
-from compiler_opt.execution import executors, fan_out
 from compiler_opt.rl import collector, evaluation
-from compiler_opt.rl.workspace import Workspace
+from compiler_opt.rl.workspace import LearningWorkspace
 from compiler_opt.training import held_out
 from compiler_opt.training.position import Position
 
@@ -47,7 +47,7 @@ class Corpora:
 
     def __init__(
         self,
-        workspaces: Sequence[Workspace],
+        workspaces: Sequence[LearningWorkspace],
         executor: executors.Executor,
         seed: int,
         held_out_share: float,

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compiler_opt import errors, progress
+from compiler_opt import errors
+from compiler_opt.base import progress
 from compiler_opt.data import sequence_example, wire
 from compiler_opt.data import trace as traces
 from compiler_opt.data.snapshot import options

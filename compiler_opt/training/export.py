@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.llvm import protocol
 from compiler_opt.policies import inputs as network_inputs

@@ -7,15 +7,16 @@ import math
 import time
 from typing import Any
 
+from compiler_opt.binary import link_model
 from compiler_opt.compiling import compiled
-from compiler_opt.execution import fan_out
-from compiler_opt.size import link_model
+from compiler_opt.compiling.policy_module import PolicyModule
+from compiler_opt.compiling.workers import fan_out
+from compiler_opt.shrink.search import exploration, unit_climb, unit_state
+from compiler_opt.shrink.search import program as programs
 from compiler_opt.training import settings
 from compiler_opt.training.corpora import Corpora, Member, sample_by_size
 from compiler_opt.training.position import Position
 from compiler_opt.training.validation import survey
-from compiler_opt.tuning import exploration, unit_climb, unit_state
-from compiler_opt.tuning import program as programs
 
 
 class FlipRounds:
@@ -84,9 +85,7 @@ class FlipRounds:
         if surveyed := self._surveys.get(member.corpus_index):
             return surveyed.job(name, directory) if surveyed.counts(name) else None
         state = self._states.get(member) or unit_state.UnitState(compiled.CompiledModule({}, {}))
-        runner, paths = workspace.problem_runner(), member.module.file_paths
-        unit, size_model = (
-            runner.channel_unit(paths, directory),
-            link_model.SizeModel(name, None, {}),
-        )
-        return unit_climb.Job(unit, size_model, state, runner, paths, directory)
+        paths = member.module.file_paths
+        module = PolicyModule(workspace.module_compiler, workspace.problem, paths, directory)
+        size_model = link_model.SizeModel(name, None, {})
+        return unit_climb.Job(module.channel_unit(), size_model, state, module)

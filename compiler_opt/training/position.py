@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from compiler_opt import results
+from compiler_opt.base import results
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from compiler_opt import errors, user_code
+from compiler_opt import errors
+from compiler_opt.base import user_code
+from compiler_opt.compiling.workspace import describe_vocabulary
 from compiler_opt.problems import problem as problems
 from compiler_opt.rl import own_runner, workspace
 from compiler_opt.rl.settings import Collect
@@ -29,7 +31,7 @@ def problem_of(
             f"the snapshot holds {held.name} decisions, and Collect.problem is {problem.name!r}. "
             "Leave that setting, or its config, out."
         )
-    if workspace.describe_vocabulary(problem).get("vocabulary_sha256") != contents.vocabulary:
+    if describe_vocabulary(problem).get("vocabulary_sha256") != contents.vocabulary:
         raise errors.TrainingError(
             "the snapshot and the run differ in their IR2Vec vocabulary. Set "
             "Collect.ir2vec_vocabulary as it was for `collect`."
@@ -59,7 +61,8 @@ def check_rewards(contents: Contents, settings: RunSettings) -> None:
 
 
 def counts(
-    workspaces: Sequence[workspace.Workspace], validation: Sequence[workspace.Workspace]
+    workspaces: Sequence[workspace.LearningWorkspace],
+    validation: Sequence[workspace.LearningWorkspace],
 ) -> str:
     """The kind of text by which rounds are judged."""
     if validation:
@@ -70,7 +73,9 @@ def counts(
 
 
 def algorithm_for(
-    settings: RunSettings, contents: Contents | None, workspaces: Sequence[workspace.Workspace]
+    settings: RunSettings,
+    contents: Contents | None,
+    workspaces: Sequence[workspace.LearningWorkspace],
 ) -> tuple[str, Callable[[Context], interface.Algorithm]]:
     """Its name in a checkpoint, and its class."""
     agent = settings.train.agent

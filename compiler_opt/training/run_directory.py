@@ -23,7 +23,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from compiler_opt import errors, files, records, results
+from compiler_opt import errors
+from compiler_opt.base import files, records, results
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.data.snapshot.storage import is_url
 from compiler_opt.data.tf_import import tf

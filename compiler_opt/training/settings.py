@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
-from compiler_opt import settings
+from compiler_opt.base import settings
 from compiler_opt.data.snapshot import options
 from compiler_opt.training import catalogue
 

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import errors, progress, results
-from compiler_opt.execution import executors
+from compiler_opt import errors
+from compiler_opt.base import progress, results
+from compiler_opt.compiling.workers import executors
 from compiler_opt.policies import loading, network, storage
 from compiler_opt.rl import collector, feature_probe
 from compiler_opt.rl.settings import Collect
-from compiler_opt.rl.workspace import Workspace
+from compiler_opt.rl.workspace import LearningWorkspace
 from compiler_opt.training import (
     distillation,
     export,
@@ -41,12 +42,12 @@ def train(
     settings: RunSettings,
     *,
     snapshot_path: str | Sequence[str] | None = None,
-    workspaces: Sequence[Workspace] = (),
+    workspaces: Sequence[LearningWorkspace] = (),
     executor: executors.Executor | None = None,
     policy_path: str | None = None,
     seconds: float | None = None,
     seed: int = 0,
-    validation: Sequence[Workspace] = (),
+    validation: Sequence[LearningWorkspace] = (),
 ) -> results.TrainingLog:
     """Trains from snapshots or on corpora, into ROOT_DIR/policy, or resumes doing so."""
     deadline = time.monotonic() + (seconds or math.inf)

@@ -7,24 +7,24 @@ import os
 import statistics
 from collections.abc import Sequence
 
-from compiler_opt import progress
+from compiler_opt.base import progress
 from compiler_opt.compiling import compiled, overruling, survivors
-from compiler_opt.execution import executors, fan_out
+from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.policies import loading
 from compiler_opt.rl import evaluation, problem_runner
-from compiler_opt.rl.workspace import Workspace
-from compiler_opt.tuning import module_program, unit_state
-from compiler_opt.tuning import program as programs
+from compiler_opt.rl.workspace import LearningWorkspace
+from compiler_opt.shrink.search import module_program, unit_state
+from compiler_opt.shrink.search import program as programs
 
 
-def is_linked(workspace: Workspace) -> bool:
+def is_linked(workspace: LearningWorkspace) -> bool:
     """Whether a corpus is judged by linked bytes, and not by those of its objects."""
     binaries = workspace.corpus.origin.get("binaries", [])
     has_model = bool(binaries) and not workspace.own_measure
     return workspace.is_linked or (has_model and all(map(os.path.exists, binaries)))
 
 
-def survey(workspace: Workspace, executor: executors.Executor) -> programs.Program | None:
+def survey(workspace: LearningWorkspace, executor: executors.Executor) -> programs.Program | None:
     """A model of a corpus's binaries. None if it has none, or if its LTO links make them."""
     if workspace.own_measure:
         return None  # The model knows only bytes.
@@ -58,7 +58,9 @@ def _under(
 class Validation:
     """Each corpus counts alike, whatever its size."""
 
-    def __init__(self, workspaces: Sequence[Workspace], executor: executors.Executor) -> None:
+    def __init__(
+        self, workspaces: Sequence[LearningWorkspace], executor: executors.Executor
+    ) -> None:
         self._executor = executor
         self._corpora = [(workspace, survey(workspace, executor)) for workspace in workspaces]
 
@@ -77,7 +79,7 @@ class Validation:
         return default, default * statistics.geometric_mean(ratios)
 
     def _predicted(
-        self, workspace: Workspace, program: programs.Program, policy_path: str
+        self, workspace: LearningWorkspace, program: programs.Program, policy_path: str
     ) -> tuple[float, float]:
         runner, directory = workspace.problem_runner(), workspace.checked_policy(policy_path)
         tasks = {

@@ -151,6 +151,7 @@ def test_element_types_are_checked(tmp_path):
         snapshot.read(tmp_path, element_spec=tf.TensorSpec([], tf.int64))
 
 
+@pytest.mark.slow
 def test_a_reader_survives_an_overwrite_by_another_process(tmp_path):
     path = tmp_path / "snapshot"
     write(path, shard_size_bytes=500)

@@ -173,6 +173,7 @@ def test_an_iterator_is_restored_whatever_it_is_doing(tmp_path, doing):
     assert taken + numbers(second) == list(range(500))
 
 
+@pytest.mark.slow
 def test_a_write_that_another_process_restores_stores_no_partial_pass(tmp_path):
     program = """if True:
         import os

@@ -57,6 +57,7 @@ def test_a_url_gives_the_same_shares_as_a_directory(tmp_path, upload, readers):
     datasets.lease(url, CHOSEN).verify()
 
 
+@pytest.mark.slow
 def test_training_learns_the_same_from_a_url(tmp_path, upload):
     quick = settings.RunSettings(settings.Train(rounds=1), settings.Cloning(steps_per_round=2))
     for root, path in (("remote", upload(RELEASED)), ("local", str(RELEASED))):

@@ -1,6 +1,6 @@
 """The session's contract, on a real clang that asks on two channels at once."""
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.llvm import session, toolchain
 from compiler_opt.problems import inlining
 

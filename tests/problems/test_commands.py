@@ -17,7 +17,7 @@ from compiler_opt.problems import catalogue, inlining, support
 from compiler_opt.rl import problem_runner
 from compiler_opt.training import export
 from tests import helpers
-from tests.tuning.lto_project import LtoProject
+from tests.shrink.search.lto_project import LtoProject
 
 BOTH = pytest.mark.parametrize("name", ["eviction", "priority"])
 
@@ -111,6 +111,7 @@ def test_the_export_decides_as_the_policy_does(name, crowded, compiler, tmp_path
 
 @BOTH
 @pytest.mark.skipif(sys.platform != "linux", reason="runs what it links")
+@pytest.mark.slow
 def test_the_launcher_keeps_only_a_smaller_object_and_it_does_the_same(name, tmp_path):
     compiler = toolchain.inspect(helpers.need("clang-22"))
     # Few enough values that some random policies beat clang.
@@ -190,6 +191,7 @@ VOCABULARY = {
 }
 
 
+@pytest.mark.slow
 def test_embeddings_are_inputs_and_the_policy_carries_its_vocabulary(tmp_path):
     project = helpers.Project(tmp_path, toolchain.inspect(helpers.need("clang-22")))
     project.extract()

@@ -8,7 +8,7 @@ import collections
 import numpy as np
 import pytest
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.data import corpus, trace
 from compiler_opt.data.tf_import import tf
 from compiler_opt.llvm import objects, process, session, toolchain

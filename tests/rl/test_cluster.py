@@ -4,13 +4,14 @@ import subprocess
 
 import pytest
 
-from compiler_opt import errors, extract
+from compiler_opt import errors
+from compiler_opt.builds import extract
+from compiler_opt.compiling.workers import cluster
 from compiler_opt.data import corpus
-from compiler_opt.execution import cluster
 from compiler_opt.llvm import objects
 from compiler_opt.testing import fakes
 from tests import dask_cluster, helpers
-from tests.data import trees
+from tests.builds import trees
 
 
 @pytest.mark.slow
@@ -30,6 +31,7 @@ def test_collect_evaluate_and_tune_give_what_a_local_run_gives(address, project,
     assert found[0] == found[1]
 
 
+@pytest.mark.slow
 def test_online_training_runs_on_the_cluster(address, project, tmp_path):
     short = ["Train.rounds=1", "Imitation.steps_per_round=20", "Cloning.steps_per_round=2"]
     helpers.invoke(

@@ -8,7 +8,8 @@ import gin
 import numpy as np
 import pytest
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.data import corpus, trace
 from compiler_opt.data.tf_import import tf
 from compiler_opt.llvm import process, session, toolchain

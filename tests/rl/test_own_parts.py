@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from compiler_opt import errors, testing
+from compiler_opt.compiling.workers import runner_tools
 from compiler_opt.data.snapshot import manifest
-from compiler_opt.execution import runner_tools
 from compiler_opt.llvm import objects, toolchain
 from compiler_opt.rl import collector, costs
 from compiler_opt.testing import fakes

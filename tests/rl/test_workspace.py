@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 
 from compiler_opt import errors
+from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus
-from compiler_opt.execution import executors
 from compiler_opt.llvm import toolchain
 from compiler_opt.rl import evaluation, size_check
-from compiler_opt.rl.workspace import Workspace
+from compiler_opt.rl.workspace import LearningWorkspace
 from compiler_opt.testing import fakes
 from tests import helpers
 
@@ -17,7 +17,7 @@ def workspace(tmp_path, fake_clang):
     calls = [(30, 1)] * 40
     modules = {"a": ("ok", calls), "b": ("ok", [*calls, (0, 1)]), "c": "crash"}
     data = corpus.load(str(fakes.write_corpus(tmp_path / "c", fake_clang, modules)))
-    return Workspace(data, toolchain.inspect(fake_clang))
+    return LearningWorkspace(data, toolchain.inspect(fake_clang))
 
 
 def test_a_modules_key_changes_with_all_that_can_change_its_size(workspace):

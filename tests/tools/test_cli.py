@@ -7,8 +7,8 @@ import gin
 import pytest
 
 from compiler_opt import errors
-from compiler_opt.rl import settings
-from compiler_opt.settings import configured
+from compiler_opt.base.settings import configured
+from compiler_opt.compiling import settings
 from compiler_opt.tools import config, demo_project, main, train
 from tests import helpers
 

@@ -111,6 +111,7 @@ def test_a_policy_saved_as_mlgo_saves_it_works(project, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_mlgos_sampling_policy_follows_our_seed_and_records_its_logits(tmp_path, fake_clang):
     from tf_agents import agents, policies, specs, trajectories
     from tf_agents.networks import actor_distribution_network, value_network

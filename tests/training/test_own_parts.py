@@ -62,6 +62,7 @@ def evaluated(data, policy, *bindings):
 
 
 @pytest.mark.parametrize("agent", ["ppo", "es", "dqn"])
+@pytest.mark.slow
 def test_an_algorithm_learns_from_the_runner_and_is_judged_by_it(tmp_path, data, own_code, agent):
     mine = [own_code(own_parts.CHOOSER), "Collect.runner=@Chooser"]
     rates = ["Ppo.learning_rate=0.1", "Dqn.learning_rate=0.05", "Es.learning_rate=3"]

@@ -13,7 +13,7 @@ from compiler_opt.data import corpus
 from compiler_opt.data.tf_import import tf
 from compiler_opt.llvm import toolchain
 from compiler_opt.policies import storage
-from compiler_opt.rl.workspace import Workspace
+from compiler_opt.rl.workspace import LearningWorkspace
 from compiler_opt.testing import fakes
 from compiler_opt.training import mirror, run_directory, settings, strategy, trainer
 from tests import helpers
@@ -33,7 +33,7 @@ def test_a_run_at_a_url_resumes_and_ends_as_a_local_one(tmp_path, fake_clang, mo
     modules = {f"m{index}": "ok" for index in range(4)}
     data = corpus.load(str(fakes.write_corpus(tmp_path / "c", fake_clang, modules)))
     flags = {
-        "workspaces": [Workspace(data, toolchain.inspect(fake_clang))],
+        "workspaces": [LearningWorkspace(data, toolchain.inspect(fake_clang))],
         "policy_path": helpers.threshold_policy(tmp_path / "warm", 10),
     }
     ppo = settings.Ppo(steps_per_round=3, straggler_patience=None, snapshots_kept=1)

@@ -5,10 +5,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from compiler_opt import errors, records
+from compiler_opt import errors
+from compiler_opt.base import records
+from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus, trace
 from compiler_opt.data.snapshot import options, writer
-from compiler_opt.execution import executors
 from compiler_opt.llvm import toolchain
 from compiler_opt.policies import storage
 from compiler_opt.problems import inlining
@@ -106,7 +107,9 @@ def test_imitation_learns_from_real_flips_and_exports_a_distilled_policy(tmp_pat
 
 
 def corpora_of(data, compiler, executor, seed=0):
-    return Corpora([workspaces.Workspace(data, compiler)], executor, seed, 0, options.Snapshot())
+    return Corpora(
+        [workspaces.LearningWorkspace(data, compiler)], executor, seed, 0, options.Snapshot()
+    )
 
 
 def small_flip_rounds(data, compiler, seed=0):
@@ -143,7 +146,7 @@ def compile_under(policy, position, data, compiler, executor, root):
     """One round. Returns the failures."""
     placement, directory = strategy.create(), run_directory.RunDirectory(str(root / "run"), True)
     how = settings.RunSettings(settings.Train(held_out_share=0))
-    given = {"workspaces": [workspaces.Workspace(data, compiler)], "executor": executor}
+    given = {"workspaces": [workspaces.LearningWorkspace(data, compiler)], "executor": executor}
     context = Context(placement, how, inlining.INLINING, (), directory=directory, **given)
     compile_rounds.CompileRounds(context).sample(storage.load(policy), position, how.ppo)
     return context.corpora.failures

@@ -6,16 +6,16 @@ import sys
 import pytest
 
 from compiler_opt.compiling import compiled
+from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus
-from compiler_opt.execution import executors
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects.parts import WEAK, Piece
 from compiler_opt.policies import storage
-from compiler_opt.rl.workspace import Workspace
+from compiler_opt.rl.workspace import LearningWorkspace
+from compiler_opt.shrink.search import flip_traces
 from compiler_opt.training import validation
-from compiler_opt.tuning import flip_traces
 from tests import helpers
-from tests.tuning.lto_project import LtoProject
+from tests.shrink.search.lto_project import LtoProject
 
 
 def test_a_module_gets_its_part_of_each_shared_function_that_it_drops_or_takes_on():
@@ -36,7 +36,7 @@ def test_a_corpus_is_judged_by_its_binary_and_each_corpus_counts_alike(tmp_path,
     helpers.threshold_policy(tmp_path / "eager", 400)
     data = corpus.load(str(built.corpus))
     with_binary = dataclasses.replace(data, origin={"binaries": [str(built.binary)]})
-    spaces = [Workspace(found, built.compiler) for found in (with_binary, data)]
+    spaces = [LearningWorkspace(found, built.compiler) for found in (with_binary, data)]
     linked, in_objects, both = (
         validation.Validation(chosen, executors.InlineExecutor()).sizes_under(policy)
         for chosen in (spaces[:1], spaces[1:], spaces)

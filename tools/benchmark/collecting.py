@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.data import corpus
 from compiler_opt.llvm import objects
 from compiler_opt.policies import loading

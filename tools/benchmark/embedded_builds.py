@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from typing import Any
 
-from compiler_opt.size import linked
+from compiler_opt.binary import linked
 from tools.benchmark import bench, firmware, projects, shrinking
 
 _IMAGES = ("bl1", "bl2", "bl31")

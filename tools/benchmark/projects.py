@@ -16,8 +16,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from compiler_opt.builds.extract import loaders
 from compiler_opt.data.snapshot import records
-from compiler_opt.extract import loaders
 from compiler_opt.llvm import objects
 from tools.benchmark.packages import WHOLE_LIBRARY, Project
 

@@ -15,20 +15,19 @@ from typing import Any
 import numpy as np
 
 from compiler_opt.compiling.compiled import CompiledModule
-from compiler_opt.execution import executors
-from compiler_opt.guards import screen
-from compiler_opt.guards.settings import Guards
+from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.setting import Setting
+from compiler_opt.compiling.workers import executors
 from compiler_opt.llvm import options as llvm_options
-from compiler_opt.plans.kinds.llvm_option import LlvmOption
-from compiler_opt.plans.setting import Setting
 from compiler_opt.policies import loading
-from compiler_opt.size import credit
+from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.screen import screen
+from compiler_opt.shrink.search import credit, flips, link_program, ranking, settings, starts
+from compiler_opt.shrink.search.candidate_features import CandidateFeatures, Description
+from compiler_opt.shrink.search.climb import TrialError
+from compiler_opt.shrink.search.moves.packed_flips import PackedFlips
+from compiler_opt.shrink.search.unit_climb import Job, UnitClimb
 from compiler_opt.tools import setup
-from compiler_opt.tuning import flips, link_program, ranking, settings, starts
-from compiler_opt.tuning.candidate_features import CandidateFeatures, Description
-from compiler_opt.tuning.climb import TrialError
-from compiler_opt.tuning.moves.packed_flips import PackedFlips
-from compiler_opt.tuning.unit_climb import Job, UnitClimb
 from tools.benchmark import bench, projects, shipped
 
 Lesson = tuple[str, Description, float]  # Its kind, the trial, and the bytes it saved.
@@ -66,7 +65,7 @@ class _Recorder(PackedFlips):
 def _lessons(job: Job, seed: int) -> list[Lesson]:
     """Searches in a random order, so that no earlier ranking shapes the data."""
     compiles, options = _EFFORT[bool(job.traits)]
-    if job.policy_path and job.state.code.calls:
+    if job.under_policy and job.under_policy.policy_path and job.state.code.calls:
         job = dataclasses.replace(job, state=starts.from_policy(job, 3))
     climb = UnitClimb(job, compiles, seed, settings.Tune(ranked=False))
     climb.run([recorder := _Recorder(climb)])

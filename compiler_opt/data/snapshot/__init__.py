@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from compiler_opt import settings
+from compiler_opt.base import settings
 
 
 def read(

@@ -19,7 +19,8 @@ from google.protobuf import message
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.core.protobuf import snapshot_pb2
 
-from compiler_opt import errors, files, progress
+from compiler_opt import errors
+from compiler_opt.base import files, progress
 from compiler_opt.data import sequence_example
 from compiler_opt.data.snapshot import datasets, options, records, runs, shares, storage, writer
 

@@ -12,7 +12,8 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from compiler_opt import errors, progress
+from compiler_opt import errors
+from compiler_opt.base import progress
 from compiler_opt.data.snapshot import manifest, options, remote, runs
 from compiler_opt.data.tf_import import tf
 

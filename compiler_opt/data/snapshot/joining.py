@@ -7,7 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compiler_opt import errors, identity
+from compiler_opt import errors
+from compiler_opt.base import identity
 from compiler_opt.data.snapshot import manifest, options, records, runs, writer
 
 # Traces that differ in one of these cannot be read or rewarded alike.

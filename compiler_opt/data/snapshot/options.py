@@ -7,7 +7,8 @@ import glob
 import os
 from typing import Any, Literal, TypeVar
 
-from compiler_opt import errors, files, settings
+from compiler_opt import errors
+from compiler_opt.base import files, settings
 from compiler_opt.data.snapshot import manifest, storage
 
 CODECS = ("SNAPPY", "GZIP", "")

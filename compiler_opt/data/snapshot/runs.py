@@ -13,7 +13,8 @@ import shutil
 import time
 from collections.abc import Collection, Iterator
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.data.snapshot import locks, manifest, options, storage
 
 _LOCK = ".snapshot-lock"

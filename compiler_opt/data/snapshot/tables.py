@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.data import decoding
 from compiler_opt.data import trace as traces
 from compiler_opt.data.snapshot import manifest, records, shares, storage

@@ -18,7 +18,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.data import wire
 from compiler_opt.data.snapshot import locks, manifest, meters, options, records, runs
 

@@ -10,7 +10,8 @@ import contextlib
 import struct
 from collections.abc import Iterator
 
-from compiler_opt import errors, files
+from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.llvm import process
 from compiler_opt.llvm.objects import elf, macho, wasm
 from compiler_opt.llvm.objects.parts import Definition, Image, Piece, Section

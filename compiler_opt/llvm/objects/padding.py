@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 
-from compiler_opt import files
+from compiler_opt.base import files
 from compiler_opt.llvm.objects import elf_file
 
 _LEAST_PAGE = 1024

@@ -1,1 +1,4 @@
-"""The ways to learn, one file each. `interface.py` says what the training loop asks of one."""
+"""The learners, one in each file.
+
+Start at `interface.py` for the contract, and `cloning.py` for the simplest.
+"""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from compiler_opt import progress
+from compiler_opt.base import progress
 from compiler_opt.data import trace as traces
 from compiler_opt.data.snapshot import manifest
 from compiler_opt.data.tf_import import quietly, tf

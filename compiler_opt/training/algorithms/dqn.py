@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from compiler_opt import settings
+from compiler_opt.base import settings
 from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs

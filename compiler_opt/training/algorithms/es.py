@@ -15,8 +15,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from compiler_opt import errors, settings
-from compiler_opt.execution import executors, fan_out
+from compiler_opt import errors
+from compiler_opt.base import settings
+from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.policies import network
 from compiler_opt.rl import perturbation
 from compiler_opt.training import compile_rounds, corpora, dataset, learner

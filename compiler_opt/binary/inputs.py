@@ -1,0 +1,144 @@
+"""The files that went into a link, and which of the build's compiles made each."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from compiler_opt.base import files
+from compiler_opt.binary import scripts
+from compiler_opt.builds import link_recorder
+from compiler_opt.builds.build_run import Compile
+from compiler_opt.llvm import link_inputs, link_map, lto_plugin
+from compiler_opt.llvm.objects import archive
+
+_TEMPORARY = re.compile(r"(.*)-[0-9a-f]{6}\.o", re.S)
+
+
+class Input:
+    """An object, or a member of an archive.
+
+    `unit` is the key of the compile that made it, or else its name. That of an object that LTO made
+    is empty.
+    """
+
+    def __init__(
+        self, name: str, member: archive.Member, unit: str, takes_fat: bool = False
+    ) -> None:
+        self.name, self._member, self.unit, self._takes_fat = name, member, unit, takes_fat
+
+    @functools.cached_property
+    def content(self) -> bytes:
+        return self._member.read()
+
+    @functools.cached_property
+    def is_bitcode(self) -> bool:
+        """As its link took it."""
+        is_fat = self._takes_fat and lto_plugin.FAT_SECTION in self.content
+        return is_fat or self.content.startswith(link_inputs.BITCODE)
+
+
+class Origins:
+    """Tells objects' compiles, right after the build that ran them."""
+
+    def __init__(self, compiles: Iterable[Compile]) -> None:
+        self._by_name = collections.defaultdict(list)
+        for step in compiles:
+            self._by_name[stable_name(step.output)].append(step)
+
+    def unit(self, path: str, member: archive.Member, is_fresh: bool) -> str | None:
+        """`path` is the object's or its archive's, and `is_fresh` whether this build wrote that."""
+        steps = self._by_name.get(stable_name(member.name), [])
+        same = [step for step in steps if os.path.realpath(step.output) == path]
+        present = [step for step in steps if os.path.isfile(step.output)]
+        same = same or [s for s in present if files.read_bytes(s.output) == member.read()]
+        # The build may have deleted the object, or changed it on its way.
+        return next((step.key for step in same or (steps if is_fresh else ())), None)
+
+
+def stable_name(path: str) -> str:
+    """A file's base name, less the random part that clang gives a temporary object."""
+    name = os.path.basename(path)
+    return f"{match[1]}-.o" if (match := _TEMPORARY.fullmatch(name)) else name
+
+
+class LinkInputs:
+    """`all` has archives' members whether or not the link took them."""
+
+    def __init__(self, link: link_recorder.Link, origins: Origins) -> None:
+        self.link, self._origins = link, origins
+        self.map = os.fsdecode(files.read_bytes(link.file("map")))
+        self._takes_fat = any(
+            w.endswith((lto_plugin.NAME, "--fat-lto-objects")) for w in link.command
+        )
+        self.lto = [Input("", archive.Member(path, path), "") for path in link.lto_objects]
+        self._by_name: dict[tuple[str, str], list[Input]] = collections.defaultdict(list)
+        self._objects: list[Input] = []
+        self.script_texts: dict[str, str] = {}
+        made = {os.path.realpath(path) for path in link.lto_objects}
+        for path, stored in link.inputs.items():
+            if path not in made:
+                self._add(path, stored)
+        self.all = [each for group in self._by_name.values() for each in group]
+        is_laid_out = any(map(scripts.lays_out, self.script_texts.values()))
+        self.script = scripts.Script(self.script_texts.values()) if is_laid_out else None
+
+    def _add(self, path: str, stored: str) -> None:
+        start = archive.Member("", stored, 0, 64).read()
+        if archive.is_archive(stored):
+            for member in archive.members(stored):
+                is_thin, name = member.path != stored, os.path.basename(member.name)
+                place = os.path.realpath(member.path) if is_thin else path
+                unit = self._origins.unit(place, member, is_thin or stored != path)
+                each = Input(f"{path}({name})", member, unit or f"{path}({name})", self._takes_fat)
+                self._by_name[path, name].append(each)
+                if is_thin:
+                    self._by_name[place, ""] = [each]
+        elif start.startswith((b"\x7fELF", link_inputs.BITCODE)):
+            is_shared = start.startswith(b"\x7fELF") and 3 in start[16:18]
+            if not is_shared and (path, "") not in self._by_name:
+                member = archive.Member(path, stored)
+                unit = self._origins.unit(path, member, stored != path)
+                self._objects.append(Input(path, member, unit or path, self._takes_fat))
+                self._by_name[path, ""].append(self._objects[-1])
+        elif b"\0" not in start:
+            text = os.fsdecode(files.read_bytes(stored))
+            if not text.startswith("/* compiler-opt"):
+                self.script_texts[path] = text
+
+    def named(self, name: str) -> list[Input]:
+        """What a map may mean by a name. An archive can hold several members of one name."""
+        path, _, member = name.removesuffix(")").rpartition("(")
+        for key in ((name, ""), (path, os.path.basename(member))):
+            real = os.path.realpath(os.path.join(self.link.directory, key[0]))
+            if known := self._by_name.get((real, key[1])):
+                return known
+        return self.lto if ".lto." in name or name.startswith(self.link.file("code")) else []
+
+    @functools.cached_property
+    def loaded(self) -> list[Input]:
+        """What the link took, though it may have discarded it afterwards."""
+        members = (each for name in self._extracted() for each in self.named(name))
+        return list(dict.fromkeys([*self._objects, *members]))
+
+    def _extracted(self) -> Iterator[str]:
+        yield from link_map.extracted_members(self.map)
+        if os.path.exists(path := self.link.file("extracted")):
+            rows = os.fsdecode(files.read_bytes(path)).split("\n")[1:]
+            yield from (row.split("\t")[1] for row in rows if "\t" in row)
+        if "--whole-archive" in self.link.command:
+            yield from {row.file for row in link_map.input_sections(self.map)}
+
+
+def units_of(links: Mapping[str, LinkInputs], name: str) -> set[str]:
+    """The units that a link has among its inputs, through any partial links too."""
+    partial = {each.link.output: each for each in links.values() if each.link.is_partial}
+    found, pending = set[str](), [links[name]]
+    while pending:
+        units = {each.unit for each in pending.pop().all} - found
+        pending += [partial[unit] for unit in units & partial.keys()]
+        found |= units
+    return found

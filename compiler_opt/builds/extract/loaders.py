@@ -1,0 +1,61 @@
+"""Chooses the loader for an input."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from compiler_opt import errors
+from compiler_opt.builds.extract import compile_database, from_bitcode, from_database, from_objects
+from compiler_opt.builds.extract.inventory import Inventory
+from compiler_opt.llvm import toolchain
+from compiler_opt.problems import support
+
+
+def new_inventory(clang_path: str | None) -> Inventory:
+    inventory = Inventory()
+    if clang_path:
+        chosen = toolchain.inspect(clang_path)
+        if not chosen.release:
+            raise errors.ToolchainError(f"{clang_path} is not clang. Correct clang_path.")
+        inventory.compilers[chosen.path] += 1
+    return inventory
+
+
+def load(path: str, output_dir: str, clang_path: str | None, num_workers: int) -> Inventory:
+    """Finds the modules in a file or a directory, leaving out the corpus that is being written."""
+    inventory = new_inventory(clang_path)
+    is_database = os.path.isfile(path) and path.lower().endswith(".json")
+    database = path if is_database else os.path.join(path, compile_database.FILE_NAME)
+    if os.path.isfile(database):
+        from_database.load(database, clang_path, num_workers, inventory)
+        if inventory.lto:
+            inventory.warnings.append(
+                "the build uses -flto, so its final inlining happens at the link, which --input "
+                "does not record. To tune it, extract with --build_command and --binary."
+            )
+        return inventory
+    root = path if os.path.isdir(path) else os.path.dirname(path)
+    paths, clang = list(_walk(path, output_dir)), None
+    try:
+        clang = support.find_compiler(clang_path).path
+    except errors.ToolchainError:
+        inventory.warnings.append("no clang was found, so the modules were not tried.")
+    if imported := [path for path in paths if path.endswith(from_bitcode.IMPORTED)]:
+        from_bitcode.load_thinlto_link(imported, root, clang, inventory)
+    else:
+        from_bitcode.load(paths, root, clang, inventory)
+    if not inventory.has_thinlto:  # A corpus has an index for every module or for none.
+        from_objects.load(paths, root, clang, inventory)
+    return inventory
+
+
+def _walk(path: str, output_dir: str) -> Iterator[str]:
+    if os.path.isfile(path):
+        yield path
+    for directory, children, names in os.walk(path):
+        children[:] = sorted(
+            child for child in children if os.path.join(directory, child) != output_dir
+        )
+        paths = (os.path.join(directory, name) for name in sorted(names))
+        yield from filter(os.path.isfile, paths)

@@ -1,1 +1,0 @@
-"""Runs tasks on local processes or on Dask, and accounts for those that fail."""

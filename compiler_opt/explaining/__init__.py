@@ -1,1 +1,0 @@
-"""Where the bytes and the stack of any ELF binary go."""

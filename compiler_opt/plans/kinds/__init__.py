@@ -1,1 +1,0 @@
-"""The kinds of setting, one in each file."""

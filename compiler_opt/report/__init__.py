@@ -1,1 +1,0 @@
-"""Turns results into one HTML page."""

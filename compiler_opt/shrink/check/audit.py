@@ -1,0 +1,67 @@
+"""Compiles today's code under a plan, to see which rules still apply and which guards break."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from compiler_opt import errors
+from compiler_opt.compiling import workspace as workspaces
+from compiler_opt.compiling.setting import Settings
+from compiler_opt.compiling.workers import executors, fan_out
+from compiler_opt.shrink.guards import settings as guard_settings
+from compiler_opt.shrink.plan import index
+from compiler_opt.shrink.screen import screen
+from compiler_opt.shrink.search import link_program, plan_directory, unit_climb
+
+
+class Audit(NamedTuple):
+    """The functions that have rules, as those that are still called there and the rest."""
+
+    applying: set[str]
+    stale: set[str]
+    violations: list[screen.Violation]
+
+
+def audit(
+    workspace: workspaces.Workspace,
+    executor: executors.Executor,
+    plan_path: str,
+    binaries: Sequence[str],
+    guarding: guard_settings.Guards,
+    known: screen.Known,
+) -> Audit:
+    """Writes nothing. The corpus must have the plan's build flags."""
+    plan, names = index.read(plan_path), set(map(index.binary_name, binaries))
+    plan = plan._replace(
+        links=[entry for entry in plan.links if index.unversioned(entry.object) in names]
+    )
+    contents = plan_directory.read(plan_path, plan, workspace.corpus)
+    program = link_program.program_for(workspace, binaries)
+    program.compile_plain(executor)
+    hot = plan.scope.hot_functions if plan.scope else set()
+    program.install_guards(guarding, plan.keep, known._replace(hot=hot))
+    tasks = {
+        name: functools.partial(_try, program.job(name), settings)
+        for name in program.targets
+        if (settings := program.planned(name, contents.modules).settings)
+    }
+    with fan_out.FanOut(executor, "check the plan", len(tasks)) as stage:
+        outcomes = dict(stage.run(tasks.items(), name=str))
+    if stage.failures or program.failures:
+        raise errors.Error("some modules could not be compiled, so the guards were not checked.")
+    applying = set[str]().union(*(called for called, _ in outcomes.values()))
+    named = {key.function for part in contents.stored for key in part.settings} - {""}
+    violations = [violation for name in tasks for violation in outcomes[name][1]]
+    return Audit(applying, named - applying, violations)
+
+
+def _try(job: unit_climb.Job, settings: Settings) -> tuple[set[str], list[screen.Violation]]:
+    climb = unit_climb.UnitClimb(job)
+    sides = (code := climb.compile(settings), job.state.code)
+    called = {call.callee for side in sides for calls in side.calls.values() for call in calls}
+    present = {
+        key.function for key in settings if key.function in called or key.changes in code.frames
+    }
+    return present, climb.violations(settings, code)

@@ -1,0 +1,150 @@
+"""What `check` finds out about a binary. The keys of a finding are its JSON."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from compiler_opt import errors
+from compiler_opt.base import records, results, views
+from compiler_opt.binary import linked
+from compiler_opt.builds import interposer
+from compiler_opt.llvm import demangle
+from compiler_opt.shrink.check import audit
+from compiler_opt.shrink.flags import terms
+from compiler_opt.shrink.guards import comparison, guarded_build
+from compiler_opt.shrink.plan import applied, index
+from compiler_opt.shrink.screen import screen
+
+FORMAT_VERSION = 1
+# By exit status. Where several apply, the lowest but 0 is the verdict.
+VERDICTS = ("ok", "too large", "could not check", "plan broken")
+OK, TOO_LARGE, COULD_NOT_CHECK, PLAN_BROKEN = range(4)
+
+
+class Findings:
+    """`record` is the JSON, and `status` the verdict so far."""
+
+    def __init__(self, binary: str) -> None:
+        self._binary, self._statuses = binary, set[int]()
+        self.record: dict[str, Any] = {"format_version": FORMAT_VERSION, "binary": binary}
+        self.record |= {"verdict": VERDICTS[OK], "problems": []}
+        self.explained: views.Explanation | None = None
+
+    @property
+    def status(self) -> int:
+        return min(self._statuses, default=OK)
+
+    def fail(self, status: int, problem: str) -> None:
+        """Notes a reason to fail."""
+        self._statuses.add(status)
+        self.record["problems"].append(problem)
+        self.record["verdict"] = VERDICTS[self.status]
+
+    def weigh(self, max_size: int | None) -> None:
+        """Comes first."""
+        self.record |= _size(self._binary) | {"max_size": max_size}
+        if max_size is not None and (excess := self.record["size"] - max_size) > 0:
+            self.fail(TOO_LARGE, f"{self._binary} is {excess:,} bytes over --max_size.")
+
+    def compare(self, baseline: str) -> None:
+        """Functions are listed only if neither binary is stripped."""
+        self.record["baseline"] = {"binary": baseline, **_size(baseline)}
+        if (growth := self.record["size"] - self.record["baseline"]["size"]) > 0:
+            self.fail(TOO_LARGE, f"{self._binary} is {growth:,} bytes larger than {baseline}.")
+        old, new = (linked.contents([path]).symbols for path in (baseline, self._binary))
+        grown = [name for name in new if new[name] > old.get(name, 0)]
+        rows = [
+            {"name": demangle.demangle(n), "symbol": n, "before": old.get(n, 0), "after": new[n]}
+            for n in sorted(grown, key=lambda name: (old.get(name, 0) - new[name], name))
+        ]
+        self.record["grew"] = rows if old and new else None
+
+    def measure_stack(self, found: views.Explanation, max_stack: int) -> None:
+        """A root that cannot be shown to stay within the limit does not pass."""
+        self.record |= {"max_stack": max_stack, "stack": records.plain(found.stack)}
+        if not found.stack:
+            why = " ".join(note for note in found.notes if "stack" in note)
+            self.fail(COULD_NOT_CHECK, f"the stack of {self._binary} cannot be read. {why}")
+        elif (root := found.stack[0]).bytes > max_stack:
+            way, excess = " > ".join(name for name, _ in root.path), root.bytes - max_stack
+            self.fail(TOO_LARGE, f"{root.name} needs {excess:,} bytes over --max_stack, by {way}.")
+        elif doubtful := [r for r in found.stack if r.most is None or r.most > max_stack]:
+            root = min(doubtful, key=lambda root: (root.most is not None, -len(root.reasons)))
+            bound = "has no bound" if root.most is None else f"may be up to {root.most:,} bytes"
+            why = ", and ".join(root.reasons)
+            self.fail(COULD_NOT_CHECK, f"the stack from {root.name} {bound}, since {why}.")
+
+    def look_for_plan(self, plan: index.Index, path: str) -> None:
+        """Tells from the binary's marks which parts of a plan it was built with."""
+        present, missing = applied.compare(plan, path, self._binary)
+        is_empty = not (plan.flags or plan.has_rules)
+        used = not missing if present or missing or is_empty else self._by_size(path)
+        self.record["plan"] = {"path": path, "used": used, "applied": len(present)}
+        self.record["plan"] |= {"not_applied": list(map(str, missing))}
+        self.record["plan"] |= {"rules": None, "stale_rules": None, "broken_guards": None}
+        if used is None:
+            self.fail(
+                COULD_NOT_CHECK,
+                f"the plan in {path} leaves no mark in {self._binary}. If it is from an earlier "
+                "release, shrink or tune again. Is it for this program?",
+            )
+        elif missing and not present:
+            self.fail(PLAN_BROKEN, f"{self._binary} was not built with the plan in {path}.")
+        elif missing:
+            more = f", and {len(missing) - 1} more of its parts" if missing[1:] else ""
+            self.fail(
+                PLAN_BROKEN,
+                f"{self._binary} was built without {missing[0]}{more}. Rebuild from clean, with "
+                "the plan in every compile and in the link.",
+            )
+
+    def _by_size(self, path: str) -> bool | None:
+        """With no marks, only the very build that was measured can be known."""
+        if not os.path.isfile(os.path.join(path, results.PLAN_RESULT)):
+            return None
+        result = results.PlanResult.read(path)
+        return True if result.measured and result.policy_size == self.record["text"] else None
+
+    def add_audit(self, audited: audit.Audit) -> None:
+        """Follows `look_for_plan`."""
+        stale = sorted(map(demangle.demangle, audited.stale))
+        self.record["plan"] |= {"rules": len(audited.applying) + len(stale), "stale_rules": stale}
+        self.add_violations(audited.violations)
+
+    def add_violations(self, violations: Iterable[screen.Violation | comparison.Violation]) -> None:
+        """Likewise."""
+        broken = self.record["plan"]["broken_guards"] = self.record["plan"]["broken_guards"] or []
+        for each in violations:
+            name = demangle.demangle(each.name)
+            broken.append({"guard": each.guard, "function": name, "reason": each.detail})
+            if each.guard == guarded_build.CANNOT_SEE:
+                self.fail(COULD_NOT_CHECK, f"{name} {each.detail}.")
+            else:
+                problem = f"the plan now breaks the {each.guard} guard: {name} {each.detail}."
+                self.fail(PLAN_BROKEN, f"{problem} Shrink or tune again.")
+
+
+def steering() -> dict[str, str]:
+    """The variables by which the user gave the build its plan, if they did."""
+    return {name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")}
+
+
+def build_both_ways(
+    build: guarded_build.GuardedBuild, plan: index.Index
+) -> tuple[guarded_build.Built, list[comparison.Violation], screen.Known]:
+    """Runs a build with its plan taken out, and then as it is given."""
+    build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
+    build.read_shipped()
+    built = build.build(None, "with the plan", steering())
+    violations = build.violations(built, terms.stored(plan, build))
+    is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
+    return built, violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
+
+
+def _size(path: str) -> dict[str, int]:
+    if not os.path.isfile(path):
+        raise errors.Error(f"{path} is not a file. Build first, or correct the path.")
+    size = linked.footprint([path])
+    return {"size": size.flashed, "text": size.text, "data": size.data}

@@ -1,0 +1,77 @@
+"""Shares `shrink`'s time between its steps, and says how far it has got."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from compiler_opt.base import progress
+from compiler_opt.shrink.flags import trial_builds
+from compiler_opt.shrink.speed import limit as limits
+
+# Making the corpus takes a build's work and a trial. The least useful search takes two more.
+_TRIALS_TO_START, _TRIALS_TO_SEARCH = 1, 2
+_SPARE_SECONDS, _BYTES_EXPLAINED_A_SECOND = 2, 300_000
+_SHARE_FOR_CREDIT = 0.1
+
+
+class Budget:
+    """`step` and `saved` are for the lines of progress."""
+
+    def __init__(self, builds: trial_builds.TrialBuilds, seconds: float, for_extras: float) -> None:
+        self._builds, self._seconds, self._started = builds, seconds, time.monotonic()
+        self.deadline, self._for_extras = self._started + seconds, for_extras
+        self.step, self.saved = "measuring", 0
+        self.bytes_to_explain = 0
+        self.limit: limits.Limit | None = None
+
+    def status(self) -> str:
+        return f" [{self.step}: {self.saved:,} bytes saved{progress.time_left(self.deadline)}]"
+
+    @property
+    def _checked_build(self) -> float:
+        benchmarked = self.limit.last_seconds if self.limit else 0
+        return self._builds.full_seconds + self._builds.test_seconds + benchmarked
+
+    @property
+    def has_time_for_credit(self) -> bool:
+        """Whether more builds may measure the steps between the flags and the whole plan."""
+        return 3 * self._builds.full_seconds <= _SHARE_FOR_CREDIT * self._seconds
+
+    def _last_steps(self) -> float:
+        credit = 3 * self._builds.full_seconds if self.has_time_for_credit else 0
+        report = _SPARE_SECONDS + self.bytes_to_explain / _BYTES_EXPLAINED_A_SECOND
+        return self._checked_build + credit + self._builds.trial_seconds + report
+
+    def _least_for_search(self) -> float:
+        trials = (_TRIALS_TO_START + _TRIALS_TO_SEARCH) * self._builds.trial_seconds
+        return self._builds.busy_seconds + trials + self._last_steps()
+
+    def is_ample(self, builds: int) -> bool:
+        """Whether so many more builds would end within the first half."""
+        end = self._started + self._seconds / 2
+        return time.monotonic() + builds * self._checked_build <= end
+
+    def fits_flags(self, builds: float, *, is_extra: bool) -> bool:
+        """For so many builds, and the last. A trial that seldom wins leaves the search its time."""
+        end = self.deadline - self._checked_build
+        if is_extra:  # It leaves the tree with other flags, so the search needs another build.
+            end = self.deadline - self._least_for_search()
+            end = min(end, self._started + self._for_extras * self._seconds)
+            end -= self._builds.full_seconds
+        return time.monotonic() + builds * self._builds.full_seconds <= end
+
+    def for_search(self) -> float:
+        """The seconds that are left, less those of the steps after it."""
+        return self.deadline - time.monotonic() - self._last_steps()
+
+    def shortfall(self, builds: int) -> str:
+        """A warning, if after so many builds there will be no time to search."""
+        needed = builds * self._checked_build + self._least_for_search()
+        if (now := time.monotonic()) + needed <= self.deadline:
+            return ""
+        enough = progress.duration(10 * math.ceil(0.15 * (now - self._started + needed)))
+        return (
+            f"a build takes {progress.duration(self._builds.full_seconds)}, so there is no time "
+            f"left to search for rules. Give --time_budget {enough} or more."
+        )

@@ -1,0 +1,151 @@
+"""How `shrink` keeps a program fast: its hot list, and the limit that trials are held to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence, Set
+from typing import NamedTuple
+
+from compiler_opt import errors
+from compiler_opt.base import progress, results
+from compiler_opt.shrink.flags import reach as reaches
+from compiler_opt.shrink.flags import trial_builds
+from compiler_opt.shrink.guards import comparison
+from compiler_opt.shrink.guards.comparison import HOT, Repair
+from compiler_opt.shrink.plan import build_flags
+from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.screen import screen
+from compiler_opt.shrink.speed import benchmark as benchmarks
+from compiler_opt.shrink.speed import hot_list, profile
+from compiler_opt.shrink.speed import limit as limits
+
+GUARD = screen.SPEED
+# A hot list's rung says how much of the work it leaves to cold code: at 0, half of the limit, and
+# three times as much with each step up. The lowest is for a cost that is too noisy to judge by.
+CAUTIOUS = -3
+_COLD_OVER_LIMIT, _STEP = 0.5, 3
+_SHARE_FOR_A_RUN, _LEAST_SECONDS, _SHARE_FOR_A_MEASUREMENT = 0.1, 20, 0.05
+# make and ninja give a shell the whole command as one argument, of at most 128 KB.
+_MOST_BYTES_OF_NAMES, _BYTES_OF_A_FLAG = 90_000, 45
+
+
+class Wanted(NamedTuple):
+    """`kept` are the hot functions of an earlier plan."""
+
+    command: str | None
+    share: float
+    patterns: Sequence[str]
+    kept: Set[str]
+
+
+class SpeedTerms:
+    """Made while the tree is built as shipped, which it may leave instrumented."""
+
+    def __init__(
+        self,
+        wanted: Wanted,
+        builds: trial_builds.TrialBuilds,
+        reach: reaches.Reach,
+        seconds: float,
+        scratch: str,
+    ) -> None:
+        self._builds, self._reach, self.patterns = builds, reach, wanted.patterns
+        self._share, self.limit = wanted.share, None
+        steps = [step for key, step in reach.compiles.items() if key in builds.sources]
+        self.hot = hot_list.HotList(steps, wanted.patterns)
+        if not wanted.command:
+            self.hot.named |= wanted.kept & self.hot.units.keys()
+            return
+        benchmark = benchmarks.Benchmark(
+            wanted.command, max(_SHARE_FOR_A_RUN * seconds, _LEAST_SECONDS)
+        )
+        for_one = _SHARE_FOR_A_MEASUREMENT * seconds
+        self.limit = limits.Limit(benchmark, builds.binaries, wanted.share, for_one, scratch)
+        if all(builds.shipped.side(output).image.is_hosted for output in reach.named):
+            self._profile(self.limit, scratch)
+        elif not self.hot.named:
+            progress.say("warning: firmware cannot be profiled. Name its hot functions with --hot.")
+
+    def _profile(self, limit: limits.Limit, scratch: str) -> None:
+        builds, shipped = self._builds, benchmarks.copies(self._builds.binaries, scratch)
+        builds.tree = "with instrumentation"
+        try:
+            counts = profile.counts(builds.user, limit.benchmark, builds.compiler.path, scratch)
+        except profile.NoProfileError as error:
+            if not self.hot.named:
+                raise errors.Error(
+                    f"the hot functions cannot be found, since {error}. Or name them with --hot."
+                ) from None
+            progress.say(f"warning: only --hot's functions are hot, since {error}.")
+            return
+        finally:
+            benchmarks.put(shipped)
+        if self.hot.is_in(counts):
+            self.hot.counts, limit.sees_binaries = counts, True
+            progress.say(f"  {len(self.functions(0))} of {len(self.hot.units)} functions are hot.")
+        elif not limit.sees_binaries:
+            raise limit.runs_nothing("it left no profile of that")
+        elif not self.hot.named:
+            raise errors.Error(
+                "--benchmark_command left no profile, so it runs nothing of the binary, or that "
+                "ends by a signal or _exit, or loses LLVM_PROFILE_FILE. Mend that, or name the hot "
+                "functions with --hot."
+            )
+
+    def functions(self, rung: int) -> set[str]:
+        return self.hot.functions(self._share * _COLD_OVER_LIMIT * _STEP**rung)
+
+    def next_rung(self, rung: int, direction: int) -> int | None:
+        """The nearest that has other functions."""
+        rungs = range(rung + direction, CAUTIOUS - 1 if direction < 0 else rung + 20, direction)
+        return next((r for r in rungs if self.functions(r) != self.functions(rung)), None)
+
+    def wider(self, rung: int, slow: results.SpeedTrial | None) -> int | None:
+        """The rung to try after one that did not meet the limit."""
+        lower = self.next_rung(rung, -1)
+        return CAUTIOUS if lower is not None and slow and slow.verdict == "unknown" else lower
+
+    def repairs(self, flags: Collection[str], made: Set[Repair], rung: int) -> set[Repair]:
+        """With the hot list, which is given to each compile that defines one of its functions."""
+        hot, units = self.functions(rung), self.hot.units
+        names = self.hot.listed(hot) | {repair.what for repair in made if repair.kind == HOT}
+        every = {repair for repair in made if repair.kind != HOT}
+        lengths = dict.fromkeys(self.hot.unreadable, _MOST_BYTES_OF_NAMES)
+        for name in names:
+            for unit in units[name]:
+                every.add(Repair(HOT, unit, name))
+                lengths[unit] = lengths.get(unit, 0) + len(name) + _BYTES_OF_A_FLAG
+        if names and self._builds.shipped.run.headers:  # All must have their precompiled level.
+            every |= {Repair(HOT, unit, min(names)) for unit in self._reach.compiles}
+        left = (unit for unit, length in lengths.items() if length >= _MOST_BYTES_OF_NAMES)
+        every |= {Repair(comparison.WITHOUT, unit, "level") for unit in left}
+        if not build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(flags):
+            at_level = {r.target for r in every if r.what in ("level", scopes.ALL)}
+            every |= {
+                Repair(comparison.NOINLINE, unit, name)
+                for name in self.hot.entries(hot)
+                for unit in units[name]
+                if unit not in at_level and Repair(comparison.INLINE, unit, name) not in made
+            }
+        return every
+
+    def judge(self, name: str) -> results.SpeedTrial | None:
+        """The tree's binaries, if there is a benchmark. Raises BenchmarkError."""
+        return self.limit.judge(name, self._builds.footprint().flashed) if self.limit else None
+
+    def fault(self, trial: results.SpeedTrial | None, *, is_cautious: bool) -> str:
+        """Why a trial may not be kept, if so."""
+        if not self.limit or not trial or trial.verdict == "met":
+            return ""
+        if trial.verdict == "unknown":
+            return "" if is_cautious else f"may be too slow, at {self.limit.describe(trial)}"
+        return f"would take {self.limit.describe(trial)}"
+
+    def is_cautious(self, rung: int) -> bool:
+        """Whether there is a hot list, and none that is wider."""
+        return bool(self.functions(rung)) and self.next_rung(rung, -1) is None
+
+    def result(self, plan: results.SpeedTrial | None) -> results.Speed | None:
+        if not self.limit or not plan:
+            return None
+        tried = list(self.limit.trials.values())
+        return results.Speed(round(100 * self._share, 6), self.limit.measure, plan, tried)

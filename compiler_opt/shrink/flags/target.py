@@ -1,0 +1,57 @@
+"""Which flags mean anything for a build's target, and the best guess at those that pay."""
+
+from __future__ import annotations
+
+from compiler_opt.llvm import cc1, driver, process
+from compiler_opt.shrink.flags import reach as reaches
+
+_READS_FRAMES = ("-fno-omit-frame-pointer", "-fsanitize=", "-pg", "-finstrument-functions")
+FRAME_FLAGS = ("frame-pointer", "omit-frame-pointer")
+
+
+class Target:
+    """From what clang's driver makes of one of the build's compiles.
+
+    `futile` has the flags that could change nothing, and `guess` those that usually pay.
+    """
+
+    def __init__(self, reach: reaches.Reach) -> None:
+        steps, options = reach.open_to("level") or list(reach.compiles.values()), list[str]()
+        for step in steps[:1]:
+            try:
+                options = driver.jobs(step.words[:1], step.words[1:], step.directory)[0].options
+            except (process.ToolError, IndexError):
+                options = []
+        triple = cc1.value_of(options, "-triple") or ""
+        has_frames = "-mframe-pointer=none" not in options
+        unwinds = any(word.startswith("-funwind-tables") for word in options)
+        links = [{*reach.links[output].link.command} for output in reach.named]
+        is_dynamic = any({"-shared", "-dynamic-linker", "--dynamic-linker"} & w for w in links)
+        is_relevant = {
+            # It pays by making the unwind tables smaller.
+            "frame-pointer": not has_frames
+            and unwinds
+            and triple.startswith(("x86", "i686", "i386")),
+            "omit-frame-pointer": has_frames and bool(options),
+            "save-restore": triple.startswith("riscv") and "+save-restore" not in options,
+            "no-plt": is_dynamic,
+            "no-pie": all("-pie" in words and "-static" not in words for words in links),
+            "virtual-function-elimination": any("-xc++" in step.words for step in steps),
+        }
+        self.futile = {name for name, is_so in is_relevant.items() if not is_so}
+        self.guess = [name for name in (*FRAME_FLAGS, "save-restore") if name not in self.futile]
+        self.barred = {name: why for name in FRAME_FLAGS if (why := _against_frames(reach, name))}
+
+
+def _against_frames(reach: reaches.Reach, name: str) -> str:
+    """LTO can inline any function into any other, so one source decides for all."""
+    sources, steps = reach.sources.values(), reach.compiles.values()
+    if name == "frame-pointer":
+        if any("-fno-omit-frame-pointer" in step.words for step in steps):
+            return "a part of the build asks for its own"
+        is_taken = any(source.may_use_frame_register for source in sources)
+        return "inline assembly may use its register" if is_taken else ""
+    words = (word for step in steps for word in step.words)
+    if flag := next((word for word in words if word.startswith(_READS_FRAMES)), ""):
+        return f"the build has {flag}"
+    return "the program reads its own frames" if any(s.reads_frames for s in sources) else ""

@@ -1,0 +1,258 @@
+"""Two images of one binary side by side, and what a guard says of them."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+from compiler_opt.binary import call_graph
+from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.binary.image import Atom, Image
+from compiler_opt.llvm import demangle
+from compiler_opt.shrink.guards import settings
+from compiler_opt.shrink.plan import scope
+
+# What a repair does. The first four are to a unit, and the others to a link.
+WITHOUT, NOINLINE, INLINE, INTERPOSABLE = "without", "noinline", "inline", "interposable"
+LINK_WITHOUT, KEEP_SECTION, KEEP_SYMBOL = "link without", "keep section", "keep symbol"
+HOT = "hot"  # A function stays at the level that is shipped. As a remedy, it has no target.
+LINK_NOINLINE = "link noinline"  # What the compiles inlined stays inlined.
+
+
+class Repair(NamedTuple):
+    """`what` is a group of build flags, a symbol or a section."""
+
+    kind: str
+    target: str
+    what: str = ""
+
+
+Remedies = list[set[Repair]]  # The cheapest first.
+
+
+class Violation(NamedTuple):
+    """A broken guard. `functions` are those whose code may be at fault."""
+
+    guard: str
+    name: str
+    detail: str
+    units: Set[str] = frozenset()
+    remedies: Sequence[Set[Repair]] = ()
+    functions: Set[str] = frozenset()
+    binary: str = ""
+
+    def __str__(self) -> str:
+        return f"{demangle.demangle(self.name)} {self.detail}"
+
+
+class Side:
+    """An image, with what is worked out from it on demand."""
+
+    def __init__(self, image: Image) -> None:
+        self.image = image
+
+    @functools.cached_property
+    def graph(self) -> CallGraph:
+        return call_graph.Reader(self.image).graph()
+
+    @functools.cached_property
+    def functions(self) -> dict[Atom, Function]:
+        return {function.atom: function for function in self.graph.functions if function.atom}
+
+    @property
+    def start(self) -> Function | None:
+        """Where the program's own code begins. A library has no such place."""
+        atoms = self.image.named.get("main", []) if self.image.is_hosted else [self.image.entry]
+        return next((self.functions[atom] for atom in atoms if atom in self.functions), None)
+
+    @functools.cached_property
+    def uses(self) -> dict[Atom, collections.Counter[Atom | str]]:
+        """How often each atom calls or names each other. A call may have no relocation."""
+        counts = {atom: collections.Counter(atom.sites.values()) for atom in self.image.atoms}
+        for atom, function in self.functions.items():
+            counts[atom] |= collections.Counter(c.atom or c.name for c in function.callees)
+        for targets in counts.values():  # What is outlined counts for those that share it.
+            while shared := [t for t in targets if isinstance(t, Atom) and t.is_outlined]:
+                for target in shared:
+                    targets.update([*counts[target].elements()] * targets.pop(target))
+        return counts
+
+    @functools.cached_property
+    def users(self) -> dict[Atom | str, list[Atom]]:
+        by_target = collections.defaultdict(list)
+        for atom, targets in self.uses.items():
+            for target in () if atom.is_outlined else targets.keys() - {atom}:
+                by_target[target].append(atom)
+        return by_target
+
+    @functools.cached_property
+    def bitcode_units(self) -> set[str]:
+        return {each.unit for each in self.image.inputs.loaded if each.is_bitcode}
+
+    def counterparts(self, atom: Atom) -> list[Atom]:
+        """What an atom of the other side may be here. LTO does not say where one came from."""
+        if atom.is_outlined:
+            return []
+        named = [a for a in self.image.named.get(atom.name, ()) if a.is_code == atom.is_code]
+        own = [each for each in named if each.unit == atom.unit and atom.unit]
+        hidden = [each for each in named if not each.unit or not atom.unit]
+        folded = [each for each in named if each.name != atom.name]
+        return own or [a for a in named if a.is_global and atom.is_global] or hidden or folded
+
+
+@dataclasses.dataclass
+class Comparison:
+    """`old` is the binary as shipped or, where rules are judged, with the plan's flags alone."""
+
+    old: Side
+    new: Side
+    limits: settings.Guards
+    keep: Sequence[str]
+    used: Mapping[str, Set[str] | None]  # By each unit of the build. None if they are not known.
+    repairs: Set[Repair] = frozenset()
+    has_same_code: bool = False  # Whether the link has at most dropped, folded or moved it.
+    is_for_rules: bool = False
+    shipped: Side | None = None
+
+    @functools.cached_property
+    def changed_units(self) -> set[str]:
+        """Those whose objects differ, and "" for what LTO makes."""
+        before = {each.unit: each.content for each in self.old.image.inputs.loaded}
+        changed = {e.unit for e in self.new.image.inputs.loaded if before.get(e.unit) != e.content}
+        return {"", *changed}
+
+    def enters_lto(self, atom: Atom) -> bool:
+        """Whether an old atom's file takes part in LTO now, and did not."""
+        return atom.unit in self.new.bitcode_units
+
+    def counterpart(self, atom: Atom) -> Atom | None:
+        """An old atom in the new image."""
+        matches = self.new.counterparts(atom)
+        if len(matches) < 2:
+            return matches[0] if matches else None
+
+        def likeness(other: Atom) -> tuple[bool, bool, int, int]:
+            common = _names(atom.sites.values()) & _names(other.sites.values())
+            is_alike = other.source.name == atom.source.name
+            return other.zone == atom.zone, is_alike, len(common), -abs(other.size - atom.size)
+
+        return max(matches, key=likeness)
+
+    @functools.cached_property
+    def successors(self) -> dict[Function, Function]:
+        """Each old function that is still there."""
+        pairs = (
+            (function, self.counterpart(atom)) for atom, function in self.old.functions.items()
+        )
+        return {
+            old: self.new.functions[atom]
+            for old, atom in pairs
+            if atom and old.atom.symbol  # type: ignore[union-attr]
+        }
+
+    @functools.cached_property
+    def predecessors(self) -> dict[Function, Function]:
+        return {new: old for old, new in reversed(self.successors.items())}
+
+    def inlined(self, old: Function) -> list[Function]:
+        """The callees that a function, which is still there, calls less often than it did."""
+        now = collections.Counter(self.successors[old].own_callees())
+        before = collections.Counter(old.own_callees())
+        return [
+            c for c in before if c not in self.successors or now[self.successors[c]] < before[c]
+        ]
+
+    def absorbed(self, callee: Function) -> list[Function]:
+        """An old function, and those below it that are gone, as they may have been inlined too."""
+        parts = [callee]
+        for each in parts:
+            parts += [c for c in each.calls if c not in self.successors and c not in parts]
+        return parts
+
+    def lost_users(self, atom: Atom) -> list[Atom]:
+        """The old functions that use an atom less often than they did, or whose uses are gone."""
+        target, users = self.counterpart(atom), self.old.users.get(atom, [])
+        lost = []
+        for user in filter(lambda user: user.is_code, users):
+            if now := self.counterpart(user):
+                if not target or self.new.uses[now][target] < self.old.uses[user][atom]:
+                    lost.append(user)
+            elif any(not self._reaches(host, target) for host in self._hosts(user)):
+                lost.append(user)
+        return lost
+
+    def _hosts(self, gone: Atom) -> set[Atom]:
+        """The new functions into which an old one that is gone may have been inlined."""
+        hosts, seen = set(), [gone]
+        for atom in seen:
+            for user in self.old.users.get(atom, ()):
+                if user.is_code and (now := self.counterpart(user)):
+                    hosts.add(now)
+                elif user.is_code and user not in seen:
+                    seen.append(user)
+        return hosts
+
+    def _reaches(self, host: Atom, target: Atom | None) -> bool:
+        seen = [host]
+        for atom in seen:
+            for used in self.new.uses[atom]:
+                if used is target:
+                    return True
+                if isinstance(used, Atom) and used not in seen and not self.old.counterparts(used):
+                    seen.append(used)
+        return False
+
+    def units(self, *atoms: Atom) -> set[str]:
+        """The compiles that define some atoms, of either side."""
+        keys = set[str]()
+        for atom in atoms:
+            if atom.unit and not atom.is_shared:
+                keys.add(atom.unit)
+                continue
+            sides = (self.old.image, self.new.image)
+            defining = {d[0].unit for side in sides for d in side.definitions.get(atom.name, ())}
+            if not (defining := defining - {""}) or atom.is_shared:
+                # Bitcode has its symbols' names as plain text, whether it defines or uses them.
+                name = (atom.name if atom.symbol else atom.source.name).encode()
+                loaded = (e for side in sides for e in side.inputs.loaded if e.is_bitcode)
+                defining |= {each.unit for each in loaded if name in each.content}
+            keys |= defining
+        return keys
+
+    def leaving(self, *atoms: Atom, groups: Sequence[str] = ("lto", "level")) -> Remedies:
+        """Compiling some atoms' files as shipped, in one respect after another."""
+        units = self.units(*atoms)
+        return [{Repair(WITHOUT, unit, group) for unit in units} for group in groups]
+
+    def noinline(self, *atoms: Atom) -> set[Repair]:
+        return {
+            Repair(NOINLINE, unit, a.name)
+            for a in atoms
+            if scope.is_safe_name(a.symbol) and not a.is_outlined
+            for unit in self.units(a)
+        }
+
+    def inline_again(self, *atoms: Atom) -> set[Repair]:
+        """For new functions. The shipped build inlined every call to them, so that is legal."""
+        new = (a for a in atoms if a.symbol == a.name and a.name not in self.old.image.named)
+        return {repair._replace(kind=INLINE) for repair in self.noinline(*new)}
+
+    def is_noinline(self, atom: Atom) -> bool:
+        return bool(repairs := self.noinline(atom)) and repairs <= self.repairs
+
+    def link_without(self, flag: str) -> set[Repair]:
+        return {Repair(LINK_WITHOUT, self.old.image.path, flag)}
+
+    def violation(
+        self, guard: str, atom: Atom, detail: str, remedies: Remedies, *more: Atom
+    ) -> Violation:
+        """At an atom, with any more functions that had a part in it."""
+        functions = {each.name for each in (atom, *more)}
+        return Violation(guard, atom.name, detail, self.units(atom), remedies, functions)
+
+
+def _names(targets: Iterable[Atom | str]) -> set[str]:
+    return {target if isinstance(target, str) else target.name for target in targets}

@@ -1,0 +1,182 @@
+"""The worst-case stack of each root grows by no more than its allowance."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.shrink.guards.comparison import (
+    HOT,
+    LINK_NOINLINE,
+    Comparison,
+    Remedies,
+    Repair,
+    Violation,
+)
+from compiler_opt.shrink.plan import scope
+
+GUARD = "stack"
+_Measure = Callable[[CallGraph, Function], int]
+
+
+def direct(graph: CallGraph, function: Function) -> int:
+    """The most stack that a function needs by direct calls."""
+    return graph.depths[function].direct
+
+
+def _at_unknown(graph: CallGraph, function: Function) -> int:
+    return graph.depths[function].at_unknown or 0
+
+
+def at_recursion(graph: CallGraph, function: Function) -> int:
+    """The most stack that is in use when a function reaches a recursion."""
+    return graph.depths[function].at_recursion or 0
+
+
+def check(pair: Comparison) -> Iterator[Violation]:
+    if pair.has_same_code:
+        return
+    before, after, image = pair.old.graph, pair.new.graph, pair.old.image
+    roots = [
+        (old, new)
+        for old, new in pair.successors.items()
+        if old.is_taken or not before.callers.get(old) or old.name in image.exports
+    ]
+
+    def allowance(depth: int) -> float:
+        return pair.limits.stack_allowance(depth, image.is_hosted, by_rules=pair.is_for_rules)
+
+    violations = []
+    for old, new in roots:
+        # What unknown code or a recursion takes is added to the depth there, so that is held too.
+        spare = allowance(direct(before, old))
+        if pair.is_for_rules and 0 < (used := _added_by_flags(pair, old)) <= spare:
+            spare -= used  # Small additions, such as frame pointers and rules, share one allowance.
+        measures = (direct, ""), (_at_unknown, " at a call out of sight")
+        for (measure, where), was in zip(
+            (*measures, (at_recursion, " on the way to a recursion")),
+            before.depths[old],
+            strict=True,
+        ):
+            if was is not None and (now := measure(after, new)) > was + spare:
+                deep = too_deep(after, new, measure, was + spare)
+                detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
+                violations.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
+                break
+    yield from violations
+    for old, new in (
+        () if violations or pair.is_for_rules else sorted(roots, key=lambda r: -direct(after, r[1]))
+    ):
+        was, now = before.worst_case(old), after.worst_case(new)
+        if now > was + allowance(was):
+            grown = (
+                function
+                for earlier, root in roots
+                if root is new or root.is_taken and before.depths[old].at_unknown is not None
+                for function in too_deep(after, root, _at_unknown, _at_unknown(before, earlier))
+            )
+            detail = (
+                f"would need {now:,} bytes of stack with its calls through pointers, not {was:,}"
+            )
+            yield blame(pair, GUARD, new, detail, grown, now - was - allowance(was))
+            break
+
+
+def _added_by_flags(pair: Comparison, root: Function) -> int:
+    shipped = (pair.shipped or pair.old).graph
+    depths = [direct(shipped, function) for function in shipped.named.get(root.name, ())]
+    return direct(pair.old.graph, root) - max(depths) if depths else 0
+
+
+def too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float) -> list[Function]:
+    """The functions on the ways down from a root that pass a limit."""
+    reached, pending = {root: 0}, [root]
+    for function in pending:
+        for callee, depth in function.calls.items():
+            at = reached[function] + depth
+            if callee not in reached and at + measure(graph, callee) > limit:
+                reached[callee] = at
+                pending.append(callee)
+    return pending
+
+
+def most_grown(growths: Mapping[Function, int], excess: float) -> list[Function]:
+    """Enough to make up an excess, and any that does so alone. At least one."""
+    suspects, covered = list[Function](), 0
+    for function in sorted(growths, key=lambda function: -growths[function]):
+        if suspects and (growths[function] <= 0 or covered >= excess > growths[function]):
+            break
+        suspects.append(function)
+        covered += growths[function]
+    return suspects
+
+
+def blame(
+    pair: Comparison,
+    guard: str,
+    where: Function,
+    detail: str,
+    functions: Iterable[Function],
+    excess: float,
+) -> Violation:
+    """Finds among some new functions those that grew most, and what was inlined into them.
+
+    A function that is given several times has added to the excess so many times.
+    """
+    counts = collections.Counter(functions)
+    growths = {function: _growth(pair, function) * count for function, count in counts.items()}
+    suspects = most_grown(growths, excess)
+    inlined = [callee for each in suspects for callee in _heaviest(pair, each)]
+    new = (each for each in suspects if each not in pair.predecessors)
+    callers = (
+        caller for each in new for caller in pair.new.graph.callers[each] if caller in counts
+    )
+    hosts = [host.atom for host in (*suspects, *callers) if host.atom]
+    callees = [callee.atom for callee in inlined if callee.atom]
+    in_link = {Repair(LINK_NOINLINE, pair.old.image.path, atom.name) for atom in callees}
+    in_link = {repair for repair in in_link if scope.is_safe_name(repair.what)}
+    # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
+    groups = ("lto", "level") if callees else ("level", "lto")
+    remedies: Remedies = [in_link, pair.noinline(*callees)]
+    # A lower level leaves calls that were inlined, and each adds a frame.
+    if again := pair.inline_again(
+        *(f.atom for f in counts if f.atom and (f.calls or f.at_pointer))
+    ):
+        remedies.insert(0 if not callees else 2, again)
+    on_the_way = [function.atom for function in counts if function.atom]
+    remedies += [{Repair(HOT, "", atom.name) for atom in atoms} for atoms in (hosts, on_the_way)]
+    remedies += pair.leaving(*hosts, groups=groups)
+    if guard != GUARD:  # A turn is short, where the ways down from a root may be the whole program.
+        remedies += pair.leaving(*(a for a in on_the_way if not a.is_outlined), groups=groups)
+    assert where.atom
+    return pair.violation(guard, where.atom, detail, remedies)._replace(
+        functions={atom.name for atom in hosts}
+    )
+
+
+def _growth(pair: Comparison, function: Function) -> int:
+    """Of its frame, or of what it holds during a call, as when that was a tail call."""
+    if (old := pair.predecessors.get(function)) is None:
+        return function.frame
+    calls = ((depth, pair.successors.get(callee)) for callee, depth in old.calls.items())
+    deeper = (function.calls[now] - depth for depth, now in calls if now in function.calls)
+    return max([function.frame - old.frame, *deeper])
+
+
+def _heaviest(pair: Comparison, function: Function) -> list[Function]:
+    """Those of the callees that a function has absorbed whose frames may explain its growth."""
+    if (old := pair.predecessors.get(function)) is None:
+        return []
+    weights = {}
+    for callee in pair.inlined(old):
+        if callee.atom and not pair.is_noinline(callee.atom):
+            weights[callee] = max(each.frame for each in pair.absorbed(callee))
+    forbidden = {repair.what for repair in pair.repairs if repair.kind == LINK_NOINLINE}
+    weights = {c: weight for c, weight in weights.items() if c.name not in forbidden} or weights
+    most = max(weights.values(), default=0)
+    return [
+        callee
+        for callee, weight in weights.items()
+        if weight >= min(most, _growth(pair, function) / 2)
+    ]

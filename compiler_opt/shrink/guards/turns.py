@@ -1,0 +1,200 @@
+"""One turn of a recursion takes little more stack than it did, and under rules no more.
+
+Inlining adds and removes functions, so turns are compared by their steps between the functions
+that both binaries have.
+
+A call through a pointer leads to each function whose address the caller, or a caller of that, can
+be seen to hold. It may also lead to any other whose address is taken. Nearly every function of a
+large program is on such a cycle, and almost none of those can run, so they have a wider allowance.
+So has a cycle through an error handler that never returns, since those seldom nest. A long
+turn of either kind is the least likely: most end in an allocator's hook or a virtual destructor.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator, Mapping
+
+import rustworkx
+
+from compiler_opt.binary import call_graph
+from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.shrink.guards import stack
+from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
+
+GUARD = "recursion"
+_WIDER_ALLOWANCE_BYTES, _ALLOWANCE_SHARE = 64, 0.05
+_FEW_CALLERS = 4  # With more, a function is a utility, such as an allocator, that gets no callback.
+_SHORT_TURN = 3  # Frames, such as those of a handler, its helper and their dispatcher.
+_LEVELS_INLINED = 3  # How far to follow calls that the old function did not make.
+_POINTER = Function("a pointer")
+_Edges = dict[Function, dict[Function, int]]
+
+
+def _evident_edges(graph: CallGraph) -> _Edges:
+    returning = graph.returning
+    evident = {
+        function: {
+            callee: depth
+            for callee, depth in function.calls.items()
+            if callee in returning or function not in returning
+        }
+        for function in graph.functions
+    }
+    for function in graph.functions:
+        if function.at_pointer is not None:
+            callers = graph.callers.get(function, [])
+            for holder in (function, *(callers if len(callers) <= _FEW_CALLERS else ())):
+                for target in sorted(holder.holds, key=lambda target: target.name):
+                    evident[function].setdefault(target, function.at_pointer)
+    return evident
+
+
+def _possible_edges(side: Side) -> _Edges:
+    functions, starts = side.graph.functions, (side.image.entry, *side.image.named.get("main", ()))
+    possible = {function: dict(function.calls) for function in functions}
+    for function in functions:
+        if function.at_pointer is not None:
+            possible[function][_POINTER] = function.at_pointer
+    return possible | {_POINTER: {f: 0 for f in functions if f.is_taken and f.atom not in starts}}
+
+
+def _cycles(edges: _Edges) -> Iterator[list[Function]]:
+    graph = call_graph.weighted(edges)
+    for numbers in rustworkx.strongly_connected_components(graph):
+        members = [graph[number] for number in sorted(numbers)]
+        if members[1:] or members[0] in edges[members[0]]:
+            yield members
+
+
+def recursive_names(graph: CallGraph) -> set[str]:
+    """The functions that can be seen to call themselves."""
+    atoms = (function.atom for members in _cycles(_evident_edges(graph)) for function in members)
+    return {name for atom in atoms if atom for name in atom.names}
+
+
+class _Steps:
+    """The new binary's ways from one surviving function to the next, and what they took before."""
+
+    def __init__(self, pair: Comparison, new: _Edges, is_wide: bool = False) -> None:
+        self.is_wide = is_wide
+        self._pair, self._old, self.new = pair, _possible_edges(pair.old), new
+        self._recursive = {function for members in _cycles(self._old) for function in members}
+        self.via: dict[tuple[Function, Function], list[Function]] = {}
+        self._known: dict[Function, dict[Function, int]] = {}
+
+    def survives(self, function: Function) -> bool:
+        return function is _POINTER or function in self._pair.predecessors
+
+    def heaviest(self, start: Function, members: set[Function]) -> dict[Function, int]:
+        """The steps from a function, through what is new or was inlined into it."""
+        weights, pending = dict[Function, int](), [([start], 0)]
+        deepest, known = {start: 0}, self.before(start)
+        for path, depth in pending:
+            for callee, more in self.new[path[-1]].items():
+                if callee not in members:
+                    continue
+                is_direct = callee in path[-1].calls
+                was_inlined = is_direct and callee not in known and len(path) <= _LEVELS_INLINED
+                if self.survives(callee) and (callee is start or not was_inlined):
+                    if depth + more >= weights.get(callee, depth + more):
+                        weights[callee], self.via[start, callee] = depth + more, path
+                elif callee not in path and depth + more > deepest.get(callee, -1):
+                    deepest[callee] = depth + more
+                    pending.append(([*path, callee], depth + more))
+        return weights
+
+    def before(self, start: Function) -> Mapping[Function, int]:
+        """The lightest way that led to each function, through what is inlined now."""
+        if start is _POINTER:
+            return dict.fromkeys(self.new[_POINTER], 0)
+        if start not in self._known:
+            self._known[start] = self._lightest(start)
+        return self._known[start]
+
+    def _lightest(self, start: Function) -> dict[Function, int]:
+        pair, reached, order = self._pair, dict[Function, int](), itertools.count()
+        origin = pair.predecessors[start]
+        inlined, called = set(pair.inlined(origin)), set(start.own_callees())
+        heap = [(depth, next(order), callee) for callee, depth in self._old[origin].items()]
+        heapq.heapify(heap)
+        seen = set()
+        # A call that was there already is compared with itself.
+        for callee, depth in self._old[origin].items():
+            if now := _POINTER if callee is _POINTER else pair.successors.get(callee):
+                reached[now] = max(reached.get(now, depth), depth)
+        while heap:
+            depth, _, function = heapq.heappop(heap)
+            if function in seen:
+                continue
+            seen.add(function)
+            now = _POINTER if function is _POINTER else pair.successors.get(function)
+            if now:
+                reached.setdefault(now, depth)
+            if function is not _POINTER and (function in inlined or now not in called):
+                for callee, more in self._old[function].items():
+                    heapq.heappush(heap, (depth + more, next(order), callee))
+        return reached
+
+    def was(self, start: Function, end: Function, now: int) -> int:
+        """What a step took. One that the old binary lacks cannot run, or was part of a loop."""
+        known = self.before(start)
+        if end in known or start is _POINTER:
+            return known.get(end, now)
+        if _POINTER in known and (end not in start.calls or end.is_taken):
+            return known[_POINTER]  # The call may have become a direct one.
+        return now if self._pair.predecessors[start] in self._recursive else 0
+
+
+def check(pair: Comparison) -> Iterator[Violation]:
+    if pair.has_same_code:
+        return
+    steps = _Steps(pair, {function: function.calls for function in pair.new.graph.functions})
+    for members in _cycles({f: calls for f, calls in steps.new.items() if not steps.survives(f)}):
+        yield stack.blame(pair, GUARD, members[0], "would be a new recursion", members, 1)
+    evident = _Steps(pair, _evident_edges(pair.new.graph))
+    wider = [] if pair.is_for_rules else [_Steps(pair, _possible_edges(pair.new), is_wide=True)]
+    for steps in (evident, *wider):
+        for members in _cycles(steps.new):
+            inside = set(members)
+            edges = {f: steps.heaviest(f, inside) for f in members if steps.survives(f)}
+            yield from _grown(pair, steps, edges)
+
+
+def _grown(pair: Comparison, steps: _Steps, edges: _Edges) -> Iterator[Violation]:
+    """Takes each step that grew with the lightest way back, on which the growth counts most."""
+    graph, numbers = call_graph.weighted(edges), {f: at for at, f in enumerate(edges)}
+    backwards = graph.copy()
+    backwards.reverse()
+    for start, ends in edges.items():
+        grown = [end for end in ends if steps.was(start, end, ends[end]) < ends[end]]
+        if not grown:
+            continue
+        ways = rustworkx.dijkstra_shortest_paths(backwards, numbers[start], weight_fn=float)
+        for end in (end for end in grown if end is start or numbers[end] in ways):
+            way = [] if end is start else [graph[at] for at in ways[numbers[end]]][:0:-1]
+            turn = list(itertools.pairwise([start, *way, start]))
+            if violation := _judge(pair, steps, edges, turn):
+                yield violation
+                break
+
+
+def _judge(
+    pair: Comparison, steps: _Steps, edges: _Edges, turn: list[tuple[Function, Function]]
+) -> Violation | None:
+    now = sum(edges[a][b] for a, b in turn)
+    was = sum(steps.was(a, b, edges[a][b]) for a, b in turn)
+    functions = [f for step in turn for f in steps.via[step] if f is not _POINTER]
+    allowance = max(pair.limits.turn_allowance_bytes, _ALLOWANCE_SHARE * was)
+    if steps.is_wide:
+        allowance = max(_WIDER_ALLOWANCE_BYTES, allowance)
+        if pair.old.image.is_hosted and len(functions) > _SHORT_TURN:
+            allowance = max(allowance, pair.limits.long_turn_allowance_share * was)
+    elif pair.is_for_rules or not was:  # A loop of tail calls takes no stack, however long.
+        allowance = 0
+    if now <= was + allowance:
+        return None
+    how = " that a pointer or an error might close" if steps.is_wide else ""
+    detail = f"would take {now:,} bytes of stack for each turn of a recursion{how}, not {was:,}"
+    return stack.blame(pair, GUARD, functions[0], detail, functions, now - was - allowance)

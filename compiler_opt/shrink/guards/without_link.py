@@ -1,0 +1,85 @@
+"""What can be guarded when there is no build to run, from objects and from a binary's symbols."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Iterable, Iterator, Mapping, Set
+
+from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.binary.image import base_name
+from compiler_opt.compiling import compiled
+from compiler_opt.llvm import objects
+from compiler_opt.llvm.objects.parts import LOCAL
+from compiler_opt.shrink.guards import settings, stack
+from compiler_opt.shrink.guards.comparison import Violation
+from compiler_opt.shrink.screen import screen
+
+_Modules = Mapping[str, compiled.CompiledModule]
+_Key = tuple[str, str]  # (module, name), with no module for a global function.
+
+
+def known(binaries: Iterable[str]) -> screen.Known:
+    """A function is placed if it is not in the output section that has most of them."""
+    placed, replaceable = set[str](), set[str]()
+    for path in filter(objects.is_elf, filter(os.path.isfile, binaries)):
+        functions = [each for each in objects.definitions(path) if each.is_function]
+        counts = collections.Counter(each.section for each in functions)
+        usual = ".text" if ".text" in counts else max(counts, key=counts.__getitem__, default="")
+        placed |= {each.name for each in functions if each.section != usual}
+        if all(section.name != ".interp" for section in objects.sections(path)):
+            replaceable |= {each.name for each in functions if each.is_strong_export}
+    return screen.Known(placed, replaceable)
+
+
+def _functions(modules: _Modules, plain: _Modules, frameless: Set[str]) -> dict[_Key, Function]:
+    """From the inliner's records, which have every direct call that it saw in a plain compile."""
+
+    def key(module: str, name: str) -> _Key:
+        piece = modules[module].pieces.get(name)
+        return module if piece and piece.linkage == LOCAL else "", name
+
+    functions: dict[_Key, Function] = {}
+    for module, code in modules.items():
+        for name in code.frames.keys() & code.pieces.keys():
+            function = functions.setdefault(key(module, name), Function(base_name(name)))
+            function.frame = max(function.frame, code.frames[name])
+    for module, code in modules.items():
+        for name, piece in code.pieces.items():
+            if (caller := functions.get(key(module, name))) is None:
+                # A function's own sections, such as its unwind data, end with its name.
+                for target in (each for each in piece.references if not name.endswith(f".{each}")):
+                    functions.get(key(module, target), Function("")).is_taken = True
+                continue
+            for part in compiled.inlined_into(code, [name]):
+                decided = code.calls.get(part, ())
+                gone = {c.callee for c in decided} - {c.callee for c in decided if not c.inlined}
+                for target in {*plain[module].callees.get(part, ())} - gone:
+                    if callee := functions.get(key(module, target)):
+                        caller.add_call(callee, 0 if name in frameless else caller.frame)
+    return functions
+
+
+def stack_violations(
+    plain: _Modules, trial: _Modules, limits: settings.Guards, is_hosted: bool, held: Set[str]
+) -> Iterator[Violation]:
+    """The roots whose depth by direct calls grows by more than the allowance.
+
+    `held` are the functions that make no tail calls now. All their calls may have been such.
+    """
+    old, new = _functions(plain, plain, held), _functions(trial, plain, set())
+    before, after = CallGraph(old.values()), CallGraph(new.values())
+    frames = {new[key]: old[key].frame for key in old.keys() & new.keys() if key[1] not in held}
+    for key in sorted(old.keys() & new.keys()):
+        if before.callers.get(old[key]) and not old[key].is_taken:
+            continue
+        direct, _, at_recursion = before.depths[old[key]]
+        spare = limits.stack_allowance(direct, is_hosted, by_rules=True)
+        for measure, was in ((stack.direct, direct), (stack.at_recursion, at_recursion)):
+            if was is not None and (now := measure(after, new[key])) > (limit := was + spare):
+                deep = stack.too_deep(after, new[key], measure, limit)
+                growths = {function: function.frame - frames.get(function, 0) for function in deep}
+                names = {function.name for function in stack.most_grown(growths, now - limit)}
+                detail = f"would need {now:,} bytes of stack, not {was:,}"
+                yield Violation(stack.GUARD, key[1], detail, functions=names)
+                break

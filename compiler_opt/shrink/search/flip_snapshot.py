@@ -1,0 +1,47 @@
+"""Stores flips measured over the channel, for `tune --snapshot_path`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Set
+
+from compiler_opt.compiling.workers import executors, fan_out
+from compiler_opt.data.snapshot import options, writer
+from compiler_opt.shrink.search import exploration, unit_state
+from compiler_opt.shrink.search import program as programs
+
+COMPILES_PER_MODULE = 5
+
+
+def write(
+    executor: executors.Executor,
+    program: programs.Program,
+    names: Set[str],
+    path: str,
+    storing: options.Snapshot,
+    *,
+    policy_path: str,
+    seed: int,
+    deadline: float,
+) -> None:
+    """A rule's trial shows no features, so the flips to learn from are measured apart."""
+
+    def task(name: str) -> executors.Task:
+        state = unit_state.UnitState(program.targets[name].plain)
+        job = dataclasses.replace(program.job(name, policy_path), state=state)
+        return functools.partial(exploration.explore, job, COMPILES_PER_MODULE, seed)
+
+    chosen = sorted(filter(program.counts, names))
+    with (
+        writer.Writer(storing.writer_path(path), os.urandom(16).hex(), storing) as run,
+        fan_out.FanOut(executor, "measure", len(chosen)) as stage,
+    ):
+        tasks = ((name, task(name)) for name in chosen)
+        for _, (_, traces) in stage.run(tasks, name=str, deadline=lambda: deadline):
+            for trace in traces:
+                run.add(trace)
+        if run.elements:
+            features = [spec.to_json() for spec in program.workspace.support.true_features]
+            run.commit({"made_by": "tune", **program.workspace.describe(), "features": features})

@@ -1,0 +1,63 @@
+"""Tries LLVM's options, each in a compile of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.llvm import options
+from compiler_opt.shrink.search import flips, ranking
+from compiler_opt.shrink.search.candidate_features import CandidateFeatures
+from compiler_opt.shrink.search.climb import Move, Proposals
+from compiler_opt.shrink.search.moves import alone, bundle
+from compiler_opt.shrink.search.unit_climb import UnitClimb
+
+_LEAST_GAIN = 0.25  # In bytes, for an option to be worth a compile.
+# The ranking was not fitted to these, so each is expected to save one share of its unit.
+UNRANKED = (
+    *("-link-twice", "-clean-up", "-sink-last", "-lsr-preferred-addressing-mode=postindexed"),
+    *("-addr-sink-using-gep=false", "-outliner-benefit-threshold=3"),
+)
+_UNRANKED_SHARE = 0.001
+_SHARE_FOR_UNDOING = 0.05
+_LEAST_BYTES = 100  # The ranking overrates them for a unit of a few instructions.
+
+
+def _undoing(option: flips.Flip) -> flips.Flip:
+    gain = _SHARE_FOR_UNDOING * option.expected_gain
+    return dataclasses.replace(option, value=-option.value, expected_gain=gain)
+
+
+class Options(Move):
+    """The most promising first."""
+
+    def __init__(self, climb: UnitClimb) -> None:
+        self._climb, (index, count) = climb, climb.share
+        names = climb.job.llvm_options[index::count] if climb.cost >= _LEAST_BYTES else ()
+        features = CandidateFeatures(climb, climb.settings, climb.measurement)
+        ranked = features.best_first(ranking.OPTIONS, [flips.Flip(LlvmOption(n)) for n in names])
+        for option in ranked:
+            if option.setting.name in UNRANKED:
+                option.expected_gain = _UNRANKED_SHARE * climb.cost
+        ranked.sort(key=lambda option: -option.expected_gain)
+        self._ranked = [option for option in ranked if option.expected_gain >= _LEAST_GAIN]
+
+    def _open(self) -> list[flips.Flip]:
+        climb = self._climb
+        # One that came in a bundle may have lost, unseen.
+        changes = (
+            _undoing(f) if f.setting in climb.settings else f
+            for f in alone.untried(climb, self._ranked)
+        )
+        is_first = bundle.is_to_come(climb)
+        return alone.untried(
+            climb, (f for f in changes if not (is_first and f.setting.name in options.BUNDLE))
+        )
+
+    def promise(self) -> float:
+        return max((option.expected_gain for option in self._open()), default=0)
+
+    def turn(self, rival: float) -> Proposals[None]:
+        for option in self._open():
+            if option.expected_gain >= rival and self._climb.has_room(1):
+                yield from alone.try_alone(self._climb, option)

@@ -1,0 +1,71 @@
+"""Lets lld stand in for a GNU linker's LTO while rules are searched for.
+
+It gets the same bitcode, and keeps the same symbols of it. So it makes the same code, and can say
+why. The plan is then built, guarded and measured with the user's own linker.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+
+from compiler_opt import errors
+from compiler_opt.base import files
+from compiler_opt.binary import inputs
+from compiler_opt.builds import build_run, link_watch
+from compiler_opt.data import links
+from compiler_opt.llvm import link_inputs, lto_plugin, process, toolchain
+from compiler_opt.llvm.objects import elf_file
+from compiler_opt.shrink.guards import guarded_build
+
+_LENIENT = ("--unresolved-symbols=ignore-all", "--allow-multiple-definition", "--entry=0")
+
+
+def for_corpus(
+    built: guarded_build.Built, named: Mapping[str, str | None], scratch: str
+) -> tuple[build_run.BuildRun, list[str]]:
+    """The run that the tree holds, and its binaries, with lld's in place of each such link."""
+    seen, binaries = list(built.run.links), []
+    for path, output in named.items():
+        link = built.links.get(output or "")
+        if link and link.lto and not link.link.is_lld:
+            directory = tempfile.mkdtemp(dir=scratch)
+            path = os.path.join(directory, os.path.basename(link.link.output))
+            command = [_lld(built.run), *_arguments(link), "-o", path]
+            process.run(command, process.Limits(None, None), link.link.directory)
+            seen.append(
+                link_watch.pack(command[0], command[1:], link.link.directory, f"{path}.tar")
+            )
+        binaries.append(path)
+    return built.run._replace(links=seen), binaries
+
+
+def _lld(run: build_run.BuildRun) -> str:
+    clang = toolchain.inspect(run.compiles[0].words[0])
+    if not (lld := toolchain.companion(clang.path, "ld.lld")):
+        raise errors.ToolchainError(
+            f"a search under LTO needs lld beside clang. Debian has it in lld-{clang.release[0]}."
+        )
+    return lld
+
+
+def _arguments(link: inputs.LinkInputs) -> list[str]:
+    command = link.link.command
+    plugin = next((at for at, word in enumerate(command) if lto_plugin.NAME in word), len(command))
+    words = [w for w in command[plugin:] if w.startswith("-plugin-opt=") and "obj-path=" not in w]
+    words += [word for word in command if word in ("-pie", "-shared", "--gc-sections")]
+    for each in link.lto:
+        symbols = elf_file.ElfFile(each.content).symbols(elf_file.SYMTAB)
+        words += [f"--undefined={s.name}" for s in symbols if s.binding and s.section]
+    present = {
+        path: path if os.path.isfile(path) else copy for path, copy in link.link.inputs.items()
+    }
+    words += [path for path in present.values() if _has_bitcode(path)]
+    return [*_LENIENT, links.STAND_IN, "--fat-lto-objects", *words]
+
+
+def _has_bitcode(path: str) -> bool:
+    content = files.read_bytes(path)
+    is_shared = content.startswith(b"\x7fELF") and 3 in content[16:18]
+    return not is_shared and (lto_plugin.FAT_SECTION in content or any(link_inputs.bitcode([path])))

@@ -1,1 +1,0 @@
-"""How fast a build is, and which of its functions make it so."""

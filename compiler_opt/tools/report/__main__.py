@@ -1,0 +1,3 @@
+from compiler_opt.tools import report
+
+report.COMMAND.run(report.main)

@@ -1,1 +1,0 @@
-"""The search for one code base's best decisions."""

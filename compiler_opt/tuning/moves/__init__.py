@@ -1,1 +1,0 @@
-"""The moves of the search, one in each file."""

@@ -1,0 +1,140 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from tests import helpers
+from tests.shrink import projects
+
+pytestmark = projects.linux_only
+
+
+def check(cwd, env=None, **flags):
+    words = helpers.command("check", "--json", **flags)
+    env = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+    done = subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_too_large_is_told_from_could_not_check(shrunk, tmp_path):
+    last = shrunk.result()["steps"][-1]
+    size = last["text"] + last["data"]
+    assert check(shrunk.root, binary="app", max_size=size)[0] == 0
+    status, found = check(shrunk.root, binary="app", max_size=size - 1)
+    assert (status, found["verdict"], found["size"]) == (1, "too large", size)
+    (tmp_path / "cut").write_bytes(shrunk.binary.read_bytes()[:500])
+    for flags in ({"binary": "none"}, {"binary": "Makefile"}, {"binary": tmp_path / "cut"}):
+        assert check(shrunk.root, max_size=1, **flags)[0] == 2
+    assert check(shrunk.root, binary="app", baseline="none")[0] == 2
+    assert check(shrunk.root, binary="app", plan_path="src")[0] == 2
+    assert (
+        subprocess.run(helpers.command("check", max_size="big"), capture_output=True).returncode
+        == 2
+    )
+
+
+def test_a_baseline_names_the_functions_that_grew(copied):
+    copied.make()
+    shutil.copy(copied.binary, copied.root / "old")
+    helpers.edit(
+        copied.root / "src/a/util.cc",
+        "int second(int x) {",
+        "int second(int x) {" + "emit(x);" * 20,
+    )
+    copied.make()
+    status, found = check(copied.root, binary="app", baseline="old")
+    assert (status, [row["name"] for row in found["grew"]]) == (1, ["second(int)"])
+    assert (
+        "second(int)"
+        in helpers.tool("check", ok=False, cwd=copied.root, binary="app", baseline="old").stdout
+    )
+    assert check(copied.root, binary="old", baseline="app")[0] == 0
+    helpers.run(["strip", "old"], cwd=copied.root)
+    status, found = check(copied.root, binary="app", baseline="old")
+    assert (status, found["grew"]) == (1, None)
+    assert check(copied.root, binary="old", plan_path="plan")[0] == 2
+
+
+def test_a_build_that_left_the_plan_out_fails(shrunk):
+    status, found = check(shrunk.root, binary="app", plan_path="plan")
+    assert (status, found["plan"]["used"], found["plan"]["broken_guards"]) == (0, True, None)
+    status, found = check(shrunk.root, binary="shipped", plan_path="plan")
+    assert (status, found["plan"]["used"]) == (3, False)
+
+
+@pytest.mark.slow
+def test_an_lto_plans_rules_and_guards_are_checked_on_its_build(copied):
+    flags = {"binary": "app", "plan_path": "plan"}
+    flags["build_command"] = f"make -B 'CXX={helpers.LAUNCHER} clang++-22'"
+    (copied.plan / "rules/other.csv").write_text("elsewhere,function-inline-cost=100000\n")
+    other = '{"binary": "other", "lto": "full", '
+    other += '"passes": "forceattrs,lto<O2>", "rules": "rules/other.csv"},'
+    helpers.edit(copied.plan / "plan.json", '"links": [', f'"links": [{other}')
+    env, before = {"COMPILER_OPT_PLAN": copied.plan}, copied.plan_files()
+    status, found = check(copied.root, env, **flags)
+    assert (status, found["plan"]["stale_rules"], found["plan"]["broken_guards"]) == (0, [], [])
+    assert found["plan"]["rules"] > 0
+    assert copied.plan_files() == before
+    assert check(copied.root, **flags)[0] == 3
+
+    helpers.edit(copied.plan / "plan.json", '"keep": []', '"keep": ["."]')
+    status, found = check(copied.root, env, **flags)
+    assert (status, found["plan"]["broken_guards"][0]["guard"]) == (3, "keep")
+
+
+def test_a_file_that_bypasses_the_plan_is_named_and_an_edit_is_no_fault(copied):
+    helpers.edit(copied.root / "src/stage.h", "emit(total); }", "emit(total); emit(1); }")
+    copied.make(copied.plan)
+    assert check(copied.root, binary="app", plan_path="plan")[0] == 0
+    helpers.run(["make", "-B", "src/a/util.o"], cwd=copied.root)
+    launched = ["make", f"CXX={helpers.LAUNCHER} clang++-22"]
+    helpers.run(launched, cwd=copied.root, env={"COMPILER_OPT_PLAN": copied.plan})
+    status, found = check(copied.root, binary="app", plan_path="plan")
+    assert (status, found["plan"]["used"]) == (3, False)
+    assert {part.rpartition(" ")[2] for part in found["plan"]["not_applied"]} == {"src/a/util.cc"}
+
+
+@pytest.mark.slow
+def test_an_edit_that_breaks_a_guard_or_a_rule_is_found_by_building(tmp_path, compiler):
+    project = helpers.Project(tmp_path, compiler)
+    project.build()
+    project.extract()
+    flags = {"binary": project.binary, "output_path": tmp_path / "plan"}
+    helpers.tool("tune", data_path=project.corpus, max_compiles_per_module=12, **flags)
+    flags = {"binary": project.binary, "plan_path": tmp_path / "plan"}
+    assert check(tmp_path, **flags)[0] == 3
+    project.build(plan=tmp_path / "plan")
+    assert check(tmp_path, **flags)[0] == 0
+    helpers.edit(
+        tmp_path / "plan/rules/b/util.cc.csv", "\n", "\ngone,function-inline-cost=100000\n"
+    )
+    assert check(tmp_path, **flags)[1]["plan"]["not_applied"] == ["the rules for b/util.cc"]
+
+    helpers.edit(
+        tmp_path / "src/a/util.cc", "int second", '__attribute__((section(".ram"))) int second'
+    )
+    flags["build_command"] = " && ".join(map(shlex.join, project.commands()))
+    status, found = check(project.build_dir, {"COMPILER_OPT_PLAN": tmp_path / "plan"}, **flags)
+    assert (status, found["plan"]["stale_rules"]) == (3, ["gone"])
+    assert "second(int)" in {row["function"] for row in found["plan"]["broken_guards"]}
+
+
+def test_too_large_is_the_verdict_where_the_plan_is_broken_too(shrunk):
+    status, found = check(shrunk.root, binary="shipped", plan_path="plan", max_size=1)
+    assert (status, found["verdict"], len(found["problems"])) == (1, "too large", 2)
+
+
+def test_a_binary_as_large_as_its_baseline_passes(shrunk):
+    assert check(shrunk.root, binary="app", baseline="app")[0] == 0
+
+
+def test_a_plan_with_no_marks_is_known_only_by_its_very_size(shrunk, copied):
+    shutil.rmtree(copied.plan / "marks")
+    helpers.edit(copied.plan / "plan.json", '"marks": true', '"marks": false')
+    assert check(copied.root, binary=shrunk.binary, plan_path="plan")[0] == 0
+    status, found = check(copied.root, binary=shrunk.root / "shipped", plan_path="plan")
+    assert (status, found["plan"]["used"]) == (2, None)

@@ -1,0 +1,93 @@
+import types
+
+import pytest
+
+from compiler_opt.base import results
+from compiler_opt.shrink.flags import budget, build_unit, configuration, flag_search
+from compiler_opt.shrink.guards.comparison import WITHOUT, Repair, Violation
+from compiler_opt.shrink.plan import build_flags
+
+RISKY = {name for name, flag in build_flags.CATALOGUE.items() if flag.risk}
+
+
+class Builds:
+    """A build at -Os, whose size depends on its level and its LTO."""
+
+    full_seconds = busy_seconds = trial_seconds = test_seconds = 0
+    user = types.SimpleNamespace(confirmed_failure=lambda plan: None, test_command="true")
+    shipped = types.SimpleNamespace(discard=lambda: None)
+
+    def __init__(self, sizes, broken=lambda flags, repairs: []):
+        self.sizes, self.broken, self.flags, self.built = sizes, broken, (), []
+
+    def plan_of(self, flags, scope):
+        return "plan"
+
+    def with_flags(self, flags, path, note):
+        self.flags = flags
+        self.built.append(flags)
+        return types.SimpleNamespace(discard=lambda: None)
+
+    def violations(self, built, terms):
+        return self.broken(self.flags, terms.repairs)
+
+    def footprint(self):
+        chosen = tuple(name for name in self.flags if name in ("Oz", "lto", "thin-lto"))
+        return results.Footprint(self.sizes.get(chosen, 102), 0, None)
+
+
+def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
+    present = {"Os", "lld", "no-lto", "sections", "gc-sections", "icf", "merge-strings", *RISKY}
+    shipped = configuration.Configuration(frozenset(present), {})
+    monkeypatch.setattr(configuration, "of", lambda reach, has_hot_list: shipped)
+    loaded = [types.SimpleNamespace(unit=u, content=b"x" * n) for u, n in (("a", 1), ("b", 9))]
+    link = types.SimpleNamespace(command=[], is_lld=True, output="app")
+    reach = types.SimpleNamespace(
+        outside_symbols={},
+        choices={},
+        gnu={},
+        scope=lambda repairs, accepted: None,
+        compiles={name: types.SimpleNamespace(source=name, words=()) for name in "ab"},
+        named=["app"],
+        links={"app": types.SimpleNamespace(link=link, loaded=loaded)},
+    )
+    unit = build_unit.BuildUnit(builds, reach, str(tmp_path), "key")
+    climb = build_unit.BuildClimb(unit, builds.footprint(), (), has_tests=True)
+    climb.run([flag_search.FlagSteps(climb, builds, reach, budget.Budget(builds, seconds, extras))])
+    return climb.best
+
+
+def test_the_best_guess_comes_first_and_is_not_taken_apart_if_it_wins(tmp_path, monkeypatch):
+    builds = Builds({(): 100, ("Oz", "lto"): 97})
+    assert search(tmp_path, monkeypatch, builds, extras=0).flags == ("Oz", "lto")
+    assert builds.built == [("Oz", "lto")]
+
+
+def test_a_guess_that_loses_is_taken_apart(tmp_path, monkeypatch):
+    builds = Builds({(): 100, ("Oz",): 97})
+    assert search(tmp_path, monkeypatch, builds, extras=0).flags == ("Oz",)
+
+
+def test_a_trial_that_seldom_wins_does_not_take_the_time_of_the_search(tmp_path, monkeypatch):
+    for busy, expected in ((1, ("Oz",)), (300, ("Oz", "lto"))):
+        builds = Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 90})
+        builds.trial_seconds = busy
+        assert search(tmp_path / str(busy), monkeypatch, builds, seconds=1000).flags == expected
+
+
+@pytest.mark.parametrize(("unit", "expected"), [("a", ("Oz", "lto")), ("b", ("Oz",))])
+def test_many_deeper_recursions_leave_their_files_as_shipped(tmp_path, monkeypatch, unit, expected):
+    """LTO goes altogether if little would be left in it."""
+    remedies = [{Repair(WITHOUT, unit, group)} for group in ("lto", "level")]
+
+    def broken(flags, repairs):
+        is_mended = Repair(WITHOUT, unit, "level") in repairs
+        return [Violation("recursion", f"f{n}", "", remedies=remedies) for n in range(30)] * (
+            not is_mended
+        )
+
+    builds = Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 98}, broken)
+    best = search(tmp_path, monkeypatch, builds, extras=0)
+    assert best.flags == expected
+    assert Repair(WITHOUT, unit, "level") in best.repairs
+    assert len(builds.built) <= 3
