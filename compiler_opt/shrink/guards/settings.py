@@ -14,8 +14,8 @@ class Guards:
     frame_allowance_bytes: int = settings.within(screen.FRAME_ALLOWANCE_BYTES, 0)
     stack_allowance_bytes: int | None = settings.within(None, 0)
     stack_allowance_share: float = settings.within(0.05, 0)
-    turn_allowance_bytes: int = settings.within(16, 0)
-    long_turn_allowance_share: float = settings.within(0.5, 0)
+    turn_allowance_bytes: int = settings.within(0, 0)
+    long_turn_allowance_share: float = settings.within(0.25, 0)
 
     def changes(self) -> dict[str, object]:
         """Those that are not the defaults, for a plan."""

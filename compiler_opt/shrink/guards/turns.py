@@ -5,9 +5,9 @@ that both binaries have.
 
 A call through a pointer leads to each function whose address the caller, or a caller of that, can
 be seen to hold. It may also lead to any other whose address is taken. Nearly every function of a
-large program is on such a cycle, and almost none of those can run, so they have a wider allowance.
-So has a cycle through an error handler that never returns, since those seldom nest. A long
-turn of either kind is the least likely: most end in an allocator's hook or a virtual destructor.
+large program is on such a cycle, and almost none of those can run. The same goes for a cycle
+through an error handler that never returns. A long turn of either kind is the least likely, since
+most end in an allocator's hook or a virtual destructor, so it has a wider allowance.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from compiler_opt.shrink.guards import stack
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 
 GUARD = "recursion"
-_WIDER_ALLOWANCE_BYTES, _ALLOWANCE_SHARE = 64, 0.05
+_ALLOWANCE_SHARE = 0.05  # With no floor in bytes, which would let a small turn grow by half.
 _FEW_CALLERS = 4  # With more, a function is a utility, such as an allocator, that gets no callback.
 _SHORT_TURN = 3  # Frames, such as those of a handler, its helper and their dispatcher.
 _LEVELS_INLINED = 3  # How far to follow calls that the old function did not make.
@@ -188,7 +188,6 @@ def _judge(
     functions = [f for step in turn for f in steps.via[step] if f is not _POINTER]
     allowance = max(pair.limits.turn_allowance_bytes, _ALLOWANCE_SHARE * was)
     if steps.is_wide:
-        allowance = max(_WIDER_ALLOWANCE_BYTES, allowance)
         if pair.old.image.is_hosted and len(functions) > _SHORT_TURN:
             allowance = max(allowance, pair.limits.long_turn_allowance_share * was)
     elif pair.is_for_rules or not was:  # A loop of tail calls takes no stack, however long.

@@ -160,3 +160,27 @@ def test_an_images_first_function_stays_if_it_could_start_the_program(tmp_path, 
 def test_the_allowance_for_a_turn_is_a_setting(tmp_path):
     limits = Guards(turn_allowance_bytes=64)
     assert not trial_of(tmp_path, cases.CASES["a recursion"], limits=limits)[1].build()
+
+
+@pytest.mark.parametrize(
+    ("turn", "was", "grown"),
+    [
+        ("push {r4, lr}; sub sp, #24 + MORE; bl walk; add sp, #24 + MORE; pop {r4, pc}", 32, 40),
+        (".if MORE; push {r4, lr}; bl walk; pop {r4, pc}; .else; b.w next; .endif", 0, 8),
+    ],
+    ids=["a small turn", "a loop of tail calls"],
+)
+def test_a_turn_may_not_grow_by_a_few_bytes(tmp_path, turn, was, grown):
+    code = f".thumb_func\nwalk: cbz r0, 1f; {turn}; 1: bx lr\n.thumb_func\nnext: b.w walk\n"
+    sources = {
+        "main.c": "void walk(int); void reset(void) { for (;;) walk(PORT(1)); }",
+        "walk.S": f".syntax unified\n.global walk\n{code}",
+        "more": "0",
+        "link.ld": projects.script(cases.TEXT),
+    }
+    build = {"flags": "-O2 -DMORE=$(shell cat more)"}
+    project, trial = trial_of(tmp_path, cases.Case("Oz", "", "", "", sources, build=build))
+    assert not trial.build()
+    (project.root / "more").write_text("8")
+    details = [violation.detail for violation in trial.build()]
+    assert f"would take {grown} bytes of stack for each turn of a recursion, not {was}" in details
