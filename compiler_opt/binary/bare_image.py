@@ -8,13 +8,13 @@ from collections.abc import Iterator
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.binary import inputs
 from compiler_opt.binary.image import Atom, base_name
+from compiler_opt.builds import link_inputs
 from compiler_opt.llvm import link_map, objects
 from compiler_opt.llvm.objects import archive, elf_file
 from compiler_opt.llvm.objects.elf_file import Header, Symbol
 
-_NO_INPUT = inputs.Input("", archive.Member("", ""), "")
+_NO_INPUT = link_inputs.Input("", archive.Member("", ""), "")
 _OBJECT_FILE = 1
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Set
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.binary import inputs as link_inputs
+from compiler_opt.builds import link_inputs
 from compiler_opt.llvm import link_map, objects
 from compiler_opt.llvm.objects import elf_file, relocations
 from compiler_opt.llvm.objects.elf_file import ElfFile, Header, Symbol

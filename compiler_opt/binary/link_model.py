@@ -149,7 +149,7 @@ class SizeModel:
         return breakdown
 
 
-class Link:
+class BinaryModel:
     """One binary, kept up to date as modules change."""
 
     def __init__(
@@ -321,7 +321,7 @@ class ProgramModel:
     def __init__(
         self, images: Mapping[str, Image], modules: Mapping[str, Pieces], sees_all: bool = True
     ) -> None:
-        self.links = [Link(path, image, modules, sees_all) for path, image in images.items()]
+        self.links = [BinaryModel(path, image, modules, sees_all) for path, image in images.items()]
         self._object_sizes = {name: _object_size(pieces) for name, pieces in modules.items()}
         self._object_total = sum(self._object_sizes.values())
         self.true_size = sum(link.true_size for link in self.links) or self.size
@@ -333,7 +333,7 @@ class ProgramModel:
     def lost_exports(self) -> set[str]:
         return {name for link in self.links for name in link.lost_exports()}
 
-    def _links_of(self, module: str) -> list[Link]:
+    def _links_of(self, module: str) -> list[BinaryModel]:
         return [link for link in self.links if module in link.rank]
 
     def counts(self, module: str) -> bool:

@@ -11,17 +11,21 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt.base import files
-from compiler_opt.compiling import compiled, module_compiler, module_unit, setting
-from compiler_opt.compiling import marks as plan_marks
-from compiler_opt.compiling import rules as plan_rules
+from compiler_opt.compiling import compiled, marks, module_compiler, module_unit, rules, setting
 from compiler_opt.compiling.setting import Scope, Setting, Settings
 from compiler_opt.data import links
-from compiler_opt.llvm import link_output, lld, objects, process, remarks
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import link_output, lld, llvm_options, objects, process, remarks
 from compiler_opt.llvm.objects import padding
 from compiler_opt.llvm.objects.parts import Image
 
 _VARIANTS_KEPT = 3
+_OF_A_PLAN = (
+    llvm_options.MARK,
+    "-forceattrs-csv-path=",
+    "-inline-cost-full",
+    "passes=forceattrs,",
+    f"/{marks.SCRIPTS}{marks.RULES}-",
+)
 _HAS_ENDING = re.compile(r"passes=forceattrs,\w+<O\d>,")
 
 
@@ -34,12 +38,12 @@ class _Prelinked(NamedTuple):
 _prelinked: dict[tuple[str, str], dict[frozenset[tuple[Setting, int]], _Prelinked]] = {}
 
 
-def passes_for(link: links.RecordedLink) -> str:
+def passes_for(link: links.StoredLink) -> str:
     """The link's own pipeline, with the pass that reads rules in front."""
     return f"forceattrs,{lld.own_passes(link.lto, link.arguments())}"
 
 
-def without_plan(link: links.RecordedLink) -> links.RecordedLink:
+def without_plan(link: links.StoredLink) -> links.StoredLink:
     """Takes out the flags that a plan added, if the link was recorded under one."""
     options = tuple(filter(lambda option: not _is_a_plans(" ".join(option)), link.options))
     if any(word.endswith(":noinline") for option in options for word in option):
@@ -50,21 +54,16 @@ def without_plan(link: links.RecordedLink) -> links.RecordedLink:
 
 
 def _is_a_plans(option: str) -> bool:
-    marks: tuple[str, ...] = (
-        llvm_options.MARK,
-        "-forceattrs-csv-path=",
-        "-inline-cost-full",
-        "passes=forceattrs,",
+    return any(sign in option for sign in _OF_A_PLAN) or option.endswith(
+        tuple(llvm_options.REASONS)
     )
-    marks += (f"/{plan_marks.SCRIPTS}{plan_marks.RULES}-",)
-    return any(mark in option for mark in marks) or option.endswith(tuple(llvm_options.REASONS))
 
 
 @dataclasses.dataclass(frozen=True)
 class LinkUnit:
     """`modules` has the file paths of those that may get rules before the link."""
 
-    link: links.RecordedLink
+    link: links.StoredLink
     compiler: module_compiler.ModuleCompiler
     modules: Mapping[str, Sequence[str]]
     passes: str = ""  # Empty if the link itself cannot take rules.
@@ -127,7 +126,7 @@ class LinkUnit:
                 parts.append(code if own else self.plain_parts[name])
             in_link = setting.in_scope(settings, Scope.UNIT)
             path, content, chosen = module_unit.write_settings(directory, in_link)
-            flags = plan_rules.link_flags(path, content, chosen, self.passes, has_before)
+            flags = rules.link_flags(path, content, chosen, self.passes, has_before)
             flags += [f"--lto-newpm-passes={self.passes}"] if spelled_out else []
             flags += [*link_output.flags(directory), "-o", f"{directory}/binary"]
             started = time.monotonic()
@@ -159,7 +158,7 @@ class LinkUnit:
             with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
                 command = self.compiler.prelink_command(self.modules[name], self.link.lto)
                 command += [*remarks.flags(f"{directory}/records"), "-o", f"{directory}/o"]
-                command += plan_rules.flags(*module_unit.write_settings(directory, settings))
+                command += rules.flags(*module_unit.write_settings(directory, settings))
                 process.run(command, self.compiler.limits)
                 records = link_output.records(directory)
                 code = compiled.from_records({}, records, is_plain=not settings)

@@ -9,8 +9,7 @@ import time
 from collections.abc import Sequence
 
 from compiler_opt.base import files
-from compiler_opt.compiling import compiled, module_compiler
-from compiler_opt.compiling import rules as plan_rules
+from compiler_opt.compiling import compiled, module_compiler, rules
 from compiler_opt.compiling.setting import Settings
 from compiler_opt.llvm import ir, process, remarks
 
@@ -38,7 +37,7 @@ class ModuleUnit:
         def flags(directory: str) -> list[str]:
             return [
                 *remarks.flags(f"{directory}/records"),
-                *plan_rules.flags(*write_settings(directory, settings)),
+                *rules.flags(*write_settings(directory, settings)),
             ]
 
         started = time.monotonic()

@@ -8,8 +8,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from compiler_opt.compiling import compiled
-from compiler_opt.compiling import rules as plan_rules
+from compiler_opt.compiling import compiled, rules
 from compiler_opt.compiling.kinds.inlining_rule import InliningRule
 from compiler_opt.compiling.setting import Setting, Settings
 from compiler_opt.llvm import protocol, remarks, session
@@ -38,9 +37,9 @@ class Overruler(session.Advisor):
     a hash of its features, and `names` learns from each compile which callee a hash stands for.
     """
 
-    def __init__(self, base: session.Advisor, rules: Settings, names: dict[int, str]) -> None:
+    def __init__(self, base: session.Advisor, settings: Settings, names: dict[int, str]) -> None:
         self._base, self._names = base, names
-        self._rules = {key.name: rule for key, rule in rules.items()}
+        self._rules = {key.name: rule for key, rule in settings.items()}
         self._heuristic = inlining.INLINING.default_advisor()
         self._hashes: list[tuple[int, int]] = []
 
@@ -113,14 +112,14 @@ def as_rules(code: compiled.CompiledModule) -> dict[Setting, int]:
     for calls in code.calls.values():
         for call in calls:
             by_callee[call.callee].append(call)
-    rules = dict[Setting, int]()
+    settings = dict[Setting, int]()
     for callee, calls in by_callee.items():
         inlined, usual = (
             sum(column) for column in zip(*((c.inlined, c.heuristic) for c in calls), strict=True)
         )
-        if plan_rules.can_name(callee):
+        if rules.can_name(callee):
             if inlined > usual and 2 * inlined >= len(calls):
-                rules[InliningRule(callee)] = plan_rules.ALWAYS
+                settings[InliningRule(callee)] = rules.ALWAYS
             elif usual and not inlined:
-                rules[InliningRule(callee)] = plan_rules.NEVER
-    return rules
+                settings[InliningRule(callee)] = rules.NEVER
+    return settings

@@ -10,7 +10,7 @@ import zlib
 from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.compiling import attributes
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import llvm_options
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

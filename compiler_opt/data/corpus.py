@@ -169,7 +169,7 @@ class Corpus:
     modules: tuple[Module, ...]
     command_override: tuple[str, ...] | None
     origin: Mapping[str, Any]  # What `extract` knew; empty for MLGO's corpora.
-    links: tuple[links.RecordedLink, ...] = ()  # Those of its binaries that do LTO.
+    links: tuple[links.StoredLink, ...] = ()  # Those of its binaries that do LTO.
 
     def largest_first(self) -> list[Module]:
         return sorted(self.modules, key=lambda module: (-module.size(), module.name))

@@ -33,7 +33,7 @@ class LinkerPath(str):
 
 
 @dataclasses.dataclass(frozen=True)
-class RecordedLink:
+class StoredLink:
     """One link that does LTO. It runs in `directory`, and reads nothing outside it."""
 
     binary: str  # The absolute path that the program had.
@@ -87,21 +87,21 @@ def content_digest(directory: str) -> str:
     return identity.fingerprint({name: files.digest(path) for name, path in contents.items()})
 
 
-def encode(link: RecordedLink) -> dict[str, Any]:
+def encode(link: StoredLink) -> dict[str, Any]:
     """The link as the corpus's sidecar stores it."""
     return {**dataclasses.asdict(link), "directory": os.path.basename(link.directory)}
 
 
-def decode(stored: object, sidecar: str, names: Collection[str]) -> tuple[RecordedLink, ...]:
+def decode(stored: object, sidecar: str, names: Collection[str]) -> tuple[StoredLink, ...]:
     """The links that a sidecar stores, with only the modules in `names`."""
     damaged = errors.CorpusError(f'"links" in {sidecar} is damaged. Extract the corpus again.')
-    links, native = records.convert(stored, list[RecordedLink], "", lambda _: damaged), files.native
+    links, native = records.convert(stored, list[StoredLink], "", lambda _: damaged), files.native
     for link in links:
         is_sound = link.lto in ("full", "thin") and all(map(files.is_inside, link.modules.values()))
         if not (is_sound and DIRECTORY.fullmatch(link.directory) and all(link.options)):
             raise damaged
     return tuple(
-        RecordedLink(
+        StoredLink(
             native(link.binary),
             Directory(os.path.join(os.path.dirname(sidecar), link.directory)),
             LinkerPath(native(link.linker)),

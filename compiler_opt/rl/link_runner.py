@@ -19,7 +19,7 @@ class LinkModule(corpus.Module):
     """Stands for a link among modules. Its `directory` is a hash of the link's inputs and flags."""
 
     @classmethod
-    def of(cls, link: links.RecordedLink) -> LinkModule:
+    def of(cls, link: links.StoredLink) -> LinkModule:
         return cls(os.path.basename(link.binary), link.digest())
 
     @property
@@ -41,7 +41,7 @@ class LinkRunner(problem_runner.ProblemRunner):
     is_link = True
 
     def __init__(
-        self, recorded: Sequence[links.RecordedLink], c_links: Sequence[str], **arguments: Any
+        self, recorded: Sequence[links.StoredLink], c_links: Sequence[str], **arguments: Any
     ) -> None:
         super().__init__(**arguments)
         self._links = {LinkModule.of(link).file_paths: link for link in recorded}

@@ -13,8 +13,8 @@ import msgspec
 
 from compiler_opt import errors
 from compiler_opt.base import identity, progress, records, results, views
-from compiler_opt.binary import image, inputs, linked
-from compiler_opt.builds import build_run, extract, link_recorder, user_build
+from compiler_opt.binary import image, linked
+from compiler_opt.builds import build_run, extract, link_inputs, link_recorder, user_build
 from compiler_opt.builds.extract import entry_job, findings
 from compiler_opt.compiling import workspace as workspaces
 from compiler_opt.compiling.workers import executors
@@ -385,7 +385,7 @@ class _Shrinker:
         return steps
 
     def _explained(self, built: guarded_build.Built, output: str) -> views.Explanation:
-        def explain(link: inputs.LinkInputs) -> views.Explanation:
+        def explain(link: link_inputs.LinkInputs) -> views.Explanation:
             texts = link.map, [*link.script_texts.values()]
             return explanation.explain(
                 link.link.file("binary"), lambda image: link_files.of_texts(image, *texts)

@@ -12,10 +12,9 @@ from collections.abc import Mapping
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.binary import inputs
-from compiler_opt.builds import build_run, link_watch
+from compiler_opt.builds import build_run, link_inputs, link_watch
 from compiler_opt.data import links
-from compiler_opt.llvm import link_inputs, lto_plugin, process, toolchain
+from compiler_opt.llvm import input_files, lto_plugin, process, toolchain
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.guards import guarded_build
 
@@ -50,7 +49,7 @@ def _lld(run: build_run.BuildRun) -> str:
     return lld
 
 
-def _arguments(link: inputs.LinkInputs) -> list[str]:
+def _arguments(link: link_inputs.LinkInputs) -> list[str]:
     command = link.link.command
     plugin = next((at for at, word in enumerate(command) if lto_plugin.NAME in word), len(command))
     words = [w for w in command[plugin:] if w.startswith("-plugin-opt=") and "obj-path=" not in w]
@@ -68,4 +67,4 @@ def _arguments(link: inputs.LinkInputs) -> list[str]:
 def _has_bitcode(path: str) -> bool:
     content = files.read_bytes(path)
     is_shared = content.startswith(b"\x7fELF") and 3 in content[16:18]
-    return not is_shared and (lto_plugin.FAT_SECTION in content or any(link_inputs.bitcode([path])))
+    return not is_shared and (lto_plugin.FAT_SECTION in content or any(input_files.bitcode([path])))

@@ -7,8 +7,7 @@ import re
 import pytest
 
 from compiler_opt import errors
-from compiler_opt.binary import scripts
-from compiler_opt.builds import user_build
+from compiler_opt.builds import linker_script, user_build
 from compiler_opt.compiling import compiled
 from compiler_opt.llvm import remarks
 from compiler_opt.llvm.objects.parts import Piece
@@ -84,7 +83,7 @@ def test_a_name_says_whether_a_function_handles_a_secret(name, is_secret):
 
 
 def test_a_script_picks_sections_by_name_file_and_archive():
-    script = scripts.Script(
+    script = linker_script.Script(
         [
             """SECTIONS { /* *(.text.commented) */
               .a : AT(LOADADDR(.b)) { KEEP(*(SORT_BY_NAME(.text.first*))) *boot.o(.text .text.*)

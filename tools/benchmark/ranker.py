@@ -18,7 +18,7 @@ from compiler_opt.compiling.compiled import CompiledModule
 from compiler_opt.compiling.kinds.llvm_option import LlvmOption
 from compiler_opt.compiling.setting import Setting
 from compiler_opt.compiling.workers import executors
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import llvm_options
 from compiler_opt.policies import loading
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.screen import screen

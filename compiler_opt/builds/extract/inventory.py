@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-from compiler_opt.data.links import RecordedLink
+from compiler_opt.data.links import StoredLink
 
 BITCODE_MAGICS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
 
@@ -53,7 +53,7 @@ class Inventory:
     has_thinlto: bool = False  # Every module has an index.
     lto: str | None = None  # "thin" or "full".
     # Given the modules and a directory, puts the build's links there. Also returns warnings.
-    record_links: Callable[[list[Candidate], str], tuple[list[RecordedLink], list[str]]] = (
+    record_links: Callable[[list[Candidate], str], tuple[list[StoredLink], list[str]]] = (
         lambda modules, directory: ([], [])
     )
 

@@ -29,14 +29,14 @@ _ASKS_FOR_LTO = re.compile(r"--?plugin(-opt.*)?|-lto_library", re.S)
 
 
 class _Relinked(NamedTuple):
-    link: links.RecordedLink | None  # None if it does no LTO.
+    link: links.StoredLink | None  # None if it does no LTO.
     image: ProgramImage | None
     hidden: list[str]  # The inputs that the build should have compiled, and did not.
 
 
 def record(
     run: BuildRun, binaries: Sequence[str], modules: Sequence[Candidate], staging: str
-) -> tuple[list[links.RecordedLink], list[str]]:
+) -> tuple[list[links.StoredLink], list[str]]:
     """The LTO link of each binary that has one, with its directory in `staging`, and warnings."""
     recorder = _Recorder(run, modules, staging)
     for binary in dict.fromkeys(binaries):
@@ -57,7 +57,7 @@ class _Recorder:
         self._run, self._staging = run, staging
         self._finder = ModuleFinder(modules, run)
         self.has_lto = any(step.lto for step in run.compiles)
-        self.links: list[links.RecordedLink] = []
+        self.links: list[links.StoredLink] = []
         self.warnings: list[str] = []
 
     def add(self, binary: str) -> None:
@@ -132,7 +132,7 @@ class _Recorder:
         options = tuple(unpacked.options)
         with tempfile.TemporaryDirectory(dir=self._staging) as scratch:
             output, lto_objects = os.path.join(scratch, "program"), os.path.join(scratch, "lto")
-            link = links.RecordedLink(binary, place, seen.linker, "full", {}, options)
+            link = links.StoredLink(binary, place, seen.linker, "full", {}, options)
             command = [*link.command(), "-o", output, f"--lto-obj-path={lto_objects}"]
             try:
                 process.run(command, _NO_LIMITS, cwd=place)
@@ -147,9 +147,7 @@ class _Recorder:
         # lld keeps an object for each partition of full LTO, and one for each ThinLTO backend.
         lto = lto or ("thin" if count > _partitions(options) else "full")
         modules = self._finder.replaceable(unpacked.modules, lto)
-        link = links.RecordedLink(
-            os.path.realpath(binary), place, seen.linker, lto, modules, options
-        )
+        link = links.StoredLink(os.path.realpath(binary), place, seen.linker, lto, modules, options)
         return _Relinked(link, image, inputs.hidden)
 
     def _driver_links(self, binary: str) -> list[driver.Job]:

@@ -35,7 +35,7 @@ class ExtractSummary(NamedTuple):
     skipped: list[Skipped]
     warnings: list[str]
     checked: int  # How many modules have the size of the build's own object.
-    links: Sequence[links.RecordedLink] = ()
+    links: Sequence[links.StoredLink] = ()
 
 
 def extract(

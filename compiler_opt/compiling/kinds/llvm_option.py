@@ -1,4 +1,4 @@
-"""One of the options in `llvm/options.py`, for a whole module or link."""
+"""One of the options in `llvm/llvm_options.py`, for a whole module or link."""
 
 from __future__ import annotations
 

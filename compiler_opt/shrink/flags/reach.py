@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.binary import inputs
+from compiler_opt.builds import link_inputs
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.shrink.guards import comparison, guarded_build
 from compiler_opt.shrink.guards.comparison import LINK_WITHOUT, WITHOUT, Repair
@@ -35,7 +35,7 @@ class Reach:
         shipped, self._leave = build.shipped, list(leave)
         self._run, self.links, self.sources = shipped.run, shipped.links, build.sources
         self.named = [output for output in dict.fromkeys(build.named.values()) if output]
-        self.units = {output: inputs.units_of(self.links, output) for output in self.links}
+        self.units = {output: link_inputs.units_of(self.links, output) for output in self.links}
         self.outside_symbols = {
             output: shipped.side(output).image.externals
             for output in self.named
@@ -119,7 +119,7 @@ class Reach:
             & self.choices.keys()
         ]
 
-    def links_open_to(self, group: str) -> list[inputs.LinkInputs]:
+    def links_open_to(self, group: str) -> list[link_inputs.LinkInputs]:
         """Likewise."""
         return [
             self.links[output]

@@ -15,8 +15,7 @@ from compiler_opt.base import progress, results
 from compiler_opt.binary import image, linked
 from compiler_opt.builds import build_run, interposer, object_cache, relinking, user_build
 from compiler_opt.builds.extract import link_records
-from compiler_opt.llvm import lld, objects, toolchain
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import lld, llvm_options, objects, toolchain
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import build_flags, index, plan, probe

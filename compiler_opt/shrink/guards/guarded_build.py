@@ -15,9 +15,8 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, results
-from compiler_opt.binary import inputs
 from compiler_opt.binary.image import CannotSeeError, Image
-from compiler_opt.builds import build_run, interposer, link_recorder, user_build
+from compiler_opt.builds import build_run, interposer, link_inputs, link_recorder, user_build
 from compiler_opt.llvm import lld, objects, toolchain
 from compiler_opt.llvm.objects import archive
 from compiler_opt.shrink.guards import (
@@ -65,8 +64,8 @@ class Built:
     ) -> None:
         self.run, self._directory = run, directory
         self.is_whole = True  # Unless some of its compiles were spared.
-        origins, recorded = inputs.Origins(compiles), link_recorder.read(f"{directory}/links")
-        self.links = {link.output: inputs.LinkInputs(link, origins) for link in recorded}
+        origins, recorded = link_inputs.Origins(compiles), link_recorder.read(f"{directory}/links")
+        self.links = {link.output: link_inputs.LinkInputs(link, origins) for link in recorded}
         self._sides: dict[str, Side] = {}
 
     def side(self, output: str) -> Side:
@@ -179,7 +178,9 @@ class GuardedBuild:
     def _read_sources(self) -> dict[str, used_symbols.Source]:
         """Of the compiles that feed the named binaries, and so may get a plan's flags."""
         links = self.shipped.links
-        units = {u for name in self.named.values() if name for u in inputs.units_of(links, name)}
+        units = {
+            u for name in self.named.values() if name for u in link_inputs.units_of(links, name)
+        }
         steps = {step.key: step for step in self.shipped.run.compiles if step.key in units}
         return used_symbols.read(list(steps.values()))
 
@@ -187,7 +188,9 @@ class GuardedBuild:
         """Changes with anything that a verdict on a trial depends on, other than its flags."""
         links = []
         for output, each in sorted(self.shipped.links.items()):
-            words = [inputs.stable_name(w) if w.endswith(".o") else w for w in each.link.command]
+            words = [
+                link_inputs.stable_name(w) if w.endswith(".o") else w for w in each.link.command
+            ]
             # Another linker or other flags may take members that this link did not.
             others = [path for path in each.link.inputs.values() if archive.is_archive(path)]
             members = (m.read() for path in others for m in archive.members(path))
@@ -246,7 +249,7 @@ class GuardedBuild:
         if self.shipped.links[output].link.is_partial:
             return  # It is judged as part of the binary that it goes into.
         if output not in trial.links:
-            if not self.sources.keys().isdisjoint(inputs.units_of(self.shipped.links, output)):
+            if not self.sources.keys().isdisjoint(link_inputs.units_of(self.shipped.links, output)):
                 raise CannotSeeError("the build did not link it this time")
             return
         used = {key: source.used for key, source in self.sources.items()}

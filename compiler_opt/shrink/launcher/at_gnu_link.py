@@ -7,7 +7,7 @@ import re
 
 from compiler_opt import errors
 from compiler_opt.compiling import marks, rules
-from compiler_opt.llvm import link_inputs, lto_plugin
+from compiler_opt.llvm import input_files, lto_plugin
 from compiler_opt.shrink.launcher import compile_command
 from compiler_opt.shrink.plan import index
 from compiler_opt.shrink.plan import scope as scopes
@@ -33,7 +33,7 @@ def flags(
             f"the plan is for a link of {binary.name} by GNU's {binary.linker}. Shrink this build."
         )
     has_lto = not {"lto", "thin-lto"}.isdisjoint(binary.flags(plan.flags))
-    plugin = lto_plugin.for_inputs(link_inputs.named_by(command.expanded)) if has_lto else None
+    plugin = lto_plugin.for_inputs(input_files.named_by(command.expanded)) if has_lto else None
     return scopes.for_tool(kind(command), binary.for_gnu(plan.flags, path, plugin))
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.compiling import marks, rules
-from compiler_opt.llvm import link_inputs, lld
-from compiler_opt.llvm.options import ENDINGS
+from compiler_opt.llvm import input_files, lld
+from compiler_opt.llvm.llvm_options import ENDINGS
 from compiler_opt.shrink.launcher import at_gnu_link, compile_command
 from compiler_opt.shrink.plan import index
 
@@ -82,7 +82,7 @@ def flags(command: compile_command.CompileCommand, plan: index.Index, path: str)
 
 def _has_cfi(command: compile_command.CompileCommand, link: Link) -> bool:
     """A command that compiles too has no objects yet, and one that only links may not say."""
-    return command.asks_for_cfi or link_inputs.has_cfi(link_inputs.named_by(link.arguments))
+    return command.asks_for_cfi or input_files.has_cfi(input_files.named_by(link.arguments))
 
 
 def for_policy(command: compile_command.CompileCommand, *, inlines: bool) -> Link | None:

@@ -7,7 +7,7 @@ import zlib
 
 from compiler_opt.base import files
 from compiler_opt.compiling import marks
-from compiler_opt.llvm import link_inputs
+from compiler_opt.llvm import input_files
 from compiler_opt.shrink.launcher import compile_command
 from compiler_opt.shrink.plan import build_flags, index
 from compiler_opt.shrink.plan import scope as scopes
@@ -49,7 +49,7 @@ def apply(
             lld = build_flags.for_link(["lld"]) if needs_lld else []
             return command.with_flags(lld), not is_known
     if not is_compile and binary.noinline:
-        if command.asks_for_cfi or link_inputs.has_cfi(link_inputs.named_by(words)):
+        if command.asks_for_cfi or input_files.has_cfi(input_files.named_by(words)):
             binary = binary._replace(noinline=())
     if is_compile:
         flags = scopes.for_compile(names, sources)
@@ -75,7 +75,7 @@ def _has_our_bitcode(names: list[str], words: list[str]) -> bool:
     """Another program may link a library that the plan has turned into bitcode."""
     if {"lto", "thin-lto"}.isdisjoint(names) or any(word.startswith("-flto") for word in words):
         return False
-    return any(link_inputs.bitcode(link_inputs.named_by(words)))
+    return any(input_files.bitcode(input_files.named_by(words)))
 
 
 def _is_elsewhere(

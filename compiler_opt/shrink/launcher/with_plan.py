@@ -7,8 +7,7 @@ import re
 
 from compiler_opt import errors
 from compiler_opt.compiling import attributes, marks, rules
-from compiler_opt.llvm import command_line, toolchain
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import command_line, llvm_options, toolchain
 from compiler_opt.shrink.launcher import compile_command, with_flags
 from compiler_opt.shrink.plan import index
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from compiler_opt.compiling import marks
-from compiler_opt.llvm import options
+from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.plan import build_flags
 
 _FLAGS = {word for flag in build_flags.CATALOGUE.values() for word in flag.words.split()}
@@ -14,9 +14,9 @@ _REPAIR = re.compile(
     r"|-fsemantic-interposition|-ffat-lto-objects|-Xlinker|--undefined=.*|.*/(keep|marks)/.*\.ld"
 )
 _MARK = re.compile(rf"-Xclang=({marks.OPTION}|\+[0-9a-f]{{7}})")
-_OF_LLVM = [f"{options.MARK}.*", "-forceattrs-csv-path=.*", "-inline-cost-full"]
+_OF_LLVM = [f"{llvm_options.MARK}.*", "-forceattrs-csv-path=.*", "-inline-cost-full"]
 _RULES = re.compile(
-    rf"--?mllvm=({'|'.join([*_OF_LLVM, *map(re.escape, options.REASONS)])})"
+    rf"--?mllvm=({'|'.join([*_OF_LLVM, *map(re.escape, llvm_options.REASONS)])})"
     r"|--lto-newpm-passes=forceattrs,.*|.*/marks/rules-\w+\.ld",
     re.S,
 )
@@ -25,7 +25,7 @@ _RULES = re.compile(
 def strip(words: list[str]) -> list[str]:
     """Build flags are known by the brackets that they stand in."""
     words = [word for word in words if not _MARK.fullmatch(word)]
-    if any(options.MARK in word or "passes=forceattrs," in word for word in words):
+    if any(llvm_options.MARK in word or "passes=forceattrs," in word for word in words):
         gone = {at for at, word in enumerate(words) if _RULES.fullmatch(word)}
         gone |= {at - 1 for at in gone if words[at - 1] == "-Xlinker"}
         words = [word for at, word in enumerate(words) if at not in gone]

@@ -7,8 +7,7 @@ import os
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.llvm import options as llvm_options
-from compiler_opt.llvm import toolchain
+from compiler_opt.llvm import llvm_options, toolchain
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.plan import scope as scopes
 from compiler_opt.shrink.plan.scope import unversioned

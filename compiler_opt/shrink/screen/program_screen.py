@@ -18,7 +18,7 @@ def for_units(
     *,
     frame_allowance: int = screen.FRAME_ALLOWANCE_BYTES,
     known: screen.Known = screen.Known(),  # noqa: B008
-    binaries: Sequence[link_model.Link] = (),
+    binaries: Sequence[link_model.BinaryModel] = (),
     exported: Set[str] = frozenset(),
 ) -> dict[str, screen.Screen]:
     """From their plain compiles. `exported` has the symbols that unseen code may need."""

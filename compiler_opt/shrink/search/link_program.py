@@ -19,8 +19,7 @@ from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data import links as recorded
-from compiler_opt.llvm import link_inputs, lld, process
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import input_files, lld, llvm_options, process
 from compiler_opt.shrink.plan import index, plan
 from compiler_opt.shrink.screen import attribute_screen
 from compiler_opt.shrink.search import checkpoint
@@ -42,11 +41,11 @@ def program_for(workspace: Workspace, binaries: Sequence[str], sees_all: bool = 
     return ModuleProgram(workspace, binaries, sees_all)
 
 
-def _name_of(link: recorded.RecordedLink) -> str:
+def _name_of(link: recorded.StoredLink) -> str:
     return index.binary_name(link.binary)
 
 
-def _chosen_links(corpus: corpora.Corpus, binaries: Sequence[str]) -> list[recorded.RecordedLink]:
+def _chosen_links(corpus: corpora.Corpus, binaries: Sequence[str]) -> list[recorded.StoredLink]:
     """The corpus's LTO links for some binaries, or all if none is named."""
     names = set(map(index.binary_name, binaries))
     chosen = [link for link in corpus.links if not names or _name_of(link) in names]
@@ -77,7 +76,7 @@ def _spelled_out(unit: link_unit.LinkUnit) -> compiled.CompiledModule | None:
         return None
     inputs = (f"{top}/{name}" for top, _, names in os.walk(unit.link.directory) for name in names)
     try:
-        return None if link_inputs.has_cfi(inputs) else unit.run({}, spelled_out=True)[0]
+        return None if input_files.has_cfi(inputs) else unit.run({}, spelled_out=True)[0]
     except process.ToolError:
         return None
 

@@ -14,7 +14,7 @@ from compiler_opt.compiling.compiled import CompiledModule
 from compiler_opt.compiling.workers import executors
 from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.data import corpus as corpora
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import plan
 from compiler_opt.shrink.screen import program_screen, screen

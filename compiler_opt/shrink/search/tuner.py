@@ -20,8 +20,7 @@ from compiler_opt.compiling.setting import Setting, Settings
 from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import options
-from compiler_opt.llvm import cc1, objects
-from compiler_opt.llvm import options as llvm_options
+from compiler_opt.llvm import cc1, llvm_options, objects
 from compiler_opt.shrink.guards import comparison, without_link
 from compiler_opt.shrink.guards import settings as guard_settings
 from compiler_opt.shrink.plan import applied, index, probe

@@ -10,7 +10,7 @@ from compiler_opt.compiling.kinds.inlining_rule import InliningRule
 from compiler_opt.compiling.kinds.llvm_option import LlvmOption
 from compiler_opt.compiling.setting import ON
 from compiler_opt.compiling.workers import executors
-from compiler_opt.llvm import objects, options
+from compiler_opt.llvm import llvm_options, objects
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import index, plan
 from compiler_opt.shrink.screen import screen
@@ -104,7 +104,7 @@ def test_plan_cmake_and_the_launcher_give_one_program_and_another_linker_a_messa
     assert subprocess.call([tmp_path / "a/app"]) == subprocess.call([tmp_path / "plain/app"])
 
     parts = plan.parts(path := str(project.plan))
-    endings = {**parts[-1].settings, **dict.fromkeys(map(LlvmOption, options.ENDINGS), ON)}
+    endings = {**parts[-1].settings, **dict.fromkeys(map(LlvmOption, llvm_options.ENDINGS), ON)}
     changed = [*parts[:-1], plan.ModulePlan(parts[-1].entry, endings)]
     plan.Writer(path, parts).write(index.read(path), changed)
     (tmp_path / "b/app").unlink()

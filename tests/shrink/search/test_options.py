@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from compiler_opt.llvm import objects, options, toolchain
+from compiler_opt.llvm import llvm_options, objects, toolchain
 from compiler_opt.testing import fakes
 from tests import helpers
 
@@ -66,10 +66,10 @@ def test_a_plan_cannot_set_an_option_that_is_not_listed(tuned, tmp_path):
 
 def test_only_options_that_the_compiler_knows_are_tried(tmp_path):
     clang = helpers.need("clang-22")
-    assert options.supported(toolchain.inspect(clang)) == list(options.REASONS)
+    assert llvm_options.supported(toolchain.inspect(clang)) == list(llvm_options.REASONS)
     picky = fakes.script(
         tmp_path / "clang", f'case "$*" in *-disable-lsr*) exit 1;; esac; exec {clang} "$@"'
     )
-    assert options.REASONS.keys() - options.supported(toolchain.inspect(str(picky))) == {
+    assert llvm_options.REASONS.keys() - llvm_options.supported(toolchain.inspect(str(picky))) == {
         "-disable-lsr"
     }

@@ -11,7 +11,7 @@ from compiler_opt.compiling import compiled, rules
 from compiler_opt.compiling.kinds.llvm_option import LlvmOption
 from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus
-from compiler_opt.llvm import options
+from compiler_opt.llvm import llvm_options
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.rl import workspace as workspaces
 from compiler_opt.shrink.search import (
@@ -62,7 +62,7 @@ def test_a_callee_that_would_go_is_tried_before_one_that_would_be_copied():
 
 def test_the_ranking_was_fitted_to_the_descriptions_that_it_gets():
     code = refused(a=[("f", 200, 300)])
-    names = {*options.REASONS, *options.ENDINGS} - {*UNRANKED}
+    names = {*llvm_options.REASONS, *llvm_options.ENDINGS} - {*UNRANKED}
     tried = {
         ranking.FLIPS: ranked(code),
         ranking.OPTIONS: [flips.Flip(LlvmOption(name)) for name in names],
@@ -86,7 +86,7 @@ def test_a_round_compiles_when_an_option_is_worth_more_than_only_some_draws_of_f
         types.SimpleNamespace(measure=lambda *_: code),
         link_model.SizeModel("module", None, {}),
         unit_state.UnitState(code),
-        llvm_options=list(options.REASONS)[:1],
+        llvm_options=list(llvm_options.REASONS)[:1],
         moves=(Options, PackedFlips),
     )
     for seed in range(50):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from compiler_opt.compiling.kinds.llvm_option import LlvmOption
 from compiler_opt.compiling.setting import ON
-from compiler_opt.llvm import options
+from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.search.climb import Move, Proposals
 from compiler_opt.shrink.search.unit_climb import UnitClimb
 from compiler_opt.shrink.search.unit_state import Attempt
@@ -15,7 +15,7 @@ _USUAL_SHARE = 0.015
 
 def is_to_come(climb: UnitClimb) -> bool:
     """Whether some worker has yet to try it."""
-    has_some = any(key.llvm_option in options.BUNDLE for key in climb.settings)
+    has_some = any(key.llvm_option in llvm_options.BUNDLE for key in climb.settings)
     return Bundle in climb.job.moves and _BUNDLE not in climb.state.trials and not has_some
 
 
@@ -24,7 +24,7 @@ class Bundle(Move):
 
     def __init__(self, climb: UnitClimb) -> None:
         self._climb = climb
-        self._keys = [key for key in map(LlvmOption, options.BUNDLE) if climb.job.allows(key)]
+        self._keys = [key for key in map(LlvmOption, llvm_options.BUNDLE) if climb.job.allows(key)]
 
     def promise(self) -> float:
         climb, (index, count) = self._climb, self._climb.share

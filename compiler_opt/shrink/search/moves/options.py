@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from compiler_opt.compiling.kinds.llvm_option import LlvmOption
-from compiler_opt.llvm import options
+from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.search import flips, ranking
 from compiler_opt.shrink.search.candidate_features import CandidateFeatures
 from compiler_opt.shrink.search.climb import Move, Proposals
@@ -51,7 +51,7 @@ class Options(Move):
         )
         is_first = bundle.is_to_come(climb)
         return alone.untried(
-            climb, (f for f in changes if not (is_first and f.setting.name in options.BUNDLE))
+            climb, (f for f in changes if not (is_first and f.setting.name in llvm_options.BUNDLE))
         )
 
     def promise(self) -> float:

@@ -9,10 +9,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from compiler_opt.base import files
-from compiler_opt.binary import scripts
-from compiler_opt.builds import link_recorder
+from compiler_opt.builds import link_recorder, linker_script
 from compiler_opt.builds.build_run import Compile
-from compiler_opt.llvm import link_inputs, link_map, lto_plugin
+from compiler_opt.llvm import input_files, link_map, lto_plugin
 from compiler_opt.llvm.objects import archive
 
 _TEMPORARY = re.compile(r"(.*)-[0-9a-f]{6}\.o", re.S)
@@ -38,7 +37,7 @@ class Input:
     def is_bitcode(self) -> bool:
         """As its link took it."""
         is_fat = self._takes_fat and lto_plugin.FAT_SECTION in self.content
-        return is_fat or self.content.startswith(link_inputs.BITCODE)
+        return is_fat or self.content.startswith(input_files.BITCODE)
 
 
 class Origins:
@@ -83,8 +82,8 @@ class LinkInputs:
             if path not in made:
                 self._add(path, stored)
         self.all = [each for group in self._by_name.values() for each in group]
-        is_laid_out = any(map(scripts.lays_out, self.script_texts.values()))
-        self.script = scripts.Script(self.script_texts.values()) if is_laid_out else None
+        is_laid_out = any(map(linker_script.lays_out, self.script_texts.values()))
+        self.script = linker_script.Script(self.script_texts.values()) if is_laid_out else None
 
     def _add(self, path: str, stored: str) -> None:
         start = archive.Member("", stored, 0, 64).read()
@@ -97,7 +96,7 @@ class LinkInputs:
                 self._by_name[path, name].append(each)
                 if is_thin:
                     self._by_name[place, ""] = [each]
-        elif start.startswith((b"\x7fELF", link_inputs.BITCODE)):
+        elif start.startswith((b"\x7fELF", input_files.BITCODE)):
             is_shared = start.startswith(b"\x7fELF") and 3 in start[16:18]
             if not is_shared and (path, "") not in self._by_name:
                 member = archive.Member(path, stored)
