@@ -91,7 +91,7 @@ def shrunk(tmp_path_factory):
     project = projects.MakeProject(tmp_path_factory.mktemp("shrunk"))
     project.test_command = project.same_status()
     shutil.copy(project.binary, project.root / "shipped")
-    done = project.shrink(test_command=project.test_command, gin=[])
+    done = project.shrink("--allow=lto", test_command=project.test_command, gin=[])
     project.printed, project.progress = done.stdout, done.stderr
     return project
 

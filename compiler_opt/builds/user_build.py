@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from compiler_opt import errors
-from compiler_opt.builds import shell
+from compiler_opt.builds import shell, swapping
 from compiler_opt.llvm import objects
 
 
@@ -45,6 +45,11 @@ class UserBuild:
         if (failure := self.test(plan_path)) and not self.test(plan_path):
             raise FlakyTestError(failure)
         return failure
+
+    def runs(self, binary: str, seconds: float) -> bool:
+        """Whether the tests, which pass, fail or hang for so long if a binary cannot be run."""
+        with swapping.unrunnable(binary):
+            return bool(dataclasses.replace(self, test_seconds=seconds).test(None))
 
     def size(self) -> int:
         """The binaries' text, as they are now."""

@@ -57,4 +57,5 @@ def symbol(kind: str, *parts: str) -> str:
 
 
 def script_text(name: str) -> str:
+    """A linker script that defines a mark."""
     return f"/* compiler-opt writes this, so that `check` knows the link. */\nHIDDEN({name} = 0);\n"

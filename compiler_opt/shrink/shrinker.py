@@ -25,6 +25,7 @@ from compiler_opt.shrink.explain import explanation, link_files
 from compiler_opt.shrink.flags import budget as budgets
 from compiler_opt.shrink.flags import build_unit, flag_search, speed_terms, terms, trial_builds
 from compiler_opt.shrink.flags import reach as reaches
+from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.guards import comparison, guarded_build
 from compiler_opt.shrink.guards import settings as guard_settings
 from compiler_opt.shrink.plan import applied, build_flags, index, placement, plan
@@ -72,8 +73,15 @@ class Tools(NamedTuple):
     executor: Callable[[], executors.Executor]
 
 
-def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
-    """Leaves the tree built with the plan. Returns None if the earlier plan was the smaller."""
+class Shrunk(NamedTuple):
+    """What came of `shrink`. There is no `result` if the earlier plan was the smaller."""
+
+    result: results.PlanResult | None
+    is_tested: bool
+
+
+def shrink(request: Request, tools: Tools) -> Shrunk:
+    """Leaves the tree built with the plan."""
     kept_names.check_patterns(request.keep, "--keep")
     kept_names.check_patterns(request.hot, "--hot")
     if unknown := set(request.allow) - build_flags.CATALOGUE.keys():
@@ -91,9 +99,10 @@ def shrink(request: Request, tools: Tools) -> results.PlanResult | None:
         kept_names.check_patterns(earlier.keep, "In plan.json, the pattern to keep")
         keep = list(dict.fromkeys([*earlier.keep, *request.keep]))
         builds = trial_builds.TrialBuilds(user, scratch, request.guarding, keep)
+        builds.allowed = sorted({*earlier.allowed, *request.allow})
         builds.wants_marks = request.tuning.marks
         try:
-            return _Shrinker(request, tools, builds, scratch).run()
+            return Shrunk(_Shrinker(request, tools, builds, scratch).run(), builds.is_tested)
         except BaseException:
             tree = f"was last built {builds.tree}, so rebuild it from clean"
             progress.say(
@@ -128,7 +137,8 @@ class _Shrinker:
         self._budget.bytes_to_explain = 2 * shipped.flashed
         self._budget.limit = self._speed.limit if self._speed else None
         unit = build_unit.BuildUnit(builds, reach, request.output_path, key, self._speed)
-        climb = build_unit.BuildClimb(unit, shipped, request.allow, bool(request.test_command))
+        self._consent = Consent(frozenset(builds.allowed), builds.is_tested, reach.has_lto)
+        climb = build_unit.BuildClimb(unit, shipped, self._consent)
         if warning := self._budget.shortfall(builds=1):
             progress.say(f"warning: {warning}")
         self._budget.step = "flags"
@@ -218,7 +228,7 @@ class _Shrinker:
     def _key(self, leave: list[str]) -> str:
         builds, request = self._builds, self._request
         return identity.fingerprint(
-            [builds.fingerprint(), leave, sorted(request.allow), list(builds.binaries)],
+            [builds.fingerprint(), leave, builds.allowed, list(builds.binaries)],
             sorted(
                 " ".join(w for w in s.words if "compiler-opt-" not in w)
                 for s in builds.shipped.run.compiles
@@ -335,9 +345,9 @@ class _Shrinker:
     def _may_stay(self, path: str) -> bool:
         """Whether an earlier plan does only what is allowed now."""
         request, stored = self._request, index.read(path)
-        if terms.risk(stored.flags, request.allow, bool(request.test_command)):
+        if self._consent.objection(stored.flags):
             return False
-        if stored.scope and (stored.scope.accepted and not request.allow):
+        if stored.scope and stored.scope.accepted and not self._consent.allowed:
             return False
         if not {*request.keep} <= {*stored.keep} or stored.flags and not stored.scope:
             return False
@@ -412,9 +422,9 @@ class _Shrinker:
         outcome.settings |= {
             "compiler": self._builds.compiler.version,
             "binaries": list(request.binaries),
-            "tested": bool(request.test_command),
+            "tested": self._builds.is_tested,
             "time_budget_seconds": request.seconds,
-            "allow": list(request.allow),
+            "allow": list(self._builds.allowed),
             **request.guarding.describe(),
         }
 

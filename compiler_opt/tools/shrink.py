@@ -33,12 +33,13 @@ COMMAND.text(
     "binary", "An unstripped program or library that it makes.", required=True, repeat=True
 )
 COMMAND.text("output_path", "The plan's directory.", required=True)
-COMMAND.text("test_command", "A shell command that tests it. What breaks it is dropped.")
+COMMAND.text("test_command", "A shell command that runs and tests it. What breaks it is dropped.")
 COMMAND.duration("time_budget", f"For all of it, builds too. Default: {_DEFAULT_MINUTES}m.")
 COMMAND.text("keep", "No rule may touch functions that match this regular expression.", repeat=True)
 COMMAND.text(
     "allow",
-    f"Use a flag that has a risk: {_RISKY}. Without --test_command, lto and lld need it too.",
+    f"Use a flag that has a risk: {_RISKY}. Unless the tests run the binary, lld needs it too. "
+    "The plan remembers it.",
     repeat=True,
 )
 COMMAND.text("leave", "Sources or targets that keep their own flags, as a glob.", repeat=True)
@@ -74,7 +75,8 @@ def main(flags: Any) -> None:
         settings.configured(Guards),
     )
     tools = shrinker.Tools(setup.open_corpus, functools.partial(setup.executor, flags))
-    if result := shrinker.shrink(request, tools):
+    result, is_tested = shrinker.shrink(request, tools)
+    if result:
         from compiler_opt.tools.report import page
 
         report = os.path.join(flags.output_path, REPORT)
@@ -86,7 +88,7 @@ def main(flags: Any) -> None:
     if not ((plan := index.read(flags.output_path)).flags or plan.has_rules):
         print("Nothing that was tried saves bytes, so the plan is empty.")
         return
-    tested = "which passed the tests" if flags.test_command else "which has not been tested"
+    tested = "which passed the tests" if is_tested else "which has not been tested"
     print(f"The build tree now holds the binary with the plan, {tested}.")
     print("Its configuration is unchanged, so rebuild it from clean before you go on.")
     plan_summary.print_how_to_apply(flags.output_path, result.beyond_cmake if result else [])
@@ -118,7 +120,7 @@ def _print_summary(result: results.PlanResult, path: str) -> None:
     print(f"The plan's build flags: {build_flags.describe(index.read(path).flags) or 'none'}")
     for row in result.flags:
         is_futile = row.saved is not None and row.saved <= 0
-        if row.outcome != "used" and not is_futile:
+        if row.outcome != "used" and (not is_futile or row.names == ["lto"]):
             print(f"  {flag_search.describe(row)}")
     for choice in result.choices:
         print(f"Left as it is built: {choice}.")

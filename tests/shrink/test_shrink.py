@@ -33,7 +33,9 @@ def test_each_step_is_measured_and_credited_to_its_owner(shrunk, tmp_path):
 
     flags = index.read(str(shrunk.plan)).flags
     assert {"lld", "gc-sections", "lto"} <= set(flags)
-    risky = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
+    risky = [
+        name for name, flag in build_flags.CATALOGUE.items() if flag.risk and flag.group != "lto"
+    ]
     assert not set(risky) & set(flags)
     assert {shrunk.trials()[name]["outcome"] for name in risky} == {"not allowed"}
     for name in ("--icf=all", "-zpack-relative-relocs"):
@@ -116,7 +118,7 @@ def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied):
 
 def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flags(copied, project):
     before = copied.plan_files()
-    done = copied.shrink(time_budget="0.1s", test_command="true")
+    done = copied.shrink(time_budget="0.1s")
     warned = re.search(r"no time left to search for rules. Give --time_budget \d+s", done.stderr)
     assert warned.start() < done.stderr.index("not tried")
     assert "is still the smallest, so it stays" in done.stdout
@@ -138,7 +140,10 @@ def test_a_flag_that_breaks_the_build_or_the_tests_is_dropped_and_named(tmp_path
         tmp_path / "src/unused.cc", "int", "#ifdef __OPTIMIZE_SIZE__\n#error No\n#endif\nint"
     )
     done = project.shrink(
-        "--allow=no-unwind-tables", test_command="grep -q _Z6unusedi app", time_budget="5m"
+        "--allow=no-unwind-tables",
+        "--allow=lto",
+        test_command="grep -q _Z6unusedi app",
+        time_budget="5m",
     )
     trials, flags = project.trials(), index.read(str(project.plan)).flags
     for name in ("Os", "Oz", "sections gc-sections", "lto"):

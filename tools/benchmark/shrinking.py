@@ -36,13 +36,16 @@ def logged(command: list[object], path: pathlib.Path) -> None:
     projects.run(["sh", "-c", '"$@" >"$0" 2>&1 || { cat "$0"; exit 1; }', path, *command])
 
 
-def shrunk(on: bench.Bench, checkout: projects.Checkout, test_command: str) -> dict[str, Any]:
+def shrunk(
+    on: bench.Bench, checkout: projects.Checkout, test_command: str, allows_lto: bool = True
+) -> dict[str, Any]:
     build, minutes = checkout.baseline, on.minutes or _MINUTES
     shutil.rmtree(plan := checkout.root / "plan", ignore_errors=True)
     flags = [f"--build_command={checkout.build_command(build)}", f"--test_command={test_command}"]
     flags += [f"--binary={path}" for path in checkout.programs(build)]
+    flags += ["--allow=lto"] if allows_lto else []
     command = projects.tool("shrink", *flags, f"--output_path={plan}", f"--time_budget={minutes}m")
-    seconds = bench.timed(lambda: logged(command, checkout.root / "summary"))
+    seconds = bench.timed(lambda: logged(command, checkout.root / f"summary{'-lto' * allows_lto}"))
     result = json.loads((plan / "result.json").read_text())
     sizes = {step["name"]: step["text"] + step["data"] for step in result["steps"]}
     shipped, free, *_, last = sizes.values()
@@ -72,21 +75,26 @@ def start(checkout: projects.Checkout) -> None:
 
 def shrink(on: bench.Bench) -> dict[str, Any]:
     """`shrink` for --minutes, 4 unless given, on each project configured as MinSizeRel, or with
-    -Os, and the system's linker. Its test is that the programs behave as they did. Sizes are as
-    shipped, and then with the free flags, the options, the attributes and the rules. The saving is
-    ours alone. The firmware's stack is also measured, by painting it."""
+    -Os, and the system's linker: once with default settings, and once with --allow lto. Its test
+    is that the programs behave as they did. Sizes are as shipped, and then with the free flags, the
+    options, the attributes and the rules. The firmware's stack is also measured, by painting it."""
 
-    def measure(checkout: projects.Checkout) -> dict[str, Any]:
+    def both(checkout: projects.Checkout) -> dict[str, Any]:
+        rows = {"default": measure(checkout, False), "--allow lto": measure(checkout, True)}
+        return rows | {"linked %": rows["--allow lto"]["linked %"]}
+
+    def measure(checkout: projects.Checkout, allows_lto: bool) -> dict[str, Any]:
+        shutil.rmtree(checkout.baseline, ignore_errors=True)
         start(checkout)
         (checkout.root / "expected").write_text(checkout.behaviour(checkout.baseline))
         test = [sys.executable, "-m", __name__, str(on.work), checkout.name]
         if not isinstance(checkout, firmware.Firmware):
-            return shrunk(on, checkout, shlex.join(test))
+            return shrunk(on, checkout, shlex.join(test), allows_lto)
         painted = checkout.painted_stack(checkout.baseline)
-        row = shrunk(on, checkout, shlex.join(test))
+        row = shrunk(on, checkout, shlex.join(test), allows_lto)
         return row | {"painted stack": [painted, checkout.painted_stack(checkout.baseline)]}
 
-    return best_builds.one_by_one(_advised(on), measure)
+    return best_builds.one_by_one(_advised(on), both)
 
 
 def sqlite(on: bench.Bench) -> dict[str, Any]:
@@ -94,7 +102,8 @@ def sqlite(on: bench.Bench) -> dict[str, Any]:
     built by hand with -Oz -flto, section garbage collection and safe folding."""
     row = dict(shrink(bench.Bench(on.work, on.minutes or 10, ["sqlite3"]))["sqlite3"])
     (by_hand := Sqlite(on.work).variant("-flto")).build_baseline()
-    best, ours = by_hand.flashed_size(by_hand.baseline), [*row["text and data"].values()][-1]
+    best = by_hand.flashed_size(by_hand.baseline)
+    ours = [*row["--allow lto"]["text and data"].values()][-1]
     return row | {"-Oz -flto": best, "against that, %": bench.percent(best, ours)}
 
 

@@ -120,7 +120,9 @@ def speed(on: bench.Bench) -> dict[str, Any]:
         shutil.rmtree(plan := checkout.root / "plan", ignore_errors=True)
         flags = [f"--build_command={checkout.build_command(build)}", *_commands(checkout, build)]
         flags += [f"--binary={checkout.programs(build)[0]}", f"--output_path={plan}"]
-        command = projects.tool("shrink", *flags, f"--time_budget={on.minutes or 10}m")
+        command = projects.tool(
+            "shrink", *flags, "--allow=lto", f"--time_budget={on.minutes or 10}m"
+        )
         seconds = bench.timed(lambda: shrinking.logged(command, checkout.root / "summary"))
         if checkout.behaviour(build) != checkout.behaviour(shipped):
             raise SystemExit(f"{checkout.name} does not behave as it did.")

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +19,7 @@ from compiler_opt.compiling.setting import ON, Scope, Setting, Settings
 from compiler_opt.llvm import process
 from compiler_opt.shrink.flags import reach as reaches
 from compiler_opt.shrink.flags import speed_terms, terms, trial_builds
+from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.comparison import Repair, Violation
 from compiler_opt.shrink.plan import build_flags, index
@@ -28,7 +29,7 @@ from compiler_opt.shrink.speed import benchmark
 
 TESTS, RISK = "tests", "risk"  # As guards.
 # Raise it when a guard or a repair changes, so that no earlier verdict is taken for a new one.
-_FORMAT_VERSION = 5
+_FORMAT_VERSION = 6
 
 
 class _Repaired(Setting):
@@ -234,17 +235,15 @@ class BuildUnit:
 
 
 class BuildClimb(climb.Climb[BuildMeasurement]):
-    """Starts from the shipped build. `allowed` has the names that --allow was given."""
+    """Starts from the shipped build. Keeps no trial whose flags lack `consent`."""
 
     unit: BuildUnit
 
-    def __init__(
-        self, unit: BuildUnit, shipped: results.Footprint, allowed: Collection[str], has_tests: bool
-    ) -> None:
+    def __init__(self, unit: BuildUnit, shipped: results.Footprint, consent: Consent) -> None:
         super().__init__(
             unit, lambda built: built.size.cost(shipped), {}, BuildMeasurement(shipped)
         )
-        self.allowed, self.has_tests = allowed, has_tests
+        self.consent = consent
 
     @property
     def best(self) -> BuildSettings:
@@ -252,6 +251,6 @@ class BuildClimb(climb.Climb[BuildMeasurement]):
 
     def violations(self, settings: Settings, measurement: BuildMeasurement) -> list[Violation]:
         chosen = BuildSettings.of(settings)
-        if risk := terms.risk(chosen.flags, self.allowed, self.has_tests):
+        if risk := self.consent.objection(chosen.flags):
             return [Violation(RISK, "", risk)]
         return self.unit.violations(chosen, measurement)

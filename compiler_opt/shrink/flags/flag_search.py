@@ -13,7 +13,6 @@ from compiler_opt.shrink.flags import (
     configuration,
     repairs,
     speed_terms,
-    terms,
     trial_builds,
 )
 from compiler_opt.shrink.flags import reach as reaches
@@ -22,7 +21,7 @@ from compiler_opt.shrink.search.climb import Move, Proposals
 
 # These seldom lose, so one build tries them all if the best guess has failed.
 _USUAL = (("Os",), ("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
-_RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
+_RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk and flag.group != "lto"]
 _BUILDS_ONE_BY_ONE, _BUILDS_TO_REPAIR = 8, 3
 _MOST_OUT_OF_LTO = {False: 0.85, True: 0.3}  # By whether more files are likely to follow.
 # Past either, whole files are left as they are shipped.
@@ -40,7 +39,7 @@ class FlagSteps(Move):
         budget: budgets.Budget,
     ) -> None:
         self._climb, self._builds, self._reach, self._budget = climb, builds, reach, budget
-        self._speed, self._allowed = climb.unit.speed, climb.allowed
+        self._speed, self._allowed = climb.unit.speed, climb.consent.allowed
         self._shipped = configuration.of(reach, has_hot_list=bool(self._speed))
         self.rows: list[results.FlagTrial] = []
         # Whether a trial has broken guards, and many of them, as in a program full of recursions.
@@ -59,7 +58,7 @@ class FlagSteps(Move):
             is_extra = name == "frame-pointer"  # Attributes can do as much, function by function.
             if not (is_extra and self._broke_many):
                 yield from self._try([name], is_extra=is_extra, may_repair=not is_extra)
-        for name in (name for name in _RISKY if name in self._allowed):
+        for name in (name for name in (*_RISKY, "thin-lto") if name in self._allowed):
             yield from self._try([name])
         if self._speed:
             yield from self._shorten_hot_list(self._speed)
@@ -69,11 +68,10 @@ class FlagSteps(Move):
             yield from self._try(["Os" if self._has("Oz") else "Oz"], is_extra=True)
         # What the guess had to leave out, since it needs tests or is barred.
         for names in (["lto"], *_USUAL[1:]):
-            if self._risk(names) or self._bar(self._new(names)):
+            if self._risk(self._new(names)) or self._bar(self._new(names)):
                 # LTO usually saves more than the search does, so its estimate is no extra.
-                is_extra = names != ["lto"] or not self._budget.is_ample(_BUILDS_TO_REPAIR)
-                yield from self._try(names, is_extra=is_extra)
-        if not self._broke_many and not self._speed:
+                yield from self._try(names, is_extra=names != ["lto"])
+        if not self._broke_many and not self._speed and not self._risk(["thin-lto"]):
             yield from self._try(["thin-lto"], is_extra=True)
         for name in (name for name in _RISKY if name not in self._allowed):
             yield from self._try([name], is_extra=True)
@@ -157,7 +155,7 @@ class FlagSteps(Move):
         return next(filter(None, reasons), "")
 
     def _risk(self, names: Sequence[str]) -> str:
-        return terms.risk(self._with_lld(names), self._allowed, self._climb.has_tests)
+        return self._climb.consent.objection(self._with_lld(names))
 
     def _try(
         self,
@@ -203,9 +201,7 @@ class FlagSteps(Move):
         best, risk = self._climb.best, self._risk(names)
         flags = build_flags.combined(best.flags, self._with_lld(names))
         flags = tuple(name for name in flags if name not in self._shipped.present)
-        # --allow overrules a guard only for a flag that needs no --allow in itself.
-        overrules = not set(names).isdisjoint(self._allowed) and not terms.risk(names, (), False)
-        overrules &= {*names} <= {*self._allowed, "sections"}
+        overrules = self._climb.consent.overrules_guards(names)
         fixed = set(map(build_flags.group_of, names)) if overrules else set()
         speed = self._speed
         hot, units = (speed.functions(best.rung), speed.hot.units) if speed else (set(), {})
@@ -214,7 +210,8 @@ class FlagSteps(Move):
         rounds = [results.RepairRound(repairer.describe(mends))] if mends else []
         chosen = best._replace(flags=flags, repairs=best.repairs.union(mends))
         if not self._can_try(chosen, is_extra):
-            return _row(names, "not tried", f"there was no time. {risk}")
+            needs = f"It needs {_allowing(names)}. {risk}" if risk else ""
+            return _row(names, "not tried", f"there was no time. {needs}")
         first = trial = yield chosen.settings()
         if risk and not trial.error:
             shown = names if {"lto", "thin-lto"} & {*names} else self._with_lld(names)
@@ -292,9 +289,13 @@ def _cause(failure: str) -> str:
     return f"{status}: {error.strip()[:300]}" if error else f"{status}."
 
 
+def _allowing(names: Sequence[str]) -> str:
+    return " ".join(f"--allow {name}" for name in names)
+
+
 def describe(row: results.FlagTrial) -> str:
     """A trial in one line."""
-    saved, allow = row.saved or 0, " ".join(f"--allow {name}" for name in row.names)
+    saved, allow = row.saved or 0, _allowing(row.names)
     would = f"would {'save' if saved >= 0 else 'add'} {abs(saved):,} bytes"
     outcome = {
         "used": f"saves {saved:,} bytes.",

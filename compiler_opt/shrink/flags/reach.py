@@ -52,6 +52,12 @@ class Reach:
             self.compiles |= {step.key: step for step in (*self._run.headers, *users)}
         self.choices = dict([*self._of_sources(), *self._of_links(), *self._left()])
 
+    @property
+    def has_lto(self) -> bool:
+        """Whether no flag of ours could bring a file into LTO that is not in it as shipped."""
+        is_linked_so = all(self.links[output].lto for output in self.named)
+        return is_linked_so and all(step.lto for step in self.open_to("lto"))
+
     def _gnu_kind(self, output: str) -> str:
         """lld takes the place only of a linker that clang runs, and that reads no script."""
         each = self.links[output]

@@ -23,6 +23,7 @@ from compiler_opt.shrink.plan import scope as scopes
 
 # A plan can make a build or a test spin. Each gets this many times as long as it took without one.
 _PATIENCE, _LEAST_SECONDS = 10, 30
+_PATIENCE_WITHOUT_BINARY, _LEAST_SECONDS_WITHOUT_BINARY = 3, 10
 _SLOWEST_OVER_MEAN = 3  # Of a build's compiles.
 
 
@@ -40,6 +41,8 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self.binaries, self._plans = user.binaries, itertools.count()
         self._objects = os.path.join(scratch, "objects")
         self.tree = ""
+        self.is_tested = False  # Whether the tests run every named binary.
+        self.allowed: Sequence[str] = ()
         self.full_seconds = self.busy_seconds = self.trial_seconds = self.test_seconds = 0.0
 
     def measure_shipped(self) -> None:
@@ -82,7 +85,9 @@ class TrialBuilds(guarded_build.GuardedBuild):
     def head(self, flags: Sequence[str], scope: scopes.Scope) -> index.Index:
         """A plan that has only build flags."""
         about = {"marks": self.takes_marks, "guards": self.limits.changes()}
-        return index.Index(self.compiler.version, [], flags=flags, scope=scope, **about)
+        return index.Index(
+            self.compiler.version, [], flags=flags, scope=scope, allowed=self.allowed, **about
+        )
 
     def _check_shipped(self, has_plan: bool) -> None:
         run = self.shipped.run
@@ -134,6 +139,15 @@ class TrialBuilds(guarded_build.GuardedBuild):
             raise errors.Error(f"the tests must pass as shipped, and {failures[0]}")
         if failure := failures[0] or failures[1]:
             raise user_build.FlakyTestError(failure)
+        seconds = _PATIENCE_WITHOUT_BINARY * self.test_seconds + _LEAST_SECONDS_WITHOUT_BINARY
+        unused = [path for path in self.binaries if not self.user.runs(path, seconds)]
+        self.is_tested = not unused
+        if unused:
+            progress.say(
+                f"warning: --test_command passes even if {os.path.basename(unused[0])} cannot be "
+                "run, so the plan will not count as tested. Make it run that very file, without "
+                "building it anew."
+            )
 
     def plan_of(self, flags: Sequence[str], scope: scopes.Scope) -> str:
         """Writes a plan that has only build flags, and returns its path."""

@@ -17,7 +17,7 @@ _FLAG = collections.namedtuple(
 class Flag(_FLAG):
     """Words for a compile, for the driver in a link, and for the linker itself.
 
-    Flags of one `group` exclude each other. One with a `risk` changes behaviour, the ABI or the
+    Flags of one `group` exclude each other. One with a `risk` can change behaviour, the ABI or the
     platforms that a binary runs on, and is used only if the user allows it.
     """
 
@@ -28,6 +28,11 @@ class Flag(_FLAG):
         )
 
 
+_LTO_RISK = (
+    "Check that no code relies on a call into another file staying a call, as a critical section, "
+    "a wait for an interrupt or a switch of threads may. Check too that secrets are wiped in a "
+    "way that the compiler may not remove."
+)
 CATALOGUE = {
     "Oz": Flag("-Oz", group="level"),
     "Os": Flag("-Os", group="level"),
@@ -36,9 +41,11 @@ CATALOGUE = {
     "gc-sections": Flag(linker="--gc-sections"),
     "icf": Flag(linker="--icf=safe", group="icf"),
     "merge-strings": Flag(linker="-O2"),
-    "lto": Flag("-flto=full", group="lto"),
-    "thin-lto": Flag("-flto=thin", group="lto"),
-    "no-lto": Flag("-fno-lto", group="lto"),
+    "lto": Flag("-flto=full", group="lto", risk=_LTO_RISK),
+    "thin-lto": Flag("-flto=thin", group="lto", risk=_LTO_RISK),
+    "no-lto": Flag(
+        "-fno-lto", group="lto", risk="The build has LTO of its own, and may rely on it."
+    ),
     "frame-pointer": Flag("-fno-omit-frame-pointer -momit-leaf-frame-pointer", group="frames"),
     "omit-frame-pointer": Flag("-fomit-frame-pointer", group="frames"),
     "save-restore": Flag("-msave-restore"),
@@ -67,8 +74,9 @@ CATALOGUE = {
         risk="Every class must be whole inside the link, and LLVM has had miscompiles from it.",
     ),
 }
+LTO = frozenset(("lto", "thin-lto"))
 NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
-ONLY_FOR_LLD = NEED_LLD - {"lto", "thin-lto"} | {"lld"}  # GNU's linkers do LTO by a plugin.
+ONLY_FOR_LLD = NEED_LLD - LTO | {"lld"}  # GNU's linkers do LTO by a plugin.
 # These change every function's code, so a source that keeps its own level goes without them too.
 WITH_LEVEL = frozenset(("frame-pointer", "omit-frame-pointer", "save-restore"))
 # What stands for a level in a file that has hot functions, and so keeps its own.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FILE_NAME = "plan.json"
 SEARCH_STATE = ".search"  # A directory beside it, which is not checked in.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 GNU = "gnu"  # As a link's `linker`.
 _LANDMARKS = 9
 _PASSES = [f"forceattrs,{kind}<O{level}>" for kind in ("lto", "thinlto") for level in range(4)]
@@ -34,8 +34,8 @@ _ENTRY = collections.namedtuple(
 )
 _INDEX = collections.namedtuple(
     "_INDEX",
-    "compiler entries keep dropped links flags scope marks guards unseen",
-    defaults=((), (), (), (), None, False, {}, {}),
+    "compiler entries keep dropped links flags scope marks guards unseen allowed",
+    defaults=((), (), (), (), None, False, {}, {}, ()),
 )
 
 
@@ -99,7 +99,8 @@ class Index(_INDEX):
     `keep` has the patterns of `--keep`, and `dropped` the functions whose rules failed the tests.
     `flags` are the names of build flags, and `scope` says where they apply. With `marks`, each
     compile leaves one. `guards` has the settings that it was guarded with, and `unseen` has for
-    each binary the parts that the tested one showed no mark of.
+    each binary the parts that the tested one showed no mark of. `allowed` has the names that
+    --allow was given.
     """
 
     @property
@@ -188,11 +189,15 @@ def read(directory: str) -> Index:
         )
         keep, dropped = ([text + "" for text in [] + record[key]] for key in ("keep", "dropped"))
         flags = [] + record.get("flags", [])
-        if unknown := set(flags) - build_flags.CATALOGUE.keys():
+        # Earlier plans did not say what was allowed, but their flags show it.
+        risky = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
+        allowed = [] + record.get("allowed", [])
+        allowed += [name for name in flags if name in risky and record["format_version"] < 4]
+        if unknown := {*flags, *allowed} - build_flags.CATALOGUE.keys():
             raise ValueError(f"{min(unknown)} is not a build flag that a plan may set")
         scope = scopes.Scope.from_json(record["scope"]) if "scope" in record else None
         unseen = {name: [] + parts for name, parts in record.get("unseen", {}).items()}
-        checking = bool(record.get("marks")), {**record.get("guards", {})}, unseen
+        checking = bool(record.get("marks")), {**record.get("guards", {})}, unseen, allowed
         return Index(
             record["compiler"] + "", entries, keep, dropped, links, flags, scope, *checking
         )

@@ -162,7 +162,7 @@ def _index_text(plan: index.Index) -> str:
         "keep": plan.keep,
         "dropped": plan.dropped,
     }
-    more = {key: getattr(plan, key) for key in ("flags", "marks", "guards", "unseen")}
+    more = {key: getattr(plan, key) for key in ("flags", "allowed", "marks", "guards", "unseen")}
     head |= {key: value for key, value in more.items() if value}
     parts = _fields(head, " ")
     if scope := plan.scope:

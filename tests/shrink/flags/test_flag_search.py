@@ -4,10 +4,11 @@ import pytest
 
 from compiler_opt.base import results
 from compiler_opt.shrink.flags import budget, build_unit, configuration, flag_search
+from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.guards.comparison import WITHOUT, Repair, Violation
 from compiler_opt.shrink.plan import build_flags
 
-RISKY = {name for name, flag in build_flags.CATALOGUE.items() if flag.risk}
+RISKY = {name for name, flag in build_flags.CATALOGUE.items() if flag.risk and flag.group != "lto"}
 
 
 class Builds:
@@ -52,7 +53,7 @@ def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
         links={"app": types.SimpleNamespace(link=link, loaded=loaded)},
     )
     unit = build_unit.BuildUnit(builds, reach, str(tmp_path), "key")
-    climb = build_unit.BuildClimb(unit, builds.footprint(), (), has_tests=True)
+    climb = build_unit.BuildClimb(unit, builds.footprint(), Consent(frozenset({"lto"})))
     climb.run([flag_search.FlagSteps(climb, builds, reach, budget.Budget(builds, seconds, extras))])
     return climb.best
 

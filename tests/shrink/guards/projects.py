@@ -82,6 +82,7 @@ class Project:
 
     def shrink(self, *arguments, ok=True, **flags):
         flags = {"test_command": "true", "time_budget": "1m", "num_workers": 1, **flags}
+        flags.setdefault("allow", None if any("--allow" in each for each in arguments) else "lto")
         flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan", **flags}
         flags.setdefault("gin", helpers.QUICK_SHRINK)
         flags = {name: value for name, value in flags.items() if value is not None}

@@ -27,9 +27,7 @@ def test_a_generated_program_behaves_the_same_after_shrink(tmp_path, monkeypatch
     gin = [f"Tune.share_for_extra_flags={int(budget == '10m')}"]
     monkeypatch.chdir(tmp_path)
     flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan"}
-    helpers.invoke(
-        "shrink", **flags, test_command="true", num_workers=1, gin=gin, time_budget=budget
-    )
+    helpers.invoke("shrink", **flags, allow="lto", num_workers=1, gin=gin, time_budget=budget)
     project.make(project.plan)
     # Under GNU ld at -Oz, the guards may rightly refuse all that could save.
     assert project.size() < size + (project.trials().get("lld", {}).get("outcome") == "refused")

@@ -21,18 +21,6 @@ SHORT = "14s"  # Enough for the flags.
 
 
 @pytest.mark.slow
-def test_lto_and_lld_need_tests_or_leave_to_use_them(tmp_path):
-    project = projects.Project(tmp_path, {"main.c": MAIN, "helper.c": HELPER})
-    printed = project.shrink(test_command=None, time_budget=SHORT).stdout
-    flags = set(index.read(str(project.plan)).flags)
-    assert "gc-sections" in flags and flags.isdisjoint(["lld", "icf", "lto", "thin-lto"])
-    saved = project.trials()["lto"]["saved"]
-    assert f"would save {saved} bytes with --allow lto. Or give a --test_command" in printed
-    project.shrink("--allow=lto", test_command=None, time_budget=SHORT)
-    assert {"lld", "lto"} <= set(index.read(str(project.plan)).flags)
-
-
-@pytest.mark.slow
 def test_choices_stay_and_probes_and_other_programs_get_no_flag(tmp_path):
     sources = {"main.c": MAIN, "helper.c": HELPER, "hot.c": "int hot(void) { return 1; }"}
     sources |= {"vendor/lib.c": "int lib(void) { return 2; }", "native.c": "int native;"}

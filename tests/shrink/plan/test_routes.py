@@ -37,7 +37,7 @@ LAUNCHERS = [f"-DCMAKE_C_{tool}_LAUNCHER={helpers.LAUNCHER}" for tool in ("COMPI
 
 
 def shrink(command="make -sB", binary="app", **flags):
-    flags = {"test_command": "true", "output_path": "plan", "gin": helpers.QUICK_SHRINK, **flags}
+    flags = {"allow": "lto", "output_path": "plan", "gin": helpers.QUICK_SHRINK, **flags}
     helpers.invoke("shrink", build_command=command, binary=binary, **flags)
     return index.read("plan")
 
