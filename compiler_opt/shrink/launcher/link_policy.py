@@ -6,45 +6,32 @@ binary is kept only if it is smaller.
 
 from __future__ import annotations
 
-import functools
 import os
 import tempfile
 from collections.abc import Sequence
 
 from compiler_opt import errors
-from compiler_opt.compiling import compiled, rules, survivors
+from compiler_opt.compiling import compiled
 from compiler_opt.llvm import driver, link_output, lld, objects, process, session
-from compiler_opt.policies import interface, loading, network
+from compiler_opt.policies import loading
 from compiler_opt.shrink.launcher import at_link, compile_command, policy_run
-from compiler_opt.shrink.screen import screen
-
-_WEIGHINGS = 3  # Each takes a link, and a fourth finds little.
 
 
-def link(
-    command: compile_command.CompileCommand,
-    planned_link: at_link.Link,
-    path: str,
-    keep: Sequence[str],
-) -> None:
-    """Exits with the link's status."""
-    policy, keep = loading.load(path), policy_run.keep_patterns(keep)
-    command.output = os.path.abspath(command.named_output)
-    policy_run.exit_after(command, lambda at: _Link(command, planned_link, policy, at).run(keep))
+class PolicyLink(policy_run.PolicyRun):
+    """One link under the policy at `path`."""
 
-
-class _Link:
     def __init__(
         self,
         command: compile_command.CompileCommand,
-        planned_link: at_link.Link,
-        policy: interface.Policy,
-        directory: str,
+        link: at_link.Link,
+        path: str,
+        keep: Sequence[str],
     ) -> None:
-        self._command, self._link, self._policy = command, planned_link, policy
-        self._directory, self._lto = directory, ""
+        super().__init__(command, loading.load(path), keep)
+        self._link, self._lto = link, ""
+        command.output = os.path.abspath(command.named_output)
 
-    def run(self, keep: Sequence[str]) -> int:
+    def _run(self) -> int:
         output, directory = self._command.output, self._directory
         status = policy_run.in_foreground(self._words(link_output.flags(directory)))
         self._lto = link_output.kind(directory)
@@ -55,12 +42,10 @@ class _Link:
         except errors.ObjectError:
             return 0  # The linker wrote a raw image, which cannot be weighed.
         plain = compiled.from_records(pieces, link_output.records(directory), is_plain=True)
-        guard = policy_run.guards_of(plain, keep)
+        is_c = not any(name.startswith("_Z") for name in pieces)
+        pipelines = lld.ASKING_PASSES if self._lto == "full" else lld.ASKING_PASSES[:1]
         try:
-            if self._policy.problem.is_per_function:
-                is_sound = policy_run.allocate_within_guards(guard, self._policy, self._try)
-            else:
-                is_sound = self._inline(guard)
+            is_sound = self._steer(plain, is_c=is_c, lto=self._lto, pipelines=pipelines)
             if is_sound and self._flashed() < size:
                 return 0
         except (process.ToolError, errors.Error) as error:
@@ -74,25 +59,12 @@ class _Link:
             return 1
         return 0
 
-    def _inline(self, guard: screen.Screen) -> bool:
-        is_c = not any(name.startswith("_Z") for name in guard.plain.pieces)
-        policy, weighings = self._policy, 0
-        is_full = self._lto == "full"
-        if is_full and isinstance(policy, network.Network) and policy.max_survivor_cost is not None:
-            policy, weighings = survivors.bolder(policy), _WEIGHINGS
-        advisor = functools.partial(policy.advisor, is_c=is_c, is_link=True)
-        ways = [functools.partial(self._try, asking=passes) for passes in lld.ASKING_PASSES]
-        if not is_full:
-            return policy_run.within_guards(guard, policy, advisor, ways[:1])
-        # The plain link never gets to these questions, so it has no answer to fall back on.
-        return policy_run.within_guards(guard, policy, advisor, ways, rules.NEVER, weighings)
-
-    def _try(self, advisor: session.Advisor, asking: str = "") -> policy_run.Attempt:
+    def _attempt(self, advisor: session.Advisor, pipeline: str) -> policy_run.Attempt:
         directory = tempfile.mkdtemp(dir=self._directory)
         inlines = not self._policy.problem.is_per_function
         flags = [
             *link_output.flags(directory),
-            *lld.channel_flags(self._lto, self._link.arguments, inlines=inlines, asking=asking),
+            *lld.channel_flags(self._lto, self._link.arguments, inlines=inlines, asking=pipeline),
             *self._policy.problem.flags(base := f"{directory}/fifo", is_learned=True),
         ]
         with session.Session(self._words(flags), [base], policy_run.NO_LIMITS) as running:

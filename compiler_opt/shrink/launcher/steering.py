@@ -77,4 +77,4 @@ def _use_policy(command: compile_command.CompileCommand, path: str, keep: Sequen
         if link := at_link.for_policy(command, inlines=_inlines(path)):
             from compiler_opt.shrink.launcher import link_policy
 
-            link_policy.link(command, link, path, keep)
+            link_policy.PolicyLink(command, link, path, keep).run_and_exit()

@@ -7,7 +7,6 @@ compiler proper runs again under the policy, and its object replaces the plain o
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Sequence
@@ -43,27 +42,24 @@ def compile(command: compile_command.CompileCommand, path: str, keep: Sequence[s
     if job is None or compiler is None or cc1.value_of(job.options, "-fembed-bitcode"):
         return
     loading.check(policy, support.of(compiler, policy.problem))
-    keep = policy_run.keep_patterns(keep)
+    run = _PolicyCompile(command, job, policy, keep)
     if not command.is_lto:  # Else the policy has its turn at the link.
-        policy_run.exit_after(command, lambda at: _Compile(command, job, policy, keep, at).run())
+        run.run_and_exit()
 
 
-class _Compile:
+class _PolicyCompile(policy_run.PolicyRun):
     def __init__(
         self,
         command: compile_command.CompileCommand,
         job: driver.Job,
         policy: interface.Policy,
         keep: Sequence[str],
-        directory: str,
     ) -> None:
-        self._command, self._job, self._policy, self._keep = command, job, policy, keep
-        self._directory = directory
-        self._object, self._records, self._base = (
-            f"{directory}/{n}" for n in ("o", "records", "c")
-        )
+        super().__init__(command, policy, keep)
+        self._job = job
 
-    def run(self) -> int:
+    def _run(self) -> int:
+        self._object, self._records = f"{self._directory}/o", f"{self._directory}/records"
         command = self._command
         can_record = not any(option in self._job.options for option in _SHOWS_FLAGS) and not any(
             word.startswith(_WRITES_DATABASE) for word in command.expanded
@@ -78,7 +74,8 @@ class _Compile:
             if not can_record:
                 process.run(self._job_command(), policy_run.NO_LIMITS)
             records = link_output.records(self._directory)
-            if self._steer(compiled.from_records(_pieces(command.output), records, is_plain=True)):
+            plain = compiled.from_records(_pieces(command.output), records, is_plain=True)
+            if self._steer(plain, is_c=command_line.is_c(self._job.input)) and self._pays():
                 files.write_atomically(command.output, files.read_bytes(self._object))
                 return 0
         except (process.ToolError, errors.Error) as error:
@@ -88,23 +85,15 @@ class _Compile:
             process.run(self._job_command(), policy_run.NO_LIMITS)
         return 0
 
-    def _steer(self, plain: compiled.CompiledModule) -> bool:
-        """Whether the policy gave an object that is worth keeping, and breaks no guard."""
-        is_c, policy = command_line.is_c(self._job.input), self._policy
-        guard = policy_run.guards_of(plain, self._keep, plain.strong_symbols())
-        if policy.problem.is_per_function:
-            is_sound = policy_run.allocate_within_guards(guard, policy, self._try)
-        else:
-            advisor = functools.partial(policy.advisor, is_c=is_c)
-            is_sound = policy_run.within_guards(guard, policy, advisor, [self._try])
-            if policy.max_survivor_cost is None:
-                return is_sound
-        size = objects.text_size
-        return is_sound and size(self._object) < size(self._command.output)
+    def _pays(self) -> bool:
+        """An inlining policy that does not ask for its work to be checked always does."""
+        if not self._policy.problem.is_per_function and self._policy.max_survivor_cost is None:
+            return True
+        return objects.text_size(self._object) < objects.text_size(self._command.output)
 
-    def _try(self, advisor: session.Advisor) -> policy_run.Attempt:
-        words = self._job_command() + self._policy.problem.flags(self._base, is_learned=True)
-        with session.Session(words, [self._base], policy_run.NO_LIMITS) as running:
+    def _attempt(self, advisor: session.Advisor, pipeline: str) -> policy_run.Attempt:
+        flags = self._policy.problem.flags(base := f"{self._directory}/c", is_learned=True)
+        with session.Session(self._job_command() + flags, [base], policy_run.NO_LIMITS) as running:
             running.answer_all(advisor)
         records = link_output.records(self._directory)
         return policy_run.Attempt(running.episodes[0], _pieces(self._object), records)
