@@ -27,12 +27,30 @@ def read_bytes(path: str) -> bytes:
         return file.read()
 
 
+def is_stream(path: str) -> bool:
+    """Whether a path leads to a pipe, a device or a file that is held open, as /dev/stdout does."""
+    if not os.path.exists(path):
+        return False
+    while os.path.islink(path):
+        directory = os.path.realpath(os.path.dirname(path))
+        if directory.startswith("/proc/"):
+            return True
+        path = os.path.join(directory, os.readlink(path))
+    return not os.path.isfile(path) or path.startswith("/dev/fd/")
+
+
 @contextlib.contextmanager
 def replacing(path: str, *, durable: bool = False) -> Iterator[BinaryIO]:
     """Opens a file that replaces `path` in one step, if the block succeeds.
 
-    With `durable`, the result also survives a power cut.
+    A symbolic link stays, and its target is replaced. A stream is written as the block goes. With
+    `durable`, the result also survives a power cut.
     """
+    if is_stream(path):
+        with open(path, "ab") as stream:
+            yield stream
+        return
+    path = os.path.realpath(path) if os.path.islink(path) else path
     directory = os.path.dirname(path) or "."
     os.makedirs(directory, exist_ok=True)
     temporary = os.path.join(directory, f".tmp-{os.urandom(8).hex()}")

@@ -125,7 +125,9 @@ class Command:
         # With the defaults, collections take a third of TensorFlow's import and of the exit.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, signal.default_int_handler)
         try:
             self.invoke(main, argv)
             sys.stdout.flush()

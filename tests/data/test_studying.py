@@ -159,6 +159,14 @@ def test_an_append_that_is_cut_off_loses_nothing_and_resumes(tmp_path, collect, 
     assert len(list(manifest.load(str(tmp_path / "s")).notes())) == 6
 
 
+def test_a_merge_warns_of_traces_that_it_already_has(tmp_path, capsys):
+    a, b = (write(tmp_path / name, [name.encode()]) for name in "ab")
+    helpers.invoke("snapshot", "merge", a, b, output_path=tmp_path / "both")
+    assert "warning" not in capsys.readouterr().err
+    helpers.invoke("snapshot", "merge", tmp_path / "both", b, output_path=tmp_path / "more")
+    assert f"warning: {b} has traces that" in capsys.readouterr().err
+
+
 def test_a_merge_keeps_other_data_and_may_grow_an_input(tmp_path, collect):
     a, b, c = (write(tmp_path / name, [name.encode()]) for name in "abc")
     collect("traces")

@@ -1,6 +1,8 @@
 import importlib
 import pathlib
 import re
+import signal
+import subprocess
 import sys
 
 import gin
@@ -136,3 +138,26 @@ def test_a_url_is_refused_where_it_would_become_a_folder(name):
         else:
             with pytest.raises(errors.Error, match=f"--{flag} is the URL ram://bucket/x"):
                 command.invoke(lambda flags: None, arguments)
+
+
+def test_a_command_that_uses_no_group_takes_every_group():
+    sources = (ROOT / "compiler_opt").rglob("*.py")
+    pattern = r"@settings.group\nclass (\w+).*?\n    (\w+): [^\n]* = "
+    for path in (path for path in sources if "algorithms" not in path.parts):
+        if groups := re.findall(pattern, path.read_text(), re.S):
+            module = ".".join(path.relative_to(ROOT / "compiler_opt").with_suffix("").parts)
+            assert module in config.SETTINGS_MODULES, groups
+    done = helpers.tool("snapshot", "info", "none", ok=False, gin=["Guards.enabled=False"])
+    assert "no finished snapshot" in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_build_and_leaves_no_temporary_file(tmp_path, number):
+    (scratch := tmp_path / "scratch").mkdir()
+    flags = {"build_command": "touch waiting; sleep 76", "binary": "app", "output_path": "plan"}
+    words = ["env", "--default-signal", f"TMPDIR={scratch}", *helpers.command("shrink", **flags)]
+    with subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as running:
+        helpers.wait_for((tmp_path / "waiting").exists)
+        running.send_signal(number)
+        assert running.communicate()[1].endswith("interrupted\n")
+    assert not list(scratch.iterdir())

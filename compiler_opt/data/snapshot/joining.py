@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compiler_opt import errors
-from compiler_opt.base import identity
+from compiler_opt.base import identity, progress
 from compiler_opt.data.snapshot import manifest, options, records, runs, writer
 
 # Traces that differ in one of these cannot be read or rewarded alike.
@@ -79,6 +79,11 @@ def merge(paths: Sequence[str], output_path: str, chosen: options.Snapshot) -> i
                 f"{first.path} and {source.path} hold other kinds of element."
             )
         require_alike(first, source.metadata, source.path)
+        if not set(parts(source)).isdisjoint(metadata[_PARTS]):
+            progress.say(
+                f"warning: {source.path} has traces that a snapshot before it has too, so they "
+                "will count twice."
+            )
         metadata = _joined(metadata, {**source.metadata, _PARTS: parts(source)})
     with writer.Writer(
         target,

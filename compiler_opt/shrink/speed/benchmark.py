@@ -8,6 +8,7 @@ import math
 import os
 import re
 import resource
+import shlex
 import shutil
 import tempfile
 import time
@@ -28,7 +29,10 @@ class BenchmarkError(errors.Error):
 
 
 class Run(NamedTuple):
-    """`cost` is the command's own. `is_cost_hidden` says that it printed more after one."""
+    """One run of a benchmark. `cost` is the command's own.
+
+    `is_cost_hidden` says that it printed more after one.
+    """
 
     cost: float | None
     instructions: int | None
@@ -39,19 +43,24 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass
 class Benchmark:
-    """`seconds` is the deadline of one run."""
+    """The user's command, and the deadline of one run.
+
+    With `pipefail`, a pipeline fails if any of its commands does, and not only its last.
+    """
 
     command: str
     seconds: float
     event: tuple[int, int] = counters.INSTRUCTIONS
+    pipefail: bool = False
 
     def run(self, variables: Mapping[str, str] | None = None) -> Run:
         """Raises BenchmarkError."""
+        command = self.command
+        if self.pipefail:  # Not every /bin/sh has it.
+            command = shlex.join(["exec", "bash", "--posix", "-o", "pipefail", "-c", command])
         used, started, counter = _cpu_seconds(), time.monotonic(), counters.Counter(self.event)
         try:
-            ending, printed = shell.output(
-                self.command, _NO_PLAN | {**(variables or {})}, self.seconds
-            )
+            ending, printed = shell.output(command, _NO_PLAN | {**(variables or {})}, self.seconds)
         finally:
             instructions = counter.stop()
         times = _cpu_seconds() - used, time.monotonic() - started

@@ -19,7 +19,10 @@ _SMALL = 30
 
 
 class HotList:
-    """`named` are hot whatever the profile says. `counts` is from `profile.counts`."""
+    """The functions that a build defines, and how busy each is.
+
+    `named` are hot whatever the profile says. `counts` is from `profile.counts`.
+    """
 
     def __init__(self, compiles: Sequence[Compile], patterns: Sequence[str]) -> None:
         self.counts: Mapping[str, float] = {}

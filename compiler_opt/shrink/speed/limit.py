@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from compiler_opt import errors
 from compiler_opt.base import files, progress, results
 from compiler_opt.base.results import Ratio
-from compiler_opt.shrink.speed import benchmark as benchmarks
-from compiler_opt.shrink.speed import ratios
+from compiler_opt.shrink.speed import benchmark, ratios
 
 OWN, INSTRUCTIONS, TIME = "cost", "instructions", "CPU time"
 _RUNS_AS_SHIPPED = 3
@@ -23,36 +22,32 @@ _LEAST_CPU_SECONDS = 1e-4
 
 
 class Limit:
-    """Made while the tree is built as shipped. `share` is 0.02 for 2%.
+    """The most that a trial may cost. It is made while the tree is built as shipped.
 
-    `seconds` is what a measurement may take before it settles for a wide interval.
+    `share` is 0.02 for 2%. `seconds` is what a measurement may take before it settles for a wide
+    interval.
     """
 
     def __init__(
         self,
-        benchmark: benchmarks.Benchmark,
+        workload: benchmark.Benchmark,
         binaries: Sequence[str],
         share: float,
         seconds: float,
         scratch: str,
     ) -> None:
-        self.benchmark, self.share, self._seconds = benchmark, share, seconds
+        self.benchmark, self.share, self._seconds = workload, share, seconds
         self._binaries, self._scratch = binaries, scratch
-        self._shipped = benchmarks.copies(binaries, scratch)
+        self._shipped = benchmark.copies(binaries, scratch)
         self._digest = files.digest(*binaries)
         self.trials: dict[str, results.SpeedTrial] = {}  # By the digest of their binaries.
         self.last_seconds = 0.0
-        progress.say(f"Benchmarking as shipped: {benchmark.command}")
-        try:
-            self._runs = [benchmark.run() for _ in range(_RUNS_AS_SHIPPED)]
-        except benchmarks.BenchmarkError as error:
-            raise errors.Error(
-                f"as shipped, {error}\nIt must pass, and end within a tenth of --time_budget."
-            ) from None
+        progress.say(f"Benchmarking as shipped: {workload.command}")
+        self._runs = self._run_as_shipped()
         slowest = max(run.seconds for run in self._runs)
-        benchmark.seconds = max(_PATIENCE * slowest, _LEAST_SECONDS)
+        workload.seconds = max(_PATIENCE * slowest, _LEAST_SECONDS)
         self._idle = min(
-            (dataclasses.replace(benchmark, command=":").run() for _ in self._runs),
+            (dataclasses.replace(workload, command=":").run() for _ in self._runs),
             key=lambda run: run.cpu_seconds,
         )
         self.measure = self._choose_measure()
@@ -63,7 +58,27 @@ class Limit:
         if not self._can_swap and self.measure != OWN:
             raise self.runs_nothing("it does as well without that file")
         if not self._can_swap and not self._is_steady:
-            self._runs += [benchmark.run() for _ in range(ratios.LEAST_PAIRS - len(self._runs))]
+            self._runs += [workload.run() for _ in range(ratios.LEAST_PAIRS - len(self._runs))]
+
+    def _run_as_shipped(self) -> list[benchmark.Run]:
+        """A program that crashes early costs little, so a pipeline must not hide its status."""
+        workload = self.benchmark
+        if "|" in workload.command:
+            workload.pipefail = True
+            try:
+                return [workload.run() for _ in range(_RUNS_AS_SHIPPED)]
+            except benchmark.BenchmarkError as error:
+                workload.pipefail = False
+                progress.say(
+                    "warning: a crash inside the benchmark's pipeline will go unseen, since as "
+                    f"shipped, under bash's pipefail, {error}"
+                )
+        try:
+            return [workload.run() for _ in range(_RUNS_AS_SHIPPED)]
+        except benchmark.BenchmarkError as error:
+            raise errors.Error(
+                f"as shipped, {error}\nIt must pass, and end within a tenth of --time_budget."
+            ) from None
 
     def _choose_measure(self) -> str:
         if all(run.cost for run in self._runs):
@@ -84,12 +99,12 @@ class Limit:
         )
 
     def _needs_binaries(self) -> bool:
-        with benchmarks.borrowed(self._binaries, self._scratch) as stored:
+        with benchmark.borrowed(self._binaries, self._scratch) as stored:
             for path in stored:
                 os.unlink(path)
             try:
                 run = self.benchmark.run()
-            except benchmarks.BenchmarkError:
+            except benchmark.BenchmarkError:
                 return True
         if self.measure == OWN:
             return not run.cost or 2 * run.cost < min(each.cost or 0 for each in self._runs)
@@ -97,12 +112,12 @@ class Limit:
         least = min(each.cpu_seconds for each in self._runs)
         return 2 * run.cpu_seconds < least and least > 4 * self._idle.cpu_seconds
 
-    def _cost(self, run: benchmarks.Run, measure: str) -> float:
+    def _cost(self, run: benchmark.Run, measure: str) -> float:
         """Less that of the shell around it."""
         if measure == TIME:
             return max(run.cpu_seconds - self._idle.cpu_seconds, _LEAST_CPU_SECONDS)
         if not (cost := run.cost if measure == OWN else run.instructions):
-            raise benchmarks.BenchmarkError(f"--benchmark_command gave no {measure} this time")
+            raise benchmark.BenchmarkError(f"--benchmark_command gave no {measure} this time")
         return cost if measure == OWN else max(cost - (self._idle.instructions or 0), 1)
 
     def judge(self, name: str, size: int) -> results.SpeedTrial:
@@ -130,19 +145,19 @@ class Limit:
             if self._is_steady:
                 return ratios.of_steady(old, new), None
             return ratios.of_pairs(list(zip(old, new, strict=True))), None
-        pairs, deadline = list[tuple[benchmarks.Run, ...]](), time.monotonic() + self._seconds
+        pairs, deadline = list[tuple[benchmark.Run, ...]](), time.monotonic() + self._seconds
 
         def ratio(measure: str) -> Ratio:
             return ratios.of_pairs(
                 [(self._cost(a, measure), self._cost(b, measure)) for a, b in pairs]
             )
 
-        with benchmarks.borrowed(self._binaries, self._scratch) as trial:
+        with benchmark.borrowed(self._binaries, self._scratch) as trial:
             for count in _LOOKS:
                 while len(pairs) < count and (count == _LOOKS[0] or time.monotonic() < deadline):
                     order, runs = 1 if len(pairs) % 2 else -1, []  # Neither always goes first.
                     for stored in (self._shipped, trial)[::order]:
-                        benchmarks.put(stored)
+                        benchmark.put(stored)
                         runs.append(self.benchmark.run())
                     pairs.append(tuple(runs[::order]))
                 if not (cost := ratio(self.measure)).low <= 1 + self.share < cost.high:

@@ -13,7 +13,7 @@ from compiler_opt import errors
 from compiler_opt.base import progress
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.llvm import process, toolchain
-from compiler_opt.shrink.speed import benchmark as benchmarks
+from compiler_opt.shrink.speed.benchmark import Benchmark, BenchmarkError
 
 _INSTRUMENTED = "^-fprofile-instr-generate ^-w ^-Qunused-arguments"
 # The front end counts, so the level changes only the time that the build takes. Some code
@@ -28,7 +28,7 @@ class NoProfileError(errors.Error):
 
 
 def counts(
-    user: user_build.UserBuild, benchmark: benchmarks.Benchmark, clang_path: str, scratch: str
+    user: user_build.UserBuild, benchmark: Benchmark, clang_path: str, scratch: str
 ) -> dict[str, float]:
     """By symbol, the mean count of the regions of each function that ran."""
     if not (reader := toolchain.companion(clang_path, "llvm-profdata")):
@@ -50,7 +50,7 @@ def counts(
                     edits=f"{_INSTRUMENTED} {level}",
                 )
                 patient.run({"LLVM_PROFILE_FILE": f"{directory}/run-%m"})
-            except (build_run.BuildError, benchmarks.BenchmarkError) as error:
+            except (build_run.BuildError, BenchmarkError) as error:
                 failure = str(error)
                 continue
             return _read(reader, glob.glob(f"{glob.escape(directory)}/run-*"))

@@ -7,6 +7,7 @@ from compiler_opt import errors
 from compiler_opt.shrink.speed import benchmark, counters, limit, ratios
 
 TASK_CLOCK = 1, 1  # Stands in for a counter of instructions, which few virtual machines have.
+NOISY = "echo cost: $(({} + $(wc -l <runs) % 3 / 2 * 100))"  # Every third run is dearer.
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_the_interval_is_that_of_the_sign_test(count, cut):
 class Fake(benchmark.Benchmark):
     """The binary holds its time and its count of instructions. The machine drifts."""
 
-    def __init__(self, command, seconds, event=None, binary=None, noise=0):
+    def __init__(self, command, seconds, event=None, pipefail=False, binary=None, noise=0):
         super().__init__(command, seconds)
         self.binary, self.noise, self.random, self.drift = binary, noise, random.Random(0), 1
 
@@ -69,15 +70,39 @@ class Fake(benchmark.Benchmark):
 )
 def test_a_limit_is_met_only_if_the_interval_shows_it(tmp_path, old, new, noise, verdict):
     (binary := tmp_path / "app").write_text(old)
-    held = limit.Limit(Fake("", 1, None, binary, noise), [str(binary)], 0.02, 60, str(tmp_path))
+    held = limit.Limit(
+        Fake("", 1, binary=binary, noise=noise), [str(binary)], 0.02, 60, str(tmp_path)
+    )
     binary.write_text(new)
     trial = held.judge("trial", 1)
     assert (trial.verdict, binary.read_text()) == (verdict, new)
     assert (trial.cpu_time is None) == old.endswith(" 0")
 
 
-def limit_for(tmp_path, command, seconds=20):
-    (binary := tmp_path / "app").write_text("100")
+def test_a_median_within_the_limit_does_not_meet_it(tmp_path):
+    binary, held = limit_for(tmp_path, "echo >>runs; sh app", NOISY.format(1000))
+    binary.write_text(NOISY.format(1001))
+    trial = held.judge("trial", 1)
+    assert trial.cost.middle < 1.02 < trial.cost.high
+    assert trial.verdict == "unknown"
+
+
+def test_a_crash_in_a_pipeline_is_no_low_cost(tmp_path):
+    binary, held = limit_for(tmp_path, "sh app | sed 's/^/cost: /'", "echo 100")
+    binary.write_text("echo 3; kill -SEGV $$")
+    with pytest.raises(benchmark.BenchmarkError):
+        held.judge("trial", 1)
+
+
+def test_a_pipeline_whose_first_command_always_fails_still_judges(tmp_path, capsys):
+    binary, held = limit_for(tmp_path, "sh app | sed 's/^/cost: /'", "echo 100; exit 1")
+    binary.write_text("echo 103; exit 1")
+    assert held.judge("trial", 1).verdict == "exceeded"
+    assert "will go unseen" in capsys.readouterr().err
+
+
+def limit_for(tmp_path, command, content="100", seconds=20):
+    (binary := tmp_path / "app").write_text(content)
     runner = benchmark.Benchmark(f"cd '{tmp_path}'; {command}", seconds)
     return binary, limit.Limit(runner, [str(binary)], 0.02, 1, str(tmp_path))
 
