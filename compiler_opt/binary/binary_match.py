@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from compiler_opt.binary import link_order, link_roots
-from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Image, Piece
+from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Piece, SymbolTable
 
 
 class Match(NamedTuple):
@@ -16,7 +16,7 @@ class Match(NamedTuple):
     different: list[str]
 
 
-def compare(image: Image, modules: Mapping[str, Mapping[str, Piece]]) -> Match:
+def compare(image: SymbolTable, modules: Mapping[str, Mapping[str, Piece]]) -> Match:
     """Compares what the binary's external symbols reach within their own modules.
 
     Any other name may belong to a library that the corpus does not have.

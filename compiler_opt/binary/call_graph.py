@@ -8,14 +8,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import rustworkx
 
 from compiler_opt.binary import frames, instructions
-from compiler_opt.binary.image import Atom, CannotSeeError
+from compiler_opt.binary.image import Atom, CannotSeeError, Image
 from compiler_opt.llvm.objects import relocations
-from compiler_opt.llvm.objects.elf_file import ElfFile, Header, Symbol
 
 _MAPPING = re.compile(r"\$([adtx])(\..*|rv.*)?")
 _THUNK = re.compile(r"__\w+?Thunk_(.+)|__(.+)_(?:veneer|from_thumb|from_arm)", re.S)
@@ -157,20 +156,10 @@ def weighted(edges: Mapping[Function, Mapping[Function, int]]) -> rustworkx.PyDi
     return graph
 
 
-class Binary(Protocol):
-    """What a reader needs of an image."""
-
-    file: ElfFile
-    outputs: dict[str, Header]
-    symbols: list[Symbol]
-    atoms: list[Atom]
-    named: dict[str, list[Atom]]
-
-
 class Reader:
     """Raises CannotSeeError for a machine whose code cannot be read."""
 
-    def __init__(self, image: Binary) -> None:
+    def __init__(self, image: Image) -> None:
         file, self._image = image.file, image
         attributes = (h for h in file.headers if file.name(h) == ".riscv.attributes")
         machine = instructions.machine_for(file.machine, b"".join(map(file.content, attributes)))

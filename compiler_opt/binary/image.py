@@ -1,328 +1,92 @@
-"""A linked binary as the guards read it: functions and variables, where each came from and went,
-and what each refers to."""
+"""A linked ELF binary: its sections, symbols, functions and variables."""
 
 from __future__ import annotations
 
 import bisect
 import collections
-import dataclasses
 import functools
-import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 from compiler_opt import errors
 from compiler_opt.base import files
+from compiler_opt.binary.atoms import Atom, CannotSeeError, base_name
+from compiler_opt.binary.link_atoms import LinkAtoms
 from compiler_opt.builds import link_inputs
 from compiler_opt.llvm import link_map, objects
-from compiler_opt.llvm.objects import elf_file, relocations
+from compiler_opt.llvm.objects import archive, elf_file
 from compiler_opt.llvm.objects.elf_file import ElfFile, Header, Symbol
 
-# LTO tells local symbols of one name apart by a number, and names the parts and copies of one.
-_SUFFIX = re.compile(r"(\.(llvm\.|__uniq\.|specialized\.)?\d+|\.cfi)+$")
-# Where the compiler itself puts things.
-_USUAL = re.compile(
-    r"\.(l?text|data\.rel\.ro|[ls]?(?:ro)?data|[lst]?bss|tdata|gcc_except_table|tm_clone_table"
-    r"|(?:pre)?init_array|fini_array|init|fini|[cd]tors|got|toc|gnu\.\w+|rel|rela|llvm\w*|ARM)"
-    r"(?:\.(.*))?",
-    re.S,
-)
-_USUAL_SUFFIX = re.compile(r"(?:(?:startup|exit|hot|unlikely|split|unknown|rel|local)(?:\.|$))*")
-_NAMED_BY_SYMBOL = ("text", "rodata", "data", "bss", "sdata", "sbss", "srodata", "data.rel.ro")
-# Tables that the linker makes or rewrites, and that describe code without using it.
-_DESCRIPTIONS = (".eh_frame", ".ARM.exidx", ".note", ".sframe", ".interp")
-_NOT_TYPED, _OF_THE_MACHINE = 0, 0x70000000  # A symbol's type, and the first of some sections'.
-
-
-class CannotSeeError(errors.Error):
-    """A guard lacks what it needs to judge a binary, and so must refuse it."""
-
-
-def base_name(symbol: str) -> str:
-    """A symbol's name as it is with and without LTO."""
-    return _SUFFIX.sub("", symbol) or symbol
-
-
-@dataclasses.dataclass(eq=False)
-class Atom:
-    """A function, a variable, or the unnamed start of an input section."""
-
-    symbol: str
-    origin: link_inputs.Input
-    source: link_map.InputSection
-    address: int
-    size: int
-    is_code: bool
-    is_global: bool = False
-    is_weak: bool = False
-    is_shared: bool = False  # One of several equal copies, as of an inline function.
-    is_zeroed: bool = False  # Not stored in the file.
-    is_writable: bool = False
-    has_own_section: bool = False
-    has_jump_table: bool = False
-    names: set[str] = dataclasses.field(default_factory=set)  # With aliases, and what was folded.
-    takes: set[Atom] = dataclasses.field(default_factory=set)  # Functions whose addresses it has.
-    # By the address of each relocation: an atom, a symbol from outside, or a kind of constant.
-    sites: dict[int, Atom | str] = dataclasses.field(default_factory=dict)
-
-    @functools.cached_property
-    def name(self) -> str:
-        return base_name(self.symbol) if self.symbol else f"the section {self.source.name}"
-
-    @property
-    def is_outlined(self) -> bool:
-        """Whether it is a run of instructions that functions share, whose name means nothing."""
-        return self.symbol.startswith("OUTLINED_FUNCTION_")
-
-    @property
-    def unit(self) -> str:
-        return self.origin.unit
-
-    @property
-    def zone(self) -> tuple[str, str]:
-        """Its output section, and the last symbol that a script set there before it."""
-        return self.source.output, self.source.after
-
-    @functools.cached_property
-    def kind(self) -> str:
-        """Such as "text" or "rodata"."""
-        return usual[1] if (usual := _USUAL.fullmatch(self.source.name)) else self.source.name
-
-
-class _Object:
-    """An input, and the atoms of those of its sections that the map names."""
-
-    def __init__(self, origin: link_inputs.Input) -> None:
-        self.origin, self.file = origin, ElfFile(origin.content)
-        self.symbols = self.file.symbols(elf_file.SYMTAB)
-        self.defined: dict[int, list[Symbol]] = collections.defaultdict(list)
-        for symbol in self.symbols:
-            if _is_named(symbol) and symbol.section > 0:
-                self.defined[symbol.section].append(symbol)
-        self.names = {symbol.name for symbol in self.symbols if symbol.type != elf_file.SECTION}
-        self.atoms: dict[int, tuple[list[int], list[Atom]]] = {}  # By section, with offsets.
-
-
-def _is_named(symbol: Symbol) -> bool:
-    if symbol.type == _NOT_TYPED:
-        return bool(symbol.binding)
-    return symbol.type not in (elf_file.SECTION, elf_file.FILE) and symbol.name[:2] != ".L"
-
-
-def _has_own_name(section: str, names: Set[str]) -> bool:
-    """`names` are its object's symbols. A jump table's section is named for its function."""
-    if not (usual := _USUAL.fullmatch(section)):
-        return True
-    if usual[1] not in _NAMED_BY_SYMBOL or not usual[2]:
-        return False
-    rest = _USUAL_SUFFIX.sub("", usual[2], count=1)
-    is_generated = re.fullmatch(r"\.?L_.*|\.L.*|str[\d.]*|cst\d+|_MergedGlobals.*|\.str.*|", rest)
-    return not (rest in names or usual[2] in names or is_generated)
+_NO_INPUT = link_inputs.Input("", archive.Member("", ""), "")
+_OBJECT_FILE = 1
 
 
 class Image:
-    """Raises CannotSeeError unless the link's record accounts for the binary."""
+    """A binary, cut into `atoms`.
 
-    def __init__(self, inputs: link_inputs.LinkInputs) -> None:
-        self.inputs, self.link, self.script = inputs, inputs.link, inputs.script
-        self.path = self.link.output
-        if not objects.is_elf(self.link.file("binary")):
-            raise CannotSeeError("the linker's output is not ELF")
-        self.atoms: list[Atom] = []
-        self.externals: set[str] = set()  # What it refers to, and no input defines.
-        self._objects: dict[link_inputs.Input, _Object] = {}
-        self._pools: dict[int, dict[str, list[tuple[_Object, int]]]] = {}
-        with objects.parsing(self.path):
-            self._read()
+    With the record of its link, they are what the inputs put there. Each then has its origin and
+    its references, and one with no symbol is the start of an input section. Only such an
+    image has `inputs`, `link`, `wrapped`, `externals` and `definitions`.
 
-    def _read(self) -> None:
-        self.file = ElfFile(files.read_bytes(self.link.file("binary")))
-        self.outputs = {
-            self.file.name(header): header
-            for header in self.file.headers
-            if header.flags & elf_file.ALLOC
-        }
-        self.symbols = [s for s in self.file.symbols(elf_file.SYMTAB) if s.section > 0]
-        self._addresses = collections.defaultdict(list)
+    Without it, they cover each loaded section exactly, and those with no symbol lie between the
+    others. `references.py` then finds what they refer to.
+    """
+
+    def __init__(self, path: str, inputs: link_inputs.LinkInputs | None = None) -> None:
+        objects.sections(path)  # Refuses all but ELF.
+        self.path = inputs.link.output if inputs else path
+        self.file = file = ElfFile(files.read_bytes(path))
+        if file.kind == _OBJECT_FILE:
+            raise errors.ObjectError(f"{path} is an object file. Give what the linker made of it.")
+        if not file.headers:
+            raise errors.ObjectError(f"{path} has no section table. Give the linker's own output.")
+        table, self.dynamic = file.symbols(elf_file.SYMTAB), file.symbols(elf_file.DYNSYM)
+        self.is_stripped = not table
+        self.symbols = [symbol for symbol in table or self.dynamic if symbol.section > 0]
+        self.exports = {s.name: s for s in self.dynamic if s.section and s.binding}
+        self.outputs: dict[str, Header] = {}
+        self.symbols_in: dict[str, list[Symbol]] = {}  # By output section.
+        by_number = collections.defaultdict(list)
         for symbol in self.symbols:
-            self._addresses[symbol.name].append(symbol.value)
-        rows = link_map.input_sections(self.inputs.map)
-        inputs = {file: self.inputs.named(file) for file in {row.file for row in rows}}
-        for row in rows:
-            if row.size and row.output in self.outputs and not row.name.startswith(_DESCRIPTIONS):
-                self._add_section(row, inputs[row.file])
-        if not any(atom.is_code for atom in self.atoms) and any(
-            header.flags & elf_file.EXECUTE and header.size for header in self.outputs.values()
-        ):
-            raise CannotSeeError("its link map is in no format that is known")
-        self._name_atoms()
-        self.wrapped = wrapped_symbols(self.link.command)
-        for each in self._objects.values():
-            self._add_references(each)
-
-    def _object(self, origin: link_inputs.Input) -> _Object:
-        if origin not in self._objects:
-            self._objects[origin] = _Object(origin)
-        return self._objects[origin]
-
-    def _pool(self, origins: list[link_inputs.Input]) -> dict[str, list[tuple[_Object, int]]]:
-        """Some inputs' sections by name, less those that have been matched with a row."""
-        if id(origins) not in self._pools:
-            pool = self._pools[id(origins)] = collections.defaultdict(list)
-            for each in (self._object(o) for o in origins if o.content.startswith(b"\x7fELF")):
-                for index, header in enumerate(each.file.headers):
-                    pool[each.file.name(header)].append((each, index))
-        return self._pools[id(origins)]
-
-    def _add_section(self, row: link_map.InputSection, origins: list[link_inputs.Input]) -> None:
-        if not origins:
-            if row.file.endswith((".o", ".o)")) and row.name.startswith(".text"):
-                raise CannotSeeError(f"its input {row.file} was gone when the link ended")
-            return  # The linker made it.
-
-        def fit(candidate: tuple[_Object, int]) -> tuple[bool, bool]:
-            each, index = candidate
-            is_there = any(
-                row.address + symbol.value in self._addresses.get(symbol.name, ())
-                for symbol in each.defined[index][:1]
-            )
-            return is_there, each.file.headers[index].size == row.size
-
-        if not (candidates := self._pool(origins)[row.name]):
-            return  # GNU ld lists its own tables under the first input.
-        each, index = chosen = max(candidates, key=fit) if candidates[1:] else candidates[0]
-        candidates.remove(chosen)
-        header = each.file.headers[index]
-        if not header.flags & elf_file.MERGE and header.type < _OF_THE_MACHINE:
-            self._add_atoms(row, each, index, header)
-
-    def _add_atoms(
-        self, row: link_map.InputSection, each: _Object, index: int, header: Header
-    ) -> None:
-        named = sorted(each.defined[index], key=lambda s: (s.value, not s.size, s.name))
-        firsts = {symbol.value: symbol for symbol in reversed(named) if symbol.value < header.size}
-        offsets = sorted({0, *firsts})
-        addresses = [row.address + offset for offset in offsets]
-        if header.size != row.size:  # The linker has shortened some instructions.
-            span = range(row.address, row.address + row.size)
-            for at, offset in enumerate(offsets[1:], 1):
-                places = self._addresses.get(firsts[offset].name, ())
-                addresses[at] = next((a for a in places if a in span), addresses[at])
-        atoms, ends = [], [*addresses[1:], row.address + row.size]
-        is_own = _has_own_name(row.name, each.names)
-        for offset, address, end in zip(offsets, addresses, ends, strict=True):
-            symbol = firsts.get(offset)
-            if symbol and symbol.binding > 1 and symbol.type != elf_file.TLS:
-                if address not in self._addresses.get(symbol.name, [address]):
-                    # A section keeps the code of a weak definition that lost to another.
-                    symbol = symbol._replace(name=f"{symbol.name}, overridden", binding=0)
-            is_code = bool(header.flags & elf_file.EXECUTE)
-            atom = Atom(
-                symbol.name if symbol else "", each.origin, row, address, end - address, is_code
-            )
-            if symbol:
-                atom.is_code &= symbol.type != elf_file.OBJECT
-                atom.is_global, atom.is_weak = symbol.binding > 0, symbol.binding > 1
-                if symbol.size and header.size == row.size:
-                    atom.size = min(atom.size, symbol.size)
-            atom.is_shared = bool(header.flags & elf_file.GROUP) and atom.is_weak
-            atom.is_zeroed = self.outputs[row.output].type == elf_file.NOBITS
-            atom.is_zeroed |= header.type == elf_file.NOBITS and not is_own
-            atom.is_writable, atom.has_own_section = bool(header.flags & elf_file.WRITE), is_own
-            atoms.append(atom)
-        each.atoms[index] = offsets, atoms
-        self.atoms += atoms
-
-    def _name_atoms(self) -> None:
-        at = {(atom.source.output, atom.address): atom for atom in self.atoms}
-        self._by_symbol: dict[tuple[str, bool], Atom] = {}
-        for atom in self.atoms:
-            atom.names.add(atom.name)
-        defined = {s.name for e in self._objects.values() for g in e.defined.values() for s in g}
-        sections = list(map(self.file.name, self.file.headers))
-        for symbol in self.symbols:
-            if symbol.name not in defined and symbol.type != elf_file.FUNCTION:
-                continue  # The script set it.
-            output, address = sections[symbol.section], symbol.value
-            if symbol.type == elf_file.TLS:
-                headers = self.outputs.values()
-                address += min(h.address for h in headers if h.flags & elf_file.THREAD_LOCAL)
-            if there := at.get((output, address)):
-                there.names.add(base_name(symbol.name))
-                self._by_symbol[symbol.name, there.is_global] = there
-                # Folding joins functions of either kind.
-                self._by_symbol.setdefault((symbol.name, not there.is_global), there)
-        for each in self._objects.values():
-            # Of an object's own, only a strong definition is sure to be the one that was taken.
-            for index, (offsets, atoms) in each.atoms.items():
-                for symbol in filter(lambda s: s.binding == 1, each.defined[index]):
-                    holder = atoms[bisect.bisect_right(offsets, symbol.value) - 1]
-                    self._by_symbol.setdefault((symbol.name, True), holder)
-        self.named: dict[str, list[Atom]] = collections.defaultdict(list)
+            by_number[symbol.section].append(symbol)
+        for number, header in enumerate(file.headers):
+            if header.flags & elf_file.ALLOC:
+                name = file.name(header)
+                name = f"{name}#{number}" if name in self.outputs else name
+                self.outputs[name], self.symbols_in[name] = header, by_number[number]
+        self.has_link, self.script = bool(inputs), inputs.script if inputs else None
+        if inputs:
+            self._record = LinkAtoms(inputs, file, self.outputs, self.symbols)
+            self.inputs, self.link, self.atoms = inputs, inputs.link, self._record.atoms
+            self.wrapped, self.externals = self._record.wrapped, self._record.externals
+        else:
+            self.atoms = [atom for name in self.outputs for atom in self._cut_at_symbols(name)]
+        self.named: dict[str, list[Atom]] = {}
         for atom in self.atoms:
             for name in atom.names:
-                self.named[name].append(atom)
-        self.named = dict(self.named)
+                self.named.setdefault(name, []).append(atom)
 
-    def _add_references(self, each: _Object) -> None:
-        file = each.file
-        for header in file.headers:
-            if header.type not in relocations.SECTION_TYPES or header.info not in each.atoms:
-                continue
-            offsets, atoms = each.atoms[header.info]
-            is_code = file.headers[header.info].flags & elf_file.EXECUTE
-            for offset, index, addend, kind in file.relocations_in(header):
-                at = bisect.bisect_right(offsets, offset) - 1
-                addend += file.encoding.bias_in_code(kind) if is_code else 0
-                target, within = self._target(each, each.symbols[index], addend)
-                if not index or within and target is atoms[at] and not is_code:
-                    continue
-                if isinstance(target, Atom) and target.is_code:
-                    if within:
-                        target.has_jump_table |= not is_code or file.machine == relocations.ARM
-                        continue
-                    if not (is_code and file.encoding.is_branch(kind)):
-                        atoms[at].takes.add(target)
-                atoms[at].sites[atoms[at].address + offset - offsets[at]] = target
+    @classmethod
+    def of_link(cls, inputs: link_inputs.LinkInputs) -> Image:
+        """Raises CannotSeeError."""
+        if not objects.is_elf(path := inputs.link.file("binary")):
+            raise CannotSeeError("the linker's output is not ELF")
+        with objects.parsing(inputs.link.output):
+            return cls(path, inputs)
 
-    def _target(self, each: _Object, symbol: Symbol, addend: int) -> tuple[Atom | str, bool]:
-        """What a relocation refers to, and whether to a place after its start."""
-        if symbol.binding:
-            name = symbol.name
-            # GNU's linkers leave alone a reference from the file that has the definition.
-            if name in self.wrapped and (self.link.is_lld or not symbol.section):
-                name = f"__wrap_{name}"
-            elif name.removeprefix("__real_") in self.wrapped:
-                name = name.removeprefix("__real_")
-            if (definition := self._by_symbol.get((name, True))) is None:
-                self.externals.add(name)
-            return definition or name, False
-        offset = symbol.value + (addend if symbol.type == elf_file.SECTION else 0)
-        if symbol.section in each.atoms:
-            offsets, atoms = each.atoms[symbol.section]
-            at = max(bisect.bisect_right(offsets, offset) - 1, 0)
-            is_label = symbol.name[:2] == ".L" and not symbol.name.endswith("$local")
-            return atoms[at], offset - offsets[at] > 1 or is_label and atoms[at].is_code
-        for folded in each.defined.get(symbol.section, ()):
-            if definition := self._by_symbol.get((folded.name, bool(folded.binding))):
-                return definition, offset != folded.value
-        return ".rodata", False
-
-    @functools.cached_property
+    @property
     def definitions(self) -> dict[str, list[tuple[link_inputs.Input, str, Symbol]]]:
-        """By base name, each that the native inputs have, linked or not, with its section."""
-        by_name = collections.defaultdict(list)
-        for origin in (*self.inputs.loaded, *self.inputs.lto):
-            if origin.content.startswith(b"\x7fELF") and not origin.is_bitcode:
-                each = self._object(origin)
-                for index, symbols in each.defined.items():
-                    section = each.file.name(each.file.headers[index])
-                    for symbol in symbols:
-                        by_name[base_name(symbol.name)].append((origin, section, symbol))
-        return dict(by_name)
+        return self._record.definitions
 
     @functools.cached_property
-    def exports(self) -> dict[str, Symbol]:
-        return {s.name: s for s in self.file.symbols(elf_file.DYNSYM) if s.section and s.binding}
+    def _by_address(self) -> tuple[list[int], list[Atom]]:
+        placed = (a for a in self.atoms if self.outputs[a.source.output].takes_addresses)
+        ordered = sorted(placed, key=lambda atom: atom.address)
+        return [atom.address for atom in ordered], ordered
+
+    def at(self, address: int) -> Atom | None:
+        starts, atoms = self._by_address
+        place = bisect.bisect_right(starts, address) - 1
+        return atoms[place] if place >= 0 and address < starts[place] + atoms[place].size else None
 
     @functools.cached_property
     def entry(self) -> Atom | None:
@@ -339,8 +103,43 @@ class Image:
         """The atoms of some output sections."""
         return (atom for name in outputs for atom in self.atoms if atom.source.output == name)
 
+    def _cut_at_symbols(self, output: str) -> Iterator[Atom]:
+        header, symbols = self.outputs[output], [*filter(_names_something, self.symbols_in[output])]
+        start, end = header.address, header.address + header.size
+        source = link_map.InputSection("", output, start, header.size, output, "")
+        has_code = bool(header.flags & elf_file.EXECUTE)
+        if header.flags & elf_file.THREAD_LOCAL:
+            base = min(h.address for h in self.file.headers if h.flags & elf_file.THREAD_LOCAL)
+            symbols = [symbol._replace(value=symbol.value + base) for symbol in symbols]
+        groups = collections.defaultdict(list)
+        for symbol in symbols:
+            if start <= symbol.value < end and (symbol.size or has_code):
+                groups[symbol.value].append(symbol)
 
-def wrapped_symbols(command: list[str]) -> set[str]:
-    """Those that a linker's command gives to --wrap."""
-    joined = "\0".join(command)
-    return set(re.findall(r"\0--?wrap[=\0]([^\0]+)", joined))
+        def atom(name: str, first: int, last: int, is_code: bool) -> Atom:
+            made = Atom(name, _NO_INPUT, source, first, last - first, is_code)
+            made.is_zeroed = header.type == elf_file.NOBITS
+            made.is_writable = bool(header.flags & elf_file.WRITE)
+            return made
+
+        addresses = sorted(groups)
+        for address, following in zip(addresses, [*addresses[1:], end], strict=False):
+            best = min(groups[address], key=lambda s: (-s.size, not s.type, s.binding != 1, s.name))
+            # A script's own symbols have no type. The entry may have none either.
+            is_label = not best.type and address != self.file.entry & ~1
+            if address < start or is_label and not best.size and best.name.startswith("_"):
+                continue
+            if address > start:
+                yield atom("", start, address, False)
+            start = min(address + best.size, end) if best.size else following
+            made = atom(best.name, address, start, has_code and best.type != elf_file.OBJECT)
+            made.names = {base_name(symbol.name) for symbol in groups[address]}
+            yield made
+        if start < end:
+            yield atom("", start, end, False)
+
+
+def _names_something(symbol: Symbol) -> bool:
+    if symbol.type in (elf_file.SECTION, elf_file.FILE) or symbol.name.startswith(("$", ".L")):
+        return False
+    return bool(symbol.name and (symbol.type or symbol.binding or symbol.size))

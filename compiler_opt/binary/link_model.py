@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping, Set
 
 from compiler_opt import errors
 from compiler_opt.binary import link_order, link_roots
-from compiler_opt.llvm.objects.parts import LOCAL, STRONG, WEAK, Image, Piece
+from compiler_opt.llvm.objects.parts import LOCAL, STRONG, WEAK, Piece, SymbolTable
 
 Pieces = Mapping[str, Piece]
 # A dynamic symbol, its version, its relocation and its stub, less its name.
@@ -153,7 +153,7 @@ class BinaryModel:
     """One binary, kept up to date as modules change."""
 
     def __init__(
-        self, path: str, image: Image, modules: Mapping[str, Pieces], sees_all: bool
+        self, path: str, image: SymbolTable, modules: Mapping[str, Pieces], sees_all: bool
     ) -> None:
         image.require_symbols(path)
         order = link_order.linked_modules(image, modules)
@@ -284,7 +284,9 @@ def _mentioned(pieces: Pieces) -> set[str]:
     return {*pieces, *(target for piece in pieces.values() for target in piece.references)}
 
 
-def _infer_rules(image: Image, copies: Mapping[str, tuple[str, Piece]], sees_all: bool) -> _Rules:
+def _infer_rules(
+    image: SymbolTable, copies: Mapping[str, tuple[str, Piece]], sees_all: bool
+) -> _Rules:
     present = {name for name in copies if _plain(name) in image.symbols}
     pieces = {name: piece for name, (_, piece) in copies.items()}
     roots, keeps_all = link_roots.infer(image, pieces, present, sees_all)
@@ -319,7 +321,10 @@ class ProgramModel:
     """The size being minimised: the binaries' text if there are any, else the objects'."""
 
     def __init__(
-        self, images: Mapping[str, Image], modules: Mapping[str, Pieces], sees_all: bool = True
+        self,
+        images: Mapping[str, SymbolTable],
+        modules: Mapping[str, Pieces],
+        sees_all: bool = True,
     ) -> None:
         self.links = [BinaryModel(path, image, modules, sees_all) for path, image in images.items()]
         self._object_sizes = {name: _object_size(pieces) for name, pieces in modules.items()}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Mapping
 
-from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Image, Piece
+from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Piece, SymbolTable
 
 
-def linked_modules(image: Image, modules: Mapping[str, Mapping[str, Piece]]) -> list[str]:
+def linked_modules(image: SymbolTable, modules: Mapping[str, Mapping[str, Piece]]) -> list[str]:
     """The modules that are in the binary, in the order of their code."""
     definers = collections.Counter(name for pieces in modules.values() for name in pieces)
     evidence = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
 
-from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Image, Piece
+from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Piece, SymbolTable
 
 # In glibc's start-up code, and used by nothing, so it stays only if no garbage is collected.
 _UNUSED_BY_GLIBC = "_IO_stdin_used"
@@ -24,7 +24,7 @@ def reachable(roots: Iterable[str], pieces: Mapping[str, Piece]) -> set[str]:
 
 
 def infer(
-    image: Image, pieces: Mapping[str, Piece], present: Set[str], sees_all: bool
+    image: SymbolTable, pieces: Mapping[str, Piece], present: Set[str], sees_all: bool
 ) -> tuple[set[str], bool]:
     """Returns the external names that stay whatever calls them, and whether everything does.
 

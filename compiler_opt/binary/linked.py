@@ -28,7 +28,7 @@ def contents(paths: Sequence[str]) -> Contents:
     for path in paths:
         for section in objects.sections(path) if objects.is_elf(path) else ():
             sections[section.name, section.is_text] += section.size
-        for name, places in objects.image(path).symbols.items():
+        for name, places in objects.symbol_table(path).symbols.items():
             name = re.sub(link_output.PROMOTED, "", name)
             symbols[name] = max(symbols.get(name, 0), *(size for _, size in places))
     return Contents(sections, symbols)

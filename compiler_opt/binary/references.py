@@ -9,8 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from compiler_opt.binary import addresses, call_graph
-from compiler_opt.binary.bare_image import BareImage
-from compiler_opt.binary.image import Atom
+from compiler_opt.binary.image import Atom, Image
 from compiler_opt.llvm.objects import elf_file, relocations
 
 _FIXED = 2  # A file's type, unless it can be loaded anywhere.
@@ -22,7 +21,7 @@ _STUBS = (".plt", ".iplt")
 class References:
     """Raises CannotSeeError. `uses` says of each reference whether it is to its target's start."""
 
-    def __init__(self, image: BareImage) -> None:
+    def __init__(self, image: Image) -> None:
         self._image, self._reader, file = image, call_graph.Reader(image), image.file
         self.uses: dict[Atom, dict[Atom, bool]] = collections.defaultdict(dict)
         self._word, self._is_fixed = 8 if file.wide else 4, file.kind == _FIXED

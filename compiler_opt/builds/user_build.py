@@ -53,7 +53,7 @@ class UserBuild:
 
     def size(self) -> int:
         """The binaries' text, as they are now."""
-        return sum(objects.image(path).text_size for path in self.binaries)
+        return sum(objects.symbol_table(path).text_size for path in self.binaries)
 
     def data_size(self) -> int:
         """Their initialised data, as far as it can be read."""

@@ -16,7 +16,7 @@ from compiler_opt.compiling.setting import Scope, Setting, Settings
 from compiler_opt.data import links
 from compiler_opt.llvm import link_output, lld, llvm_options, objects, process, remarks
 from compiler_opt.llvm.objects import padding
-from compiler_opt.llvm.objects.parts import Image
+from compiler_opt.llvm.objects.parts import SymbolTable
 
 _VARIANTS_KEPT = 3
 _OF_A_PLAN = (
@@ -108,7 +108,7 @@ class LinkUnit:
 
     def run(
         self, settings: Settings, seconds: float | None = None, *, spelled_out: bool = False
-    ) -> tuple[compiled.CompiledModule, Image, int]:
+    ) -> tuple[compiled.CompiledModule, SymbolTable, int]:
         """The code that the link made, the binary, and the bytes of its initialised data.
 
         `spelled_out` names the passes, as rules in the link do, even if there are none.
@@ -135,7 +135,7 @@ class LinkUnit:
             code = dataclasses.replace(_read(directory, parts, not settings), seconds=took)
             if self.link.is_stand_in:
                 _move_before_link(code)
-            image, data_size = objects.image(flags[-1]), objects.data_size(flags[-1])
+            image, data_size = objects.symbol_table(flags[-1]), objects.data_size(flags[-1])
             fill = padding.of(flags[-1])
         growth = max(data_size - self.plain_data_size, 0) - fill
         growth += max(image.text_size - self.plain_text_size, 0) if fill and settings else 0

@@ -1,7 +1,7 @@
 import pytest
 
 from compiler_opt.binary import link_model
-from compiler_opt.llvm.objects.parts import Image, Piece
+from compiler_opt.llvm.objects.parts import Piece, SymbolTable
 
 
 def strong(size, *references):
@@ -16,7 +16,7 @@ def weak(size, *references, content=0):
 def model():
     def make(modules, linked, imported=(), folded=None):
         symbols = {name: [(address, 0)] for address, name in enumerate(linked.split())}
-        image = Image(1000, symbols, frozenset(), frozenset(imported), folded or {})
+        image = SymbolTable(1000, symbols, frozenset(), frozenset(imported), folded or {})
         return link_model.ProgramModel({"binary": image}, modules)
 
     return make

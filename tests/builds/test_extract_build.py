@@ -67,7 +67,7 @@ class Build:
         assert link.digest() != digest
         output = self.relink(link, replace)
         assert [objects.text_size(str(output))] == sizes
-        assert "main" in objects.image(str(output)).symbols
+        assert "main" in objects.symbol_table(str(output)).symbols
         return link
 
 

@@ -117,7 +117,7 @@ def test_a_mach_o_binary_exports_what_others_may_load(tmp_path, compiler, kind, 
     compiled(tmp_path, compiler, "arm64-apple-macos11", source=source)
     flags = "-arch arm64 -platform_version macos 11 11 -undefined dynamic_lookup -e _api a.o -o out"
     helpers.run([helpers.need("ld64.lld-22"), kind, *flags.split()], cwd=tmp_path)
-    assert objects.image(str(tmp_path / "out")).exported == exported
+    assert objects.symbol_table(str(tmp_path / "out")).exported == exported
 
 
 @pytest.mark.parametrize("layout", ["--format=gnu", "--format=bsd", "--thin"])

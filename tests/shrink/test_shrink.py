@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from compiler_opt.binary.image import Image
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.llvm import objects
 from compiler_opt.shrink.flags import configuration, reach, trial_builds
@@ -171,7 +172,7 @@ def test_no_flag_moves_code_out_of_ram_or_drops_a_vector_table(tmp_path):
         tmp_path / "src/b/util.cc", "int third", '__attribute__((section(".ram"))) int third'
     )
     assert "kept the section .vectors (" in project.shrink("--allow=lto").stdout
-    places = {found.name: found.section for found in objects.definitions(str(project.binary))}
+    places = {atom.symbol: atom.source.output for atom in Image(str(project.binary)).atoms}
     assert (places["_Z5thirdi"], places["_ZL7vectors"]) == (".data", ".text")
 
 
@@ -185,7 +186,9 @@ def test_a_shared_library_keeps_its_exports_and_a_build_its_own_choices(tmp_path
     project.make()
 
     def exports():
-        return {d.name for d in objects.definitions(str(project.binary)) if d.is_strong_export}
+        return {
+            n for n, s in Image(str(project.binary)).exports.items() if s.binding == 1 and s.type
+        }
 
     gin = [each for each in helpers.QUICK_SHRINK if "extra" not in each]
     before, size = exports(), os.path.getsize(project.binary)

@@ -11,7 +11,7 @@ import shutil
 import sys
 from typing import Any
 
-from compiler_opt.llvm import objects
+from compiler_opt.binary.image import Image
 from tools.benchmark import bench, best_builds, firmware, packages, projects
 from tools.benchmark.sqlite import Sqlite
 
@@ -137,7 +137,7 @@ def shared_library(on: bench.Bench) -> dict[str, Any]:
         own.unlink()  # So that no test can load it.
 
     def exports() -> set[str]:
-        return {found.name for found in objects.definitions(str(library)) if found.is_strong_export}
+        return {n for n, s in Image(str(library)).exports.items() if s.binding == 1 and s.type}
 
     before, runs = exports(), (shlex.quote(f"{tests}/{name}_test") for name in _RE2_TESTS)
     path = f"export LD_LIBRARY_PATH={shlex.quote(str(library.parent))}"

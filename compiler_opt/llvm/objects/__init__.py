@@ -14,7 +14,7 @@ from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.llvm import process
 from compiler_opt.llvm.objects import elf, macho, wasm
-from compiler_opt.llvm.objects.parts import Definition, Image, Piece, Section
+from compiler_opt.llvm.objects.parts import Piece, Section, SymbolTable
 
 _READERS = {b"\x7fELF": elf.Elf, b"\xcf\xfa\xed\xfe": macho.MachO, b"\xce\xfa\xed\xfe": macho.MachO}
 
@@ -69,7 +69,7 @@ def code_and_constants(data: bytes, name: str) -> list[tuple[bytes, bool]]:
 
 
 def is_elf(path: str) -> bool:
-    """Whether the next three can read a file."""
+    """Whether the next two can read a file."""
     with open(path, "rb") as file:
         return file.read(4) == b"\x7fELF"
 
@@ -94,12 +94,6 @@ def data_size(path: str) -> int:
     return sum(section.size for section in sections(path) if not section.is_text)
 
 
-def definitions(path: str) -> list[Definition]:
-    """An ELF file's own symbols."""
-    with parsing(path):
-        return _open_elf(path).definitions()
-
-
 def has_pieces(path: str) -> bool:
     """Whether `pieces` can read a file's format."""
     with open(path, "rb") as file:
@@ -119,7 +113,7 @@ def all_pieces(path: str) -> dict[str, Piece]:
     return {**by_name, ".shared": Piece(rest, "local", ())}
 
 
-def image(path: str) -> Image:
-    """Describes a linked binary."""
+def symbol_table(path: str) -> SymbolTable:
+    """Of a linked binary."""
     with parsing(path):
-        return _open(files.read_bytes(path), path).image()
+        return _open(files.read_bytes(path), path).symbol_table()

@@ -57,27 +57,13 @@ class Elf(ElfFile):
             if section.is_text and section.type == PROGBITS
         ]
 
-    def definitions(self) -> list[parts.Definition]:
-        strong = {s.name for s in self.symbols(DYNSYM) if s.binding == 1 and s.type}
-        return [
-            parts.Definition(
-                symbol.name,
-                self.name(self.headers[symbol.section]),
-                symbol.type == FUNCTION,
-                symbol.name in strong,
-            )
-            for symbol in self.symbols(SYMTAB)
-            if symbol.section > 0 and self.headers[symbol.section].flags & ALLOC
-            if symbol.type != SECTION and symbol.name[:1] not in "$."
-        ]
-
     def embedded_module(self) -> tuple[bytes, bytes] | None:
         by_name = {self.name(section): section for section in self.headers}
         if ".llvmbc" not in by_name or ".llvmcmd" not in by_name:
             return None
         return self.content(by_name[".llvmbc"]), self.content(by_name[".llvmcmd"])
 
-    def image(self) -> parts.Image:
+    def symbol_table(self) -> parts.SymbolTable:
         symbols = collections.defaultdict(list)
         functions = collections.defaultdict(list)
         for symbol in self.symbols(SYMTAB):
@@ -86,7 +72,7 @@ class Elf(ElfFile):
                 if symbol.type == FUNCTION:
                     functions[symbol.value].append(symbol.name)
         dynamic = self.symbols(DYNSYM)
-        return parts.Image(
+        return parts.SymbolTable(
             sum(section.size for section in self.sections() if section.is_text),
             dict(symbols),
             frozenset(symbol.name for symbol in dynamic if symbol.section),

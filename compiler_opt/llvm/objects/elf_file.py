@@ -33,6 +33,11 @@ class Header(NamedTuple):
     def is_text(self) -> bool:
         return bool(self.flags & ALLOC and (self.flags & EXECUTE or not self.flags & WRITE))
 
+    @property
+    def takes_addresses(self) -> bool:
+        """A section of zeroes for each thread takes none."""
+        return bool(self.size) and not (self.flags & THREAD_LOCAL and self.type == NOBITS)
+
 
 class Symbol(NamedTuple):
     """A row of a symbol table."""

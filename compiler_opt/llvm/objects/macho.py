@@ -80,7 +80,7 @@ class MachO:
             return None
         return by_name[b"__bitcode"], by_name[b"__cmdline"]
 
-    def image(self) -> parts.Image:
+    def symbol_table(self) -> parts.SymbolTable:
         symbols = collections.defaultdict(list)
         for section, layout in zip(self._sections, self._split_sections()[0], strict=True):
             for draft in layout.drafts:
@@ -92,7 +92,7 @@ class MachO:
             and symbol.section
             and symbol.type & (_DEBUG | _EXTERNAL | _PRIVATE) == _EXTERNAL
         )
-        return parts.Image(self.text_size(), dict(symbols), exported, frozenset(), {}, False)
+        return parts.SymbolTable(self.text_size(), dict(symbols), exported, frozenset(), {}, False)
 
     def pieces(self) -> dict[str, parts.Piece]:
         layouts, aliases = self._split_sections()

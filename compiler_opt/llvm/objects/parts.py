@@ -26,8 +26,8 @@ class Piece(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Image:
-    """A linked binary."""
+class SymbolTable:
+    """What a search keeps of a linked binary of any format. `binary/image.py` reads all of one."""
 
     text_size: int  # What is stored, so no NOLOAD section.
     symbols: dict[str, list[tuple[int, int]]]  # (address, size); static names may repeat.
@@ -51,15 +51,6 @@ class Section(NamedTuple):
     name: str
     size: int
     is_text: bool
-
-
-class Definition(NamedTuple):
-    """A symbol that a file defines, and where."""
-
-    name: str
-    section: str
-    is_function: bool
-    is_strong_export: bool
 
 
 @dataclasses.dataclass

@@ -8,14 +8,14 @@ import rustworkx
 
 from compiler_opt.base import views
 from compiler_opt.binary import call_graph
-from compiler_opt.binary.bare_image import BareImage
 from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.binary.image import Image
 from compiler_opt.shrink.explain import names
 
 _RECURSION, _VARIABLE = "is part of a recursion", "has a frame of variable size"
 
 
-def roots(image: BareImage, graph: CallGraph) -> list[views.Root]:
+def roots(image: Image, graph: CallGraph) -> list[views.Root]:
     """The deepest first."""
     functions, edges = graph.functions, call_graph.weighted({f: f.calls for f in graph.functions})
     cycles = ([edges[n] for n in part] for part in rustworkx.strongly_connected_components(edges))

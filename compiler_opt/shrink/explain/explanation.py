@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable
 
 from compiler_opt.base import views
 from compiler_opt.binary import references
-from compiler_opt.binary.bare_image import BareImage
-from compiler_opt.binary.image import CannotSeeError
+from compiler_opt.binary.image import CannotSeeError, Image
 from compiler_opt.llvm import objects
 from compiler_opt.shrink.explain import depths, keepers, link_files, names, origins, regions
 
@@ -26,7 +25,7 @@ def of_file(
 def compare(new: views.Explanation, baseline: str) -> None:
     """Subtracts a binary, which is taken to be for the same regions."""
 
-    def find(image: BareImage) -> link_files.LinkFiles:
+    def find(image: Image) -> link_files.LinkFiles:
         same = [views.Region(each.name, each.origin, each.size) for each in new.regions]
         return link_files.LinkFiles(link_files.map_near(image), same, [])
 
@@ -34,11 +33,11 @@ def compare(new: views.Explanation, baseline: str) -> None:
 
 
 def explain(
-    path: str, find: Callable[[BareImage], link_files.LinkFiles], why: str | None = None
+    path: str, find: Callable[[Image], link_files.LinkFiles], why: str | None = None
 ) -> views.Explanation:
     """`find` gives the map and the scripts, once the binary is read."""
     with objects.parsing(path):
-        image = BareImage(path)
+        image = Image(path)
         wanted = keepers.matching(image, why) if why else []
         link = find(image)
         regions.fill(link.regions, image)
@@ -57,7 +56,7 @@ def explain(
     return _grouped(image, pieces, link.regions, stack, notes, chains)
 
 
-def _missing(image: BareImage, pieces: list[origins.Piece], map_text: str) -> Iterable[str]:
+def _missing(image: Image, pieces: list[origins.Piece], map_text: str) -> Iterable[str]:
     if image.is_stripped:
         yield "It is stripped, so no symbols and no stack are shown. Link without -s."
     named = [piece for piece in pieces if piece.atom.symbol]
@@ -69,7 +68,7 @@ def _missing(image: BareImage, pieces: list[origins.Piece], map_text: str) -> It
 
 
 def _grouped(
-    image: BareImage,
+    image: Image,
     pieces: list[origins.Piece],
     memory: list[views.Region],
     stack: list[views.Root],

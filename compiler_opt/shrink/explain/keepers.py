@@ -9,8 +9,7 @@ import re
 
 from compiler_opt import errors
 from compiler_opt.base import views
-from compiler_opt.binary.bare_image import BareImage
-from compiler_opt.binary.image import Atom
+from compiler_opt.binary.image import Atom, Image
 from compiler_opt.binary.references import References
 from compiler_opt.shrink.explain import names
 
@@ -24,7 +23,7 @@ _UNUSED = (
 )
 
 
-def matching(image: BareImage, wanted: str) -> list[Atom]:
+def matching(image: Image, wanted: str) -> list[Atom]:
     """By a symbol, by its name in the source, or by that without arguments."""
     if image.is_stripped and wanted not in image.named:
         raise errors.Error(f"{image.path} is stripped, and --why needs symbols. Link without -s.")
@@ -40,19 +39,18 @@ def matching(image: BareImage, wanted: str) -> list[Atom]:
     raise errors.Error(f"{image.path} has no symbol {wanted}. It may be inlined or dropped.{near}")
 
 
-def chains(image: BareImage, references: References, wanted: list[Atom]) -> list[views.Chain]:
+def chains(image: Image, references: References, wanted: list[Atom]) -> list[views.Chain]:
     """The shortest for each."""
     used = {
         target for user, targets in references.uses.items() for target in targets.keys() - {user}
     }
-    exported = {symbol.name for symbol in image.dynamic if symbol.section and symbol.binding}
     reasons: dict[Atom, str] = {}
     for atom in image.atoms:
         if atom is image.entry:
             reasons[atom] = "it is the entry"
         elif _RUN_AT_START.fullmatch(atom.source.output):
             reasons[atom] = "it runs when the program starts or ends"
-        elif not exported.isdisjoint(atom.names):
+        elif not image.exports.keys().isdisjoint(atom.names):
             reasons[atom] = "it is exported"
         elif atom not in used:
             reasons[atom] = _UNUSED

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files, views
-from compiler_opt.binary.bare_image import BareImage
+from compiler_opt.binary.image import Image
 from compiler_opt.llvm import link_map
 from compiler_opt.shrink.explain import regions
 
@@ -27,7 +27,7 @@ class LinkFiles(NamedTuple):
     notes: list[str]
 
 
-def of_texts(image: BareImage, map_text: str, scripts: Sequence[str]) -> LinkFiles:
+def of_texts(image: Image, map_text: str, scripts: Sequence[str]) -> LinkFiles:
     """For those that the link is known to have had."""
     try:
         return LinkFiles(
@@ -37,7 +37,7 @@ def of_texts(image: BareImage, map_text: str, scripts: Sequence[str]) -> LinkFil
         return LinkFiles(map_text, [], [f"No regions are shown: in the linker script, {error}."])
 
 
-def find(image: BareImage, map_path: str | None, script_path: str | None) -> LinkFiles:
+def find(image: Image, map_path: str | None, script_path: str | None) -> LinkFiles:
     """Those that are not given are looked for near the binary, and used if they fit it."""
     text = _text(map_path) if map_path else map_near(image)
     if map_path and not _is_map_of(image, text):
@@ -47,12 +47,7 @@ def find(image: BareImage, map_path: str | None, script_path: str | None) -> Lin
         raise errors.Error(
             f"{script_path} has no MEMORY that {image.path} fits in. Is it its script?"
         )
-    if (
-        found.regions
-        or script_path
-        or ".dynamic" in image.outputs
-        or "__libc_start_main" in image.named
-    ):
+    if found.regions or script_path or image.is_hosted:
         return found
     fitting = {
         path: each
@@ -67,7 +62,7 @@ def find(image: BareImage, map_path: str | None, script_path: str | None) -> Lin
     return found._replace(notes=[note])
 
 
-def map_near(image: BareImage) -> str:
+def map_near(image: Image) -> str:
     """The text of one that fits, or nothing."""
     texts = map(_text, _nearby(image.path, ["*.map", "*.Map"]))
     return next((each for each in texts if _is_map_of(image, each)), "")
@@ -108,7 +103,7 @@ def _with_includes(path: str) -> list[str]:
     return texts[::-1]
 
 
-def _is_map_of(image: BareImage, text: str) -> bool:
+def _is_map_of(image: Image, text: str) -> bool:
     listed = link_map.output_sections(text)
     own = {(h.address, h.size) for h in image.outputs.values() if h.size}
     return bool(listed) and own <= listed

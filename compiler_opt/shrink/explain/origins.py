@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
-from compiler_opt.binary.bare_image import BareImage
-from compiler_opt.binary.image import Atom
+from compiler_opt.binary.image import Atom, Image
 from compiler_opt.llvm import link_map, process, toolchain
+from compiler_opt.llvm.objects import elf_file
 
 UNKNOWN, OWN, LINKER, MERGED = "(unknown)", "(no library)", "(the linker)", "(merged by LTO)"
 _OF_LTO = re.compile(r"\.lto\.|lto-llvm-|\.ltrans\d*\.|ld-temp\.o$|/code\d*$")
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     library: str
 
 
-def pieces(image: BareImage, map_text: str, notes: list[str]) -> list[Piece]:
+def pieces(image: Image, map_text: str, notes: list[str]) -> list[Piece]:
     """Debug information names a file best, then the map, and then the table of symbols."""
     sources = _from_debug_information(image, notes)
     rows: dict[str, list[link_map.InputSection]] = collections.defaultdict(list)
@@ -49,12 +49,12 @@ def pieces(image: BareImage, map_text: str, notes: list[str]) -> list[Piece]:
         each.removesuffix(")").rpartition("(") for each in link_map.extracted_members(map_text)
     )
     archives = {_stem(member): os.path.basename(path) for path, _, member in members}
-    found = []
+    found, table_files = [], _from_symbol_table(image)
     for atom, size, name in parts:
         archive, _, member = (
             name.removesuffix(")").rpartition("(") if name[-1:] == ")" else ("", "", name)
         )
-        listed = image.table_files.get((atom.symbol, atom.address), "")
+        listed = table_files.get((atom.symbol, atom.address), "")
         file = sources.get(atom) or "".join(each for each, _ in by_input[name].most_common(1))
         if _OF_LTO.search(name):
             file, library = file or MERGED, archives.get(_stem(file), MERGED)
@@ -71,6 +71,16 @@ def pieces(image: BareImage, map_text: str, notes: list[str]) -> list[Piece]:
         found.append(Piece(atom, size, file, library))
     shown = _shortened({piece.file for piece in found})
     return [piece._replace(file=shown[piece.file]) for piece in found]
+
+
+def _from_symbol_table(image: Image) -> dict[tuple[str, int], str]:
+    """The file of each local symbol, by its name and address."""
+    found, source = {}, ""
+    for symbol in image.file.symbols(elf_file.SYMTAB):
+        source = symbol.name if symbol.type == elf_file.FILE else source
+        if not symbol.binding and not symbol.visibility and source:
+            found[symbol.name, symbol.value] = source
+    return found
 
 
 def _stem(path: str) -> str:
@@ -95,7 +105,7 @@ def _split(
         at = stop
 
 
-def _from_debug_information(image: BareImage, notes: list[str]) -> dict[Atom, str]:
+def _from_debug_information(image: Image, notes: list[str]) -> dict[Atom, str]:
     sections = set(map(image.file.name, image.file.headers))
     if sections.isdisjoint((".debug_info", ".zdebug_info", ".gnu_debuglink")):
         return {}

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from compiler_opt.base import views
-from compiler_opt.binary.bare_image import BareImage
+from compiler_opt.binary.image import Image
 from compiler_opt.llvm.objects import elf_file
 
 _IN_MAP = re.compile(r"^([^\s*]+)\s+0x([0-9a-f]+) +0x([0-9a-f]+)", re.M)
@@ -35,7 +35,7 @@ def of_map(text: str) -> list[views.Region]:
     return [views.Region(name, int(a, 16), int(b, 16)) for name, a, b in _IN_MAP.findall(table)]
 
 
-def of_scripts(texts: Iterable[str], image: BareImage) -> list[views.Region]:
+def of_scripts(texts: Iterable[str], image: Image) -> list[views.Region]:
     """Raises ValueError for an expression that cannot be worked out."""
     text, regions = _COMMENT.sub(" ", "\n".join(texts)), list[views.Region]()
     # The binary has each symbol's last word, which may have come from --defsym.
@@ -75,16 +75,16 @@ def _evaluate(expression: str, known: dict[str, int]) -> int:
         raise ValueError(f"{text[:80]!r} cannot be worked out") from None
 
 
-def _extents(image: BareImage) -> Iterator[tuple[int, int]]:
+def _extents(image: Image) -> Iterator[tuple[int, int]]:
     """Where each section is when the program runs, and where it is stored."""
     for header in image.outputs.values():
-        if header.size and not image.is_per_thread(header):
+        if header.takes_addresses:
             yield header.address, header.size
             if header.type != elf_file.NOBITS:
                 yield image.file.load_address(header), header.size
 
 
-def fit(regions: list[views.Region], image: BareImage) -> bool:
+def fit(regions: list[views.Region], image: Image) -> bool:
     """Whether the binary may have been linked for them."""
     return all(
         any(r.origin <= start and start + size <= r.origin + r.size for r in regions)
@@ -92,7 +92,7 @@ def fit(regions: list[views.Region], image: BareImage) -> bool:
     )
 
 
-def fill(regions: list[views.Region], image: BareImage) -> None:
+def fill(regions: list[views.Region], image: Image) -> None:
     """As the linker's --print-memory-usage counts."""
     for start, size in _extents(image):
         holders = (r for r in regions if r.origin <= start < r.origin + r.size)

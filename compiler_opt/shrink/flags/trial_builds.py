@@ -113,7 +113,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
             )
         for path in self.binaries:
             objects.sections(path)
-            objects.image(path).require_symbols(path)
+            objects.symbol_table(path).require_symbols(path)
 
     def _check_recompiled(self, run: build_run.BuildRun, spared: int) -> None:
         if 2 * (len(run.compiles) + spared) <= len(self.shipped.run.compiles):

@@ -71,7 +71,7 @@ class Built:
     def side(self, output: str) -> Side:
         """Raises CannotSeeError."""
         if output not in self._sides:
-            self._sides[output] = Side(Image(self.links[output]))
+            self._sides[output] = Side(Image.of_link(self.links[output]))
         return self._sides[output]
 
     def digest(self, output: str) -> str:

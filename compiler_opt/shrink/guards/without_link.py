@@ -7,9 +7,10 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 
 from compiler_opt.binary.call_graph import CallGraph, Function
-from compiler_opt.binary.image import base_name
+from compiler_opt.binary.image import Image, base_name
 from compiler_opt.compiling import compiled
 from compiler_opt.llvm import objects
+from compiler_opt.llvm.objects import elf_file
 from compiler_opt.llvm.objects.parts import LOCAL
 from compiler_opt.shrink.guards import settings, stack
 from compiler_opt.shrink.guards.comparison import Violation
@@ -23,12 +24,15 @@ def known(binaries: Iterable[str]) -> screen.Known:
     """A function is placed if it is not in the output section that has most of them."""
     placed, replaceable = set[str](), set[str]()
     for path in filter(objects.is_elf, filter(os.path.isfile, binaries)):
-        functions = [each for each in objects.definitions(path) if each.is_function]
-        counts = collections.Counter(each.section for each in functions)
+        image = Image(path)
+        functions = [atom for atom in image.atoms if atom.is_code]
+        counts = collections.Counter(atom.source.output for atom in functions)
         usual = ".text" if ".text" in counts else max(counts, key=counts.__getitem__, default="")
-        placed |= {each.name for each in functions if each.section != usual}
-        if all(section.name != ".interp" for section in objects.sections(path)):
-            replaceable |= {each.name for each in functions if each.is_strong_export}
+        elsewhere = (image.symbols_in[output] for output in counts.keys() - {usual})
+        placed |= {s.name for symbols in elsewhere for s in symbols if s.type == elf_file.FUNCTION}
+        if ".interp" not in image.outputs:
+            strong = (each for each in image.exports.values() if each.binding == 1)
+            replaceable |= {each.name for each in strong if each.type == elf_file.FUNCTION}
     return screen.Known(placed, replaceable)
 
 

@@ -34,7 +34,7 @@ class Marked:
     """A binary's marks, and the base names of the sources that it was compiled from."""
 
     def __init__(self, path: str) -> None:
-        objects.image(path).require_symbols(path)
+        objects.symbol_table(path).require_symbols(path)
         with objects.parsing(path):
             file = elf_file.ElfFile(files.read_bytes(path))
             sections = (h for h in file.headers if file.name(h) == marks.SECTION)

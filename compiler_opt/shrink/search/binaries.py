@@ -8,7 +8,7 @@ from compiler_opt import errors
 from compiler_opt.base import progress
 from compiler_opt.binary import binary_match, link_model
 from compiler_opt.llvm import demangle
-from compiler_opt.llvm.objects.parts import STRONG, Image
+from compiler_opt.llvm.objects.parts import STRONG, SymbolTable
 from compiler_opt.shrink.search import checkpoint
 
 # A few symbols can differ for reasons of the link's own, such as two libraries that define one.
@@ -16,8 +16,11 @@ _TOLERATED_SHARE = 0.01
 
 
 def plain_image(
-    saved: checkpoint.Checkpoint, path: str, image: Image, modules: Mapping[str, link_model.Pieces]
-) -> Image:
+    saved: checkpoint.Checkpoint,
+    path: str,
+    image: SymbolTable,
+    modules: Mapping[str, link_model.Pieces],
+) -> SymbolTable:
     """The binary's image, or the one that an earlier run saw, if only that fits the corpus."""
     match = binary_match.compare(image, modules)
     if not match.different:

@@ -14,7 +14,7 @@ import msgspec
 from compiler_opt import errors
 from compiler_opt.base import files, identity, records, results
 from compiler_opt.compiling import compiled
-from compiler_opt.llvm.objects.parts import Image
+from compiler_opt.llvm.objects.parts import SymbolTable
 from compiler_opt.shrink.plan import index
 from compiler_opt.shrink.search import migration
 from compiler_opt.shrink.search.unit_state import UnitState
@@ -69,11 +69,11 @@ class Checkpoint:
     def save_curve(self, curve: results.Curve) -> None:
         self._write(_WHOLE, _Curve(self._key, self.objective, [_Point(**p) for p in curve]))
 
-    def load_image(self, binary: str) -> Image | None:
+    def load_image(self, binary: str) -> SymbolTable | None:
         """A binary of this name as it was when it last matched the corpus."""
-        return self._read(_file_name("binary", os.path.basename(binary)), Image)
+        return self._read(_file_name("binary", os.path.basename(binary)), SymbolTable)
 
-    def save_image(self, binary: str, image: Image) -> None:
+    def save_image(self, binary: str, image: SymbolTable) -> None:
         self._write(_file_name("binary", os.path.basename(binary)), image)
 
     def _read(self, name: str, kind: type[_Record]) -> _Record | None:

@@ -53,7 +53,7 @@ class ModuleProgram(Program):
         saved: checkpoint.Checkpoint | None = None,
         deadline: float = math.inf,
     ) -> None:
-        images = {path: objects.image(path) for path in self.binaries}
+        images = {path: objects.symbol_table(path) for path in self.binaries}
         for path, image in images.items():
             image.require_symbols(path)
         corpus, known = self.workspace.corpus, saved.stored if saved else {}

@@ -347,7 +347,7 @@ class _Tuner:
         """Measures the plan, and goes back to the earlier one, or to none, if that is smaller."""
         program, build = self._program, baseline.build.user
         default_size = build.size()
-        exports = {name for path in self._binaries for name in objects.image(path).exported}
+        exports = {name for path in self._binaries for name in objects.symbol_table(path).exported}
         plain, before = files.digest(*self._binaries), linked.contents(self._binaries)
         plain_data = build.data_size()
 
@@ -379,7 +379,7 @@ class _Tuner:
         outcome, after = self._write(), linked.contents(self._binaries)
         outcome.sections = linked.section_rows(before, after)
         applied.note_unseen(self._directory.path, self._binaries)
-        now = {name for path in self._binaries for name in objects.image(path).exported}
+        now = {name for path in self._binaries for name in objects.symbol_table(path).exported}
         outcome.exports = results.Exports(sorted(exports - now), sorted(now - exports))
         outcome.measured, outcome.policy_size = True, build.size()
         outcome.write(self._directory.path)

@@ -74,7 +74,8 @@ class Project:
     def address(self, name):
         """None if the binary lacks it."""
         return min(
-            (at for at, _ in objects.image(str(self.binary)).symbols.get(name, ())), default=None
+            (at for at, _ in objects.symbol_table(str(self.binary)).symbols.get(name, ())),
+            default=None,
         )
 
     def disassembly(self, *flags):

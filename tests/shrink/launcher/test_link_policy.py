@@ -71,4 +71,4 @@ def test_a_policy_that_asks_keeps_only_the_inlinings_that_save_bytes(tmp_path, l
     assert objects.text_size(link(source, policy)) == size
     storage.save(dataclasses.replace(eager, max_survivor_cost=9999), str(policy))
     assert objects.text_size(link(source, policy)) < size
-    assert {"dear", "folds"} & objects.image(binary).symbols.keys() == {"dear"}
+    assert {"dear", "folds"} & objects.symbol_table(binary).symbols.keys() == {"dear"}

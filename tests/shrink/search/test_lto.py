@@ -55,12 +55,12 @@ def test_guards_keep_and_tests_hold_in_a_link(tmp_path):
         tmp_path / "src/b/util.cc", "int mode", '__attribute__((section(".ram"))) int mode'
     )
     project.extract()
-    plain = set(objects.image(str(project.binary)).symbols)
+    plain = set(objects.symbol_table(str(project.binary)).symbols)
     check = f"grep -q _Z6neededii {project.binary}"
     result = project.tune(40, keep="^kept", build_command=project.script(), test_command=check)
     kept = {name for name in plain if name in ("_Z4modeii", "_Z4keptii", "_Z6neededii")}
     assert len(kept) == 3
-    assert kept <= set(objects.image(str(project.binary)).symbols)
+    assert kept <= set(objects.symbol_table(str(project.binary)).symbols)
     assert result["policy_size"] < result["default_size"]
     assert {"keep", "section"} <= {row["guard"] for row in result["refusals"]}
     assert result["dropped_by_tests"] == ["_Z6neededii"]
@@ -154,7 +154,7 @@ def test_a_policy_steers_the_link_and_collect_and_evaluate_take_it_as_a_module(t
     assert project.build(policy=eager, strict=1, guards=0) == ""
     assert objects.text_size(str(project.binary)) == result["policy_size"]
     project.build(policy=eager, strict=1, keep="^needed")
-    assert "_Z6neededii" in objects.image(str(project.binary)).symbols
+    assert "_Z6neededii" in objects.symbol_table(str(project.binary)).symbols
     project.build(policy=helpers.threshold_policy(tmp_path / "never", -1e6), strict=1)
     assert objects.text_size(str(project.binary)) < size or project.binary.read_bytes() == plain
 

@@ -132,7 +132,7 @@ def test_an_external_function_goes_with_its_only_call(tmp_path, compiler):
     project.extract()
     flags = {"binary": project.binary, "build_command": build_command(project)}
     result = tune(project, tmp_path / "plan", **flags)
-    assert "_Z4dumpiii" not in objects.image(str(project.binary)).symbols
+    assert "_Z4dumpiii" not in objects.symbol_table(str(project.binary)).symbols
     assert result["predicted_size"] == pytest.approx(result["policy_size"], abs=12)
 
 
@@ -152,7 +152,7 @@ def test_a_shared_library_keeps_its_strong_exports_and_names_the_weak(tmp_path, 
     result = tune(project, tmp_path / "plan", **flags)
     assert "_ZN5StageILi2EE6finishEi" in result["exports"]["gone"]
     assert "Weak exported symbols changed" in result["shown"]
-    assert {"_Z5firsti", "_Z12never_calledi"} <= objects.image(str(project.binary)).exported
+    assert {"_Z5firsti", "_Z12never_calledi"} <= objects.symbol_table(str(project.binary)).exported
 
 
 @pytest.mark.slow
