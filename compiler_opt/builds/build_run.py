@@ -1,4 +1,4 @@
-"""Runs the user's build once, and has clang and lld report through the environment what they do."""
+"""Runs the user's build once, with an environment that makes its tools report what they do."""
 
 from __future__ import annotations
 
@@ -12,9 +12,13 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.builds import link_watch, shell
+from compiler_opt.builds import link_record, link_recorder, link_watch, shell
 from compiler_opt.llvm import command_line, driver, toolchain
 
+BUILD_AFRESH = (
+    "make the command build everything, as `make -B` and `cmake --build build --clean-first` do, "
+    "with no cache."
+)
 # On a cache's hit, clang never runs.
 NO_CACHES = {"CCACHE_DISABLE": "1", "BUILDCACHE_DISABLE": "1", "SCCACHE_RECACHE": "1"}
 _PLAIN_BUILD = {"COMPILER_OPT_PLAN": "", "COMPILER_OPT_POLICY": "", **NO_CACHES}
@@ -62,7 +66,7 @@ class BuildRun(NamedTuple):
     """What a build did, in order."""
 
     compiles: list[Compile]
-    links: list[link_watch.SeenLink]
+    links: list[link_record.LinkRecord]
     driver_jobs: list[driver.Job]  # With no directory, and some may be lost: for messages only.
     untouched: list[str]  # The binaries that it left as they were.
     headers: list[Compile]  # Those that it precompiled.
@@ -82,25 +86,28 @@ def run(
     environment: Mapping[str, str] | None,
     *,
     seconds: float | None = None,
-    packs_links: bool = True,
+    records_links: bool = True,
     edits: str = "",
 ) -> BuildRun:
-    """`scratch` holds the links' files. The build has no plan, unless `environment` gives one.
+    """`scratch` holds the links' records. The build has no plan, unless `environment` gives one.
 
+    Unless `environment` loads the interposer, only lld's links are recorded, and each runs twice.
     `edits` are for each of clang's commands, as CCC_OVERRIDE_OPTIONS takes them.
     """
     fragments, jobs = os.path.join(scratch, "compiles"), os.path.join(scratch, "jobs")
-    os.mkdir(fragments)
+    os.makedirs(fragments)
+    link_recorder.prepare(records := os.path.join(scratch, "links"), binaries)
     # Each ^ puts a word first. Without the brackets, a link with -Werror would fail.
     edits += f" ^--end-no-unused-arguments ^{fragments} ^-gen-cdb-fragment-path"
     edits += " ^--start-no-unused-arguments"
     theirs = os.environ.get("CCC_OVERRIDE_OPTIONS", "").removeprefix("#")
     before = list(map(_stamp, binaries))
-    with link_watch.LinkWatch(scratch, binaries) as watch:
+    with link_watch.LinkWatch(records, seconds) as watch:
+        recording = {link_recorder.VARIABLE: records, **watch.environment}
         variables = {
             **_PLAIN_BUILD,
             **(environment or {}),
-            **(watch.environment if packs_links else {}),
+            **(recording if records_links else {}),
             "CCC_OVERRIDE_OPTIONS": f"# {theirs} {edits}",
             "CC_PRINT_OPTIONS": "1",
             "CC_PRINT_OPTIONS_FILE": jobs,
@@ -112,22 +119,16 @@ def run(
                 f"{shlex.quote(os.getcwd())}.{printed}"
             )
     untouched = [path for path, old in zip(binaries, before, strict=True) if _stamp(path) == old]
-    steps = _compiles(fragments)
+    commands = _read_fragments(fragments)
+    steps = _whole_compiles([command[0] for command in commands])
     headers = [step for step in steps if step.output.endswith((".pch", ".gch"))]
     # The fragment of a run with -M has neither that flag nor -c.
     steps = [step for step in steps if not step.is_temporary or step.output.endswith(".o")]
-    return BuildRun(
-        steps, watch.links, _driver_jobs(jobs), untouched, headers, _grouped(fragments, steps)
-    )
-
-
-def _grouped(fragments: str, steps: Sequence[Compile]) -> set[str]:
-    sources = {step.source for step in steps if step.is_temporary}
-    for entry in os.scandir(fragments):
-        lines = files.read_text(entry.path, errors.CorpusError).split("\n")
-        together = {step.source for step in map(_read_line, lines) if step} if lines[2:] else set()
-        sources |= together if len(together) > 1 else set()
-    return sources
+    grouped = {step.source for step in steps if step.is_temporary}
+    for sources in ({step.source for step in command} for command in commands):
+        grouped |= sources if len(sources) > 1 else set()
+    links = link_record.read_all(records)
+    return BuildRun(steps, links, _driver_jobs(jobs), untouched, headers, grouped)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -137,10 +138,16 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return status.st_ino, status.st_ctime_ns
 
 
-def _compiles(fragments: str) -> list[Compile]:
+def _read_fragments(fragments: str) -> list[list[Compile]]:
+    """Oldest first, each compile and then the later ones of its command, which have files too."""
     entries = sorted(os.scandir(fragments), key=lambda e: (e.stat().st_mtime_ns, e.name))
-    steps = list(filter(None, (_read_fragment(entry.path) for entry in entries)))
-    # As with -save-temps, a compile may take several steps. The last has its output.
+    texts = (files.read_text(entry.path, errors.CorpusError) for entry in entries)
+    commands = (list(map(_read_line, text.split("\n"))) for text in texts)
+    return [list(filter(None, steps)) for steps in commands if steps[0]]
+
+
+def _whole_compiles(steps: list[Compile]) -> list[Compile]:
+    """As with -save-temps, a compile may take several steps. The last has its output."""
     following = {step.source: step.output for step in steps}
     intermediate, compiles = {step.output for step in steps}, []
     for step in (step for step in steps if step.source not in intermediate):
@@ -151,17 +158,12 @@ def _compiles(fragments: str) -> list[Compile]:
     return compiles
 
 
-def _read_fragment(path: str) -> Compile | None:
-    # A second line is the command's next source, which has a file of its own too.
-    return _read_line(files.read_text(path, errors.CorpusError).partition("\n")[0])
-
-
 def _read_line(line: str) -> Compile | None:
     text = _ESCAPE.sub(_json_escape, line)
     try:
         record = json.loads(text.rstrip().removesuffix(","))
     except ValueError:
-        return None  # Clang was killed while it wrote this.
+        return None  # The line is empty, or clang was killed while it wrote it.
     texts = record["directory"], record["file"], record.get("output", "-"), *record["arguments"]
     directory, source, output, executable, *words = map(files.native, texts)
     source = files.absolute(directory, source)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import functools
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from compiler_opt.base import files
-from compiler_opt.builds import link_recorder, linker_script
+from compiler_opt.builds import link_record, linker_script
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import input_files, link_map, lto_plugin
 from compiler_opt.llvm.objects import archive
@@ -25,9 +26,11 @@ class Input:
     """
 
     def __init__(
-        self, name: str, member: archive.Member, unit: str, takes_fat: bool = False
+        self, name: str, member: archive.Member, unit: str | None, takes_fat: bool = False
     ) -> None:
-        self.name, self._member, self.unit, self._takes_fat = name, member, unit, takes_fat
+        self.name, self._member, self._takes_fat = name, member, takes_fat
+        self.is_compiled = unit is not None  # By this build.
+        self.unit = name if unit is None else unit
 
     @functools.cached_property
     def content(self) -> bytes:
@@ -41,21 +44,57 @@ class Input:
 
 
 class Origins:
-    """Tells objects' compiles, right after the build that ran them."""
+    """Tells which compile made an object. Ask right after the build, while its objects are there.
+
+    In both methods, `path` is the object's or its archive's, and `is_fresh` says whether this run
+    of the build wrote that file.
+    """
 
     def __init__(self, compiles: Iterable[Compile]) -> None:
+        self._compiles = {step.output: step for step in compiles}.values()
         self._by_name = collections.defaultdict(list)
-        for step in compiles:
+        for step in self._compiles:
             self._by_name[stable_name(step.output)].append(step)
 
+    @functools.cached_property
+    def _by_digest(self) -> dict[str, list[Compile]]:
+        by_digest = collections.defaultdict(list)
+        for step in (step for step in self._compiles if os.path.isfile(step.output)):
+            by_digest[files.digest(step.output)].append(step)
+        return by_digest
+
+    def compile_of(self, path: str, member: archive.Member, is_fresh: bool) -> Compile | None:
+        """The compile whose object has these very bytes, or had until the build deleted it."""
+        named = self._by_name.get(stable_name(member.name), [])
+        if not named and not is_fresh:
+            return None
+        equal = self._by_digest.get(hashlib.sha256(member.read()).hexdigest(), [])
+        deleted = [step for step in named if not os.path.isfile(step.output)]
+        if same := _written_to(path, [*equal, *deleted]):
+            return same
+        if not equal:
+            is_archived = is_fresh and member.offset and len(deleted) == 1
+            return deleted[0] if is_archived else None
+        # Two targets may compile a source alike. A library's is near it, and named for it.
+        target = os.path.basename(path).removeprefix("lib").partition(".")[0]
+
+        def likeness(step: Compile) -> tuple[bool, int, bool]:
+            shared = os.path.commonpath([step.output, path])
+            return step in named, len(shared), f"{target}." in step.output
+
+        return max(equal, key=likeness)
+
     def unit(self, path: str, member: archive.Member, is_fresh: bool) -> str | None:
-        """`path` is the object's or its archive's, and `is_fresh` whether this build wrote that."""
-        steps = self._by_name.get(stable_name(member.name), [])
-        same = [step for step in steps if os.path.realpath(step.output) == path]
-        present = [step for step in steps if os.path.isfile(step.output)]
-        same = same or [s for s in present if files.read_bytes(s.output) == member.read()]
-        # The build may have deleted the object, or changed it on its way.
-        return next((step.key for step in same or (steps if is_fresh else ())), None)
+        """The key of the object's compile, even if the build changed the object on its way."""
+        named = self._by_name.get(stable_name(member.name), [])
+        step = _written_to(path, named) or self.compile_of(path, member, is_fresh)
+        if step is None and is_fresh and named:
+            step = named[0]
+        return step.key if step else None
+
+
+def _written_to(path: str, steps: list[Compile]) -> Compile | None:
+    return next((s for s in steps if os.path.realpath(s.output) == os.path.realpath(path)), None)
 
 
 def stable_name(path: str) -> str:
@@ -65,9 +104,12 @@ def stable_name(path: str) -> str:
 
 
 class LinkInputs:
-    """`all` has archives' members whether or not the link took them."""
+    """The objects, archives and scripts that a recorded link read.
 
-    def __init__(self, link: link_recorder.Link, origins: Origins) -> None:
+    `all` has archives' members whether or not the link took them, and `lto` what LTO made.
+    """
+
+    def __init__(self, link: link_record.LinkRecord, origins: Origins) -> None:
         self.link, self._origins = link, origins
         self.map = os.fsdecode(files.read_bytes(link.file("map")))
         self._takes_fat = any(
@@ -92,7 +134,7 @@ class LinkInputs:
                 is_thin, name = member.path != stored, os.path.basename(member.name)
                 place = os.path.realpath(member.path) if is_thin else path
                 unit = self._origins.unit(place, member, is_thin or stored != path)
-                each = Input(f"{path}({name})", member, unit or f"{path}({name})", self._takes_fat)
+                each = Input(f"{path}({name})", member, unit, self._takes_fat)
                 self._by_name[path, name].append(each)
                 if is_thin:
                     self._by_name[place, ""] = [each]
@@ -101,7 +143,7 @@ class LinkInputs:
             if not is_shared and (path, "") not in self._by_name:
                 member = archive.Member(path, stored)
                 unit = self._origins.unit(path, member, stored != path)
-                self._objects.append(Input(path, member, unit or path, self._takes_fat))
+                self._objects.append(Input(path, member, unit, self._takes_fat))
                 self._by_name[path, ""].append(self._objects[-1])
         elif b"\0" not in start:
             text = os.fsdecode(files.read_bytes(stored))

@@ -1,87 +1,46 @@
-"""Runs a build's linker so that it leaves a record: its map, its output and what it read.
+"""Runs a linker so that it leaves a `LinkRecord`.
 
-The build may go on to strip the output or delete the inputs, so those are copied at once.
+The interposer starts `main` in each linker's place. Where it cannot, `link_watch.py` notices an
+lld as it starts, and has a `Recorder` run the same link aside.
 """
 
 from __future__ import annotations
 
-import collections
-import json
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.llvm import command_line, toolchain
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
+from compiler_opt.builds import link_record
+from compiler_opt.llvm import command_line, process, toolchain
 
 VARIABLE = "_COMPILER_OPT_RECORDS"
 EXACT = "_COMPILER_OPT_EXACT"  # Set if the output must be the same as without us, byte for byte.
-_STARTED, _INPUTS, _DESCRIPTION = "started", "inputs", "link.json"
-# With these the user's link cannot leave a whole record, or would not do all that it was asked to.
-_IN_THE_WAY = re.compile(
-    r"-[sxM]|--?(strip-all|discard-all|print-map|cref)"
-    r"|(--?(?:retain-symbols-file|oformat|dependency-file|why-extract|lto-obj-path))(=.*)?",
-    re.S,
-)
+_STARTED, _INPUTS = "started", "inputs"
+_OTHER_PACKS_KEPT = 16
 _MAP = re.compile(r"--?Map(?:=(.*))?", re.S)
-_OUTPUT = re.compile(r"-o|--output(?:=(.*))?", re.S)
+_OUTPUT, _JOINED_OUTPUT = re.compile(r"-o|--output(?:=(.*))?", re.S), re.compile(r"-o([^=]+)")
+_OTHER_FORMAT = re.compile(r"ld64|lld-link|wasm-ld")
 
 
-_LINK = collections.namedtuple("_LINK", "record command directory output inputs seconds gcc")
-
-
-class Link(_LINK):
-    """A link that succeeded, and the directory of its record.
-
-    `inputs` says where each file that it read is now, by the real path that it had. `gcc` is the
-    driver that ran it, if it is that one.
-    """
-
-    def file(self, name: str) -> str:
-        """The record's "binary", its "map", or "extracted", which lists archives' members."""
-        return os.path.join(self.record, name)
-
-    @property
-    def lto_objects(self) -> list[str]:
-        names = sorted(name for name in os.listdir(self.record) if name.startswith("code"))
-        return [path for path in map(self.file, names) if os.path.getsize(path)]
-
-    @property
-    def is_lld(self) -> bool:
-        return _is_lld(self.command)
-
-    @property
-    def is_partial(self) -> bool:
-        return not {"-r", "-i", "--relocatable", "-Ur"}.isdisjoint(self.command)
-
-
-def prepare(records: str) -> dict[str, str]:
-    """Makes the directory for one build's records. Returns the variable that names it."""
+def prepare(records: str, binaries: Sequence[str]) -> None:
+    """Makes the directory for the records of one build, which is to make `binaries`."""
     os.makedirs(os.path.join(records, _INPUTS))
-    files.write_atomically(os.path.join(records, _STARTED), b"")
-    return {VARIABLE: records}
+    paths = [*binaries, *map(os.path.realpath, binaries)]
+    files.write_json(os.path.join(records, _STARTED), list(map(os.path.basename, paths)))
 
 
-def read(records: str) -> list[Link]:
-    """In the order in which the links started."""
-    places = (os.path.join(records, name) for name in sorted(os.listdir(records)))
-    return [
-        Link(place, **files.read_json(path, errors.Error))
-        for place in places
-        if os.path.exists(path := os.path.join(place, _DESCRIPTION))
-    ]
-
-
-def _is_lld(command: Sequence[str]) -> bool:
-    return "lld" in os.path.basename(os.path.realpath(command[0])) or command[1:2] == ["ld.lld"]
+def links_elf(command: Sequence[str]) -> bool:
+    """lld takes its object format from the name that it is started by, or from -flavor."""
+    if command[1:2] == ["-flavor"]:
+        return command[2:3] == ["gnu"]
+    return not _OTHER_FORMAT.search(os.path.basename(command[0]))
 
 
 def _value(option: re.Pattern[str], words: Sequence[str]) -> str:
@@ -90,88 +49,101 @@ def _value(option: re.Pattern[str], words: Sequence[str]) -> str:
     return ["", *(match[1] or following for match, following in matches if match)][-1]
 
 
-def quiet(words: Sequence[str]) -> list[str]:
-    """A link's command, less what strips its output or writes other files."""
-    kept, rest = [], iter(words)
-    for word in rest:
-        if not (match := _IN_THE_WAY.fullmatch(word)):
-            kept.append(word)
-        elif match[2] and not match[3]:
-            next(rest, None)
-    return kept
+class Recorder:
+    """Adds one link, which runs in `directory`, to a directory of records."""
 
-
-class _Recorder:
     def __init__(self, command: Sequence[str], directory: str, records: str) -> None:
-        self._given, self._directory, self._records = list(command), directory, records
-        self._command = command_line.expand_response_files(command, directory)
-        self._output = os.path.join(directory, _value(_OUTPUT, self._command) or "a.out")
-        self._place = os.path.join(records, f"{time.time_ns():020}-{os.getpid()}")
+        self._given = [os.path.join(directory, command[0]), *command[1:]]
+        self._directory, self._records = directory, records
+        self._command = command_line.expand_response_files(self._given, directory)
+        output = _value(_OUTPUT, self._command) or _value(_JOINED_OUTPUT, self._command)
+        self._output = os.path.join(directory, output or "a.out")
+        self._place = os.path.join(records, f"{time.time_ns():020}-{os.urandom(4).hex()}")
         self._started = time.monotonic()
         os.mkdir(self._place)
 
     def _flags(self) -> list[str]:
         flags = [f"--dependency-file={self._place}/dependencies"]
-        if _is_lld(self._command):
+        if link_record.runs_lld(self._command):
+            flags += [f"--why-extract={self._place}/extracted"]
+            flags += [f"--reproduce={self._place}/{link_record.PACK}"]
             # A cache that answers for a backend writes no object.
-            flags += [f"--why-extract={self._place}/extracted", "--thinlto-cache-dir="]
-            return [*flags, f"--lto-obj-path={self._place}/code"]
-        if any(word.endswith("LLVMgold.so") for word in self._command):
-            flags.append(f"-plugin-opt=obj-path={self._place}/code")
+            flags += [f"--lto-obj-path={self._place}/code", "--thinlto-cache-dir="]
+        elif any(word.endswith("LLVMgold.so") for word in self._command):
+            flags += [f"-plugin-opt=obj-path={self._place}/code"]
         return flags
 
     def link(self) -> int:
-        """Runs the user's link, and returns its status."""
+        """Runs the user's link, and returns its status. What cannot be recorded still links."""
         own_map = _value(_MAP, self._command)
-        is_hindered = any(map(_IN_THE_WAY.fullmatch, self._command))
+        is_hindered = link_record.recordable(self._command) != self._command
         flags = self._flags() if own_map else [*self._flags(), f"-Map={self._place}/map"]
         command = self._given if is_hindered else [*self._given, *flags]
-        if status := subprocess.call(command, close_fds=False):
-            return status
+        done = subprocess.run(command, stderr=subprocess.PIPE, close_fds=False)
+        if done.returncode and any(os.fsencode(flag) in done.stderr for flag in flags):
+            return subprocess.call(self._given, close_fds=False)  # It is too old for that flag.
+        with contextlib.suppress(OSError):
+            os.write(2, done.stderr)
+        if done.returncode:
+            return done.returncode
         if is_hindered or own_map and not os.path.isfile(own_map):
-            self.link_aside()
+            with contextlib.suppress(process.ToolError):
+                self.link_aside()
         elif os.path.isfile(self._output):
             shutil.copyfile(self._output, f"{self._place}/binary")
             if own_map:
                 shutil.copyfile(own_map, f"{self._place}/map")
-            self._describe()
-            # Asked for ThinLTO's objects, lld adds an empty one, which shows in the symbol table.
-            if os.environ.get(EXACT) and os.path.exists(f"{self._place}/code1"):
-                return subprocess.call(self._given, close_fds=False)
+            self._describe({})
+        # Asked for ThinLTO's objects, lld adds an empty one, which shows in the symbol table.
+        if os.environ.get(EXACT) and not is_hindered and os.path.exists(f"{self._place}/code1"):
+            return subprocess.call(self._given, close_fds=False)
         return 0
 
-    def link_aside(self) -> None:
-        """Links again, into the record alone."""
+    def link_aside(self, seconds: float | None = None) -> None:
+        """Links into the record alone. Raises process.ToolError."""
         outputs = [*self._flags(), f"-Map={self._place}/map", "-o", f"{self._place}/binary"]
-        command = [*quiet(self._command), *outputs]
-        if not subprocess.run(command, cwd=self._directory, capture_output=True).returncode:
-            self._describe()
+        command = [*link_record.recordable(self._command), *outputs]
+        with process.Process(command, process.Limits(seconds, None), cwd=self._directory) as linker:
+            # The build's own link may end first, and its temporary objects go with it.
+            temporary = self._preserve([w for w in self._command if w.endswith(".o")], {})
+            linker.wait()
+        self._describe(temporary)
 
-    def _describe(self) -> None:
+    def _describe(self, preserved: dict[str, str]) -> None:
         if not os.path.exists(path := f"{self._place}/dependencies"):
             return  # It printed its version, say.
         # lld escapes names as make wants, and GNU's linkers do not.
         rule = os.fsdecode(files.read_bytes(path)).partition("\n\n")[0]
         names = [line.removesuffix(" \\").strip() for line in rule.split("\n")[1:]]
-        if _is_lld(self._command):
+        if link_record.runs_lld(self._command):
             names = [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]
-        paths = (os.path.realpath(os.path.join(self._directory, name)) for name in names)
-        description = {
-            "command": self._command,
-            "seconds": time.monotonic() - self._started,
-            "directory": self._directory,
-            "gcc": toolchain.which(os.environ.get("COLLECT_GCC", "")) or "",
-            "output": os.path.realpath(self._output),
-            "inputs": {path: self._preserve(path) for path in paths if os.path.isfile(path)},
-        }
-        content = json.dumps(description).encode()
-        files.write_atomically(os.path.join(self._place, _DESCRIPTION), content)
+        record = link_record.LinkRecord(
+            self._place,
+            self._command,
+            self._directory,
+            os.path.realpath(self._output),
+            self._preserve(names, preserved),
+            time.monotonic() - self._started,
+            toolchain.which(os.environ.get("COLLECT_GCC", "")) or "",
+        )
+        files.write_json(record.file(link_record.DESCRIPTION), record._asdict())
+        self._drop_packs(record)
 
-    def _preserve(self, path: str) -> str:
+    def _preserve(self, names: list[str], known: dict[str, str]) -> dict[str, str]:
+        """As `LinkRecord.inputs`, for those of some files that exist or are `known`."""
+        inputs = {}
+        for path in (os.path.realpath(os.path.join(self._directory, name)) for name in names):
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                inputs[path] = known.get(path) or self._copy_if_fresh(path)
+        return inputs
+
+    def _copy_if_fresh(self, path: str) -> str:
         """Copies what this build made, once. A thin archive finds its members from its place."""
         status, started = os.stat(path), os.stat(os.path.join(self._records, _STARTED))
+        if status.st_ctime_ns < started.st_mtime_ns:
+            return path
         with open(path, "rb") as file:
-            if status.st_ctime_ns < started.st_mtime_ns or file.read(8) == b"!<thin>\n":
+            if file.read(8) == b"!<thin>\n":
                 return path
             name = f"{status.st_ino}-{status.st_ctime_ns}-{status.st_size}"
             if not os.path.exists(copy := os.path.join(self._records, _INPUTS, name)):
@@ -180,20 +152,25 @@ class _Recorder:
                     shutil.copyfileobj(file, target)
         return copy
 
-
-def replay(command: Sequence[str], directory: str, records: str) -> None:
-    """Records a link that has run already, if its inputs are still there."""
-    _Recorder(command, directory, records).link_aside()
+    def _drop_packs(self, record: link_record.LinkRecord) -> None:
+        """Packs are large, and only an LTO link that may have made a named binary needs one."""
+        spare = [record]
+        if record.lto_objects:
+            names = files.read_json(os.path.join(self._records, _STARTED), errors.Error)
+            every = link_record.read_all(self._records)
+            others = [r for r in every if r.lto_objects and os.path.basename(r.output) not in names]
+            spare = others[:-_OTHER_PACKS_KEPT]  # The build may yet copy or strip a late one.
+        for each in spare:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(each.file(link_record.PACK))
 
 
 def main() -> None:
     """What the interposer runs in a linker's place."""
     command, records = sys.argv[1:], os.environ.pop(VARIABLE)
-    is_other_format = "lld" in os.path.basename(command[0]) and not (
-        "ld.lld" in command[0] or command[1:3] == ["-flavor", "gnu"]
-    )
     has_inputs = any(os.path.isfile(word.removeprefix("@")) for word in command[1:])
-    if is_other_format or not has_inputs or "wasm-ld" in command[0] or not os.path.isdir(records):
+    if not (links_elf(command) and has_inputs and os.path.isdir(records)):
         os.execv(command[0], command)
-    status = _Recorder(command, os.getcwd(), records).link()
+    os.environ.pop("LLD_REPRODUCE", None)  # Or the watch would record this link too.
+    status = Recorder(command, os.getcwd(), records).link()
     sys.exit(status if status >= 0 else 128 - status)

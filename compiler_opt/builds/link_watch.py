@@ -1,70 +1,64 @@
-"""Catches each lld that a build starts, however it is started and however many run at once.
+"""Notices each lld that the interposer cannot reach, as a static one, or any away from glibc.
 
 LLD_REPRODUCE makes lld open a file before it reads its inputs. Every link would write the same
 one, so it serves only as a doorbell: when it is opened, we put a new one in its place, find the
-running linkers, and have each link packed into a tar of its own. On Linux a lease on the file
-holds lld at the door meanwhile, so that no link is missed and its temporaries still exist.
+running linkers, and record each link by running it aside. On Linux a lease on the file holds lld
+at the door meanwhile, so that no link is missed and its temporaries still exist.
 """
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import itertools
 import os
-import re
 import signal
-import tarfile
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import psutil
 
 from compiler_opt import errors
-from compiler_opt.base import files
-from compiler_opt.llvm import command_line, lld, toolchain
+from compiler_opt.builds import link_record, link_recorder
+from compiler_opt.llvm import process
 
 _POLL_SECONDS = 0.002
-_OTHERS_KEPT = 16  # Links of other names, any of which the build may go on to copy or strip.
-_OTHER_FORMAT = re.compile(r"ld64|lld-link|wasm-ld")
-
-
-class SeenLink(NamedTuple):
-    """A link as the build ran it, and the tar that lld packed it into."""
-
-    linker: str
-    arguments: list[str]  # With response files expanded.
-    directory: str
-    output: str
-    options: list[lld.Option]  # With paths as they are in the tar.
-    tar_path: str
 
 
 class LinkWatch:
-    """For its `with` block, gathers the links of commands that are run with `environment`."""
+    """For its `with` block, records the links of commands that are run with `environment`."""
 
-    def __init__(self, scratch: str, binaries: Sequence[str]) -> None:
-        self.links: list[SeenLink] = []
-        self._scratch, self._bell = scratch, os.path.join(scratch, "link.tar")
+    def __init__(self, records: str, seconds: float | None) -> None:
+        self._records, self._seconds = records, seconds
+        self._bell = os.path.join(records, "bell")
         self.environment = {"LLD_REPRODUCE": self._bell}
-        paths = [*binaries, *map(os.path.realpath, binaries)]
-        self._names = set(map(os.path.basename, paths))
         self._known: set[psutil.Process] = set()
-        self._numbers = itertools.count()
         self._ended = threading.Event()
-        self._failure: Exception | None = None
+        self._threads: list[threading.Thread] = []
+        self._failures: list[Exception] = []
 
     def __enter__(self) -> LinkWatch:
-        self._thread = threading.Thread(target=self._watch, args=self._new_bell(), daemon=True)
-        self._thread.start()
+        self._start(self._watch, *self._new_bell())
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> None:
         self._ended.set()
-        self._thread.join()
-        if self._failure and kind is None:
-            raise self._failure
+        if kind is None:  # Else the records are not wanted, and a link could take long.
+            for thread in self._threads:
+                thread.join()
+            if self._failures:
+                raise self._failures[0]
+
+    def _start(self, task: Callable[..., None], *arguments: object) -> threading.Thread:
+        def run() -> None:
+            try:
+                with contextlib.suppress(process.ToolError):  # The build reports a failed link.
+                    task(*arguments)
+            except Exception as error:
+                self._failures.append(error)
+
+        self._threads.append(thread := threading.Thread(target=run, daemon=True))
+        thread.start()
+        return thread
 
     def _new_bell(self) -> tuple[int, bool]:
         descriptor = os.open(self._bell + ".new", os.O_RDONLY | os.O_CREAT, 0o600)
@@ -78,57 +72,34 @@ class LinkWatch:
                 if _was_opened(descriptor, is_leased):
                     rung, (descriptor, is_leased) = descriptor, self._new_bell()
                     try:
-                        self._pack_new_links()
+                        links = [
+                            self._start(r.link_aside, self._seconds) for r in self._new_links()
+                        ]
+                        # Without a lease, other links would start and end unseen meanwhile.
+                        for thread in links if is_leased else ():
+                            thread.join()
                     finally:
                         os.close(rung)
-        except Exception as error:  # Raised again in the thread that runs the build.
-            self._failure = error
         finally:
             os.close(descriptor)
 
-    def _pack_new_links(self) -> None:
-        running = []
+    def _new_links(self) -> Iterator[link_recorder.Recorder]:
         for child in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if child not in self._known and (seen := self._link_of(child)):
+            with contextlib.suppress(psutil.Error, errors.Error):
+                if child not in self._known and (command := self._command_of(child)):
                     self._known.add(child)
-                    running.append(seen)
-        for linker, arguments, directory in running:
-            tar_path = os.path.join(self._scratch, f"link{next(self._numbers)}.tar")
-            # Without a lease, the link may be over and its files gone. Then it was not seen.
-            with contextlib.suppress(errors.Error, FileNotFoundError, KeyError, tarfile.TarError):
-                self._keep(pack(linker, arguments, directory, tar_path))
+                    yield link_recorder.Recorder(command, child.cwd(), self._records)
 
-    def _link_of(self, child: psutil.Process) -> tuple[str, list[str], str] | None:
+    def _command_of(self, child: psutil.Process) -> list[str] | None:
+        """If the process is an lld for ELF, and belongs to this build."""
         executable, words = child.exe(), child.cmdline()
-        name = os.path.basename(executable)
-        if name == "zig" and words[1:2] == ["ld.lld"]:
-            linker, arguments = executable, words[2:]
-        elif "lld" not in name or not words or _OTHER_FORMAT.search(os.path.basename(words[0])):
+        if not (words and link_record.runs_lld([executable, *words[1:]])):
             return None
-        elif words[1:2] == ["-flavor"] and words[2:3] != ["gnu"]:
+        if not link_recorder.links_elf(words) or child.environ().get("LLD_REPRODUCE") != self._bell:
             return None
-        else:
-            # lld takes its object format from the name that it is started by.
-            names = (os.path.join(os.path.dirname(executable), "ld.lld"), words[0])
-            paths = filter(None, (toolchain.which_from(name, child.cwd()) for name in names))
-            linker = next((p for p in paths if files.is_same_file(p, executable)), executable)
-            arguments = words[3 if words[1:2] == ["-flavor"] else 1 :]
-        if child.environ().get("LLD_REPRODUCE") != self._bell:
-            return None
-        return linker, arguments, child.cwd()
-
-    def _keep(self, link: SeenLink) -> None:
-        if any(option[0].lstrip("-") == "version" for option in link.options):
-            os.unlink(link.tar_path)  # Whatever output it names, it writes none.
-            return
-        others = [seen for seen in self.links if os.path.basename(seen.output) not in self._names]
-        # A link to a temporary name is not superseded by the next one to that name.
-        stale = [seen for seen in self.links if seen.output == link.output and seen not in others]
-        for seen in (*stale, *others[:-_OTHERS_KEPT]):
-            self.links.remove(seen)
-            os.unlink(seen.tar_path)
-        self.links.append(link)
+        # Under its real name, lld must be told the format.
+        flavor = [] if words[1:2] in (["-flavor"], ["ld.lld"]) else ["-flavor", "gnu"]
+        return [executable, *flavor, *words[1:]]
 
 
 def _lease(descriptor: int) -> bool:
@@ -146,24 +117,3 @@ def _was_opened(descriptor: int, is_leased: bool) -> bool:
     if is_leased:
         return fcntl.fcntl(descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK
     return os.fstat(descriptor).st_size > 0
-
-
-def pack(linker: str, arguments: list[str], directory: str, tar_path: str) -> SeenLink:
-    """Has lld read a link's options and inputs into a tar."""
-    expanded = command_line.expand_response_files(arguments, directory)
-    lld.pack(linker, arguments, directory, tar_path)
-    with tarfile.open(tar_path) as tar:
-        first = tar.next()
-        response = tar.extractfile(first) if first else None
-        options = lld.packed_options(os.fsdecode(response.read()) if response else "")
-    # The tar has only the output's base name.
-    name = ["a.out", *(option[-1] for option in options if option[0] == "-o")][-1]
-    given = (
-        following if word in ("-o", "--output") else re.sub("^(--output=|-o)", "", word)
-        for word, following in itertools.pairwise([*expanded, ""])
-        if word.startswith(("-o", "--output"))
-    )
-    output = [name, *(path for path in given if os.path.basename(path) == name)][-1]
-    return SeenLink(
-        linker, expanded, directory, files.absolute(directory, output), options, tar_path
-    )

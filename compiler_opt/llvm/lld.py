@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from compiler_opt.llvm import cc1, process, toolchain
 
 # An option and any separate value, in the one spelling that lld gives it. An input stands alone.
 Option = tuple[str, ...]
 
-_MISSING = "compiler-opt-missing-input"
 _WRITES = re.compile(
     r"-o|--?(Map|cref|dependency-file|why-extract|why-live|reproduce|save-temps|time-trace[\w-]*"
     r"|print-[\w-]+|trace|trace-symbol|verbose|v|out-implib|opt-remarks-[\w-]+|lto-obj-path"
@@ -76,20 +74,10 @@ def channel_flags(
     return [f"--lto-newpm-passes={own_passes(lto, arguments)},{asking}"]
 
 
-def pack(linker: str, arguments: Sequence[str], directory: str, tar_path: str) -> None:
-    """Writes a link's options and inputs to a tar, without linking."""
-    # A missing last input stops lld when it has read the others, before it writes anything else.
-    stop = [f"--reproduce={tar_path}", os.path.join(os.path.dirname(tar_path), _MISSING)]
-    with contextlib.suppress(process.ToolError):
-        process.run([*command(linker), *arguments, *stop], cwd=directory)
-
-
 def packed_options(response: str) -> list[Option]:
-    """Reads the response.txt in such a tar, where a line is an option and nothing is escaped."""
+    """Reads the response.txt from --reproduce, where a line is an option and nothing is escaped."""
     options: list[Option] = []
     for line in filter(None, response.split("\n")):
-        if line.rstrip('"').endswith(_MISSING):
-            continue
         if line.endswith('"') and " " in line:
             flag, _, value = line[:-1].partition('"')
             options.append((flag[:-1], value) if flag.endswith(" ") else (flag + value,))

@@ -7,14 +7,15 @@ why. The plan is then built, guarded and measured with the user's own linker.
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.builds import build_run, link_inputs, link_watch
+from compiler_opt.builds import build_run, link_inputs, link_record, link_recorder
 from compiler_opt.data import links
-from compiler_opt.llvm import input_files, lto_plugin, process, toolchain
+from compiler_opt.llvm import input_files, lto_plugin, toolchain
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.guards import guarded_build
 
@@ -25,19 +26,17 @@ def for_corpus(
     built: guarded_build.Built, named: Mapping[str, str | None], scratch: str
 ) -> tuple[build_run.BuildRun, list[str]]:
     """The run that the tree holds, and its binaries, with lld's in place of each such link."""
-    seen, binaries = list(built.run.links), []
+    records, binaries = os.path.join(tempfile.mkdtemp(dir=scratch), "links"), []
+    link_recorder.prepare(records, [output for output in named.values() if output])
     for path, output in named.items():
         link = built.links.get(output or "")
         if link and link.lto and not link.link.is_lld:
-            directory = tempfile.mkdtemp(dir=scratch)
-            path = os.path.join(directory, os.path.basename(link.link.output))
+            path = os.path.join(tempfile.mkdtemp(dir=scratch), os.path.basename(link.link.output))
             command = [_lld(built.run), *_arguments(link), "-o", path]
-            process.run(command, process.Limits(None, None), link.link.directory)
-            seen.append(
-                link_watch.pack(command[0], command[1:], link.link.directory, f"{path}.tar")
-            )
+            link_recorder.Recorder(command, link.link.directory, records).link_aside()
+            shutil.copyfile(link_record.read_all(records)[-1].file("binary"), path)
         binaries.append(path)
-    return built.run._replace(links=seen), binaries
+    return built.run._replace(links=[*built.run.links, *link_record.read_all(records)]), binaries
 
 
 def _lld(run: build_run.BuildRun) -> str:

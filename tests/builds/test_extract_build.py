@@ -8,7 +8,14 @@ import shutil
 import pytest
 
 from compiler_opt import errors
-from compiler_opt.builds import extract, link_watch
+from compiler_opt.builds import (
+    build_run,
+    extract,
+    interposer,
+    link_record,
+    link_recorder,
+    link_watch,
+)
 from compiler_opt.compiling import module_compiler
 from compiler_opt.data import corpus
 from compiler_opt.llvm import objects, toolchain
@@ -76,6 +83,11 @@ def build(tmp_path):
     for tool in ("clang-22", "ld.lld-22", "llvm-ar-22"):
         helpers.need(tool)
     return Build(tmp_path)
+
+
+def without_interposer(monkeypatch):
+    """As away from glibc, where only the watch sees a link."""
+    monkeypatch.setattr(interposer, "environment", lambda scratch: {})
 
 
 def test_a_build_with_the_bundled_clang_is_extracted(tmp_path):
@@ -151,7 +163,12 @@ def test_whole_and_thin_archives_are_expanded_as_the_linker_reads_them(build):
     build.check("main.o", "twice.o", "third.o", "left.o", "kept.o")
 
 
-def test_a_command_that_compiles_and_links_is_recorded_though_its_output_is_moved(build):
+@pytest.mark.parametrize("is_interposed", [True, False])
+def test_a_command_that_compiles_and_links_is_recorded_though_its_output_is_moved(
+    build, monkeypatch, is_interposed
+):
+    if not is_interposed:
+        without_interposer(monkeypatch)
     summary = build.extract(
         f"""{_HOST} -MM main.c -o main.d
         for out in app.tmp other; do {_HOST} -flto -fuse-ld=lld *.c -o $out -s; done
@@ -161,10 +178,12 @@ def test_a_command_that_compiles_and_links_is_recorded_though_its_output_is_move
     build.check("main.o", "twice.o", "third.o")
 
 
-@pytest.mark.parametrize("has_leases", [True, False])
-def test_each_of_several_links_at_once_is_its_own_binarys(build, monkeypatch, has_leases):
+@pytest.mark.parametrize("seen_by", ["interposer", "watch", "watch without leases"])
+def test_each_of_several_links_at_once_is_its_own_binarys(build, monkeypatch, seen_by):
     hold = release = ""
-    if not has_leases:
+    if seen_by != "interposer":
+        without_interposer(monkeypatch)
+    if seen_by == "watch without leases":
         monkeypatch.setattr(link_watch, "_lease", lambda descriptor: False)
         # Then a link may end before we look, so these wait until their maps are read.
         hold, release = "mkfifo map;", "sleep 2; cat */map;"
@@ -184,6 +203,61 @@ def test_each_of_several_links_at_once_is_its_own_binarys(build, monkeypatch, ha
     for tag, link in recorded.items():
         assert f"{tag}/main.o" in link.modules
         assert helpers.run([build.relink(link)], ok=False).returncode == tag + 2
+
+
+def test_a_link_with_its_own_reproducer_and_a_joined_output_is_recorded(build):
+    link = "ld.lld-22 -e main *.o --reproduce=own.tar -oapp -mllvm -outliner-benefit-threshold=3"
+    assert build.extract(f"{_ARM} -flto -c *.c; {link}").warnings == []
+    assert (build.root / "own.tar").exists()
+    build.check("main.o", "twice.o", "third.o")
+
+
+def test_recording_leaves_a_thin_lto_binary_as_it_is_built_plainly(build):
+    script = f"{_ARM} -flto=thin -c *.c; ld.lld-22 -e main *.o -o app"
+    helpers.run(["sh", "-c", script], cwd=build.root)
+    plain = (build.root / "app").read_bytes()
+    assert build.extract(script).links
+    assert (build.root / "app").read_bytes() == plain
+
+
+def test_a_linker_that_is_too_old_to_be_recorded_still_links(tmp_path):
+    linker = tmp_path / "ld"
+    linker.write_text(
+        """#!/bin/sh
+        for word; do case $word in --dependency-file=*) echo "bad option $word" >&2; exit 1; esac
+        done; echo linked > "$2"
+        """
+    )
+    linker.chmod(0o755)
+    link_recorder.prepare(records := str(tmp_path / "records"), [])
+    command = [str(linker), "-o", str(tmp_path / "app")]
+    assert link_recorder.Recorder(command, str(tmp_path), records).link() == 0
+    assert (tmp_path / "app").read_text() == "linked\n"
+
+
+def test_only_the_named_and_the_latest_lto_links_keep_their_packs(build, tmp_path, monkeypatch):
+    without_interposer(monkeypatch)  # So that the limit below holds for the recorder.
+    monkeypatch.setattr(link_recorder, "_OTHER_PACKS_KEPT", 1)
+    script = f"""cd '{build.root}'; {_ARM} -flto -c third.c; {_ARM} -c twice.c
+    for out in app early late; do ld.lld-22 -e third third.o -o $out; done
+    ld.lld-22 -e twice twice.o -o plain"""
+    run = build_run.run(script, [str(build.root / "app")], str(tmp_path / "scratch"), None)
+    packed = {
+        os.path.basename(link.output): os.path.exists(link.file(link_record.PACK))
+        for link in run.links
+    }
+    assert packed == {"app": True, "early": False, "late": True, "plain": False}
+
+
+def test_a_prebuilt_member_is_not_taken_for_a_deleted_object_of_its_name(build):
+    prebuild = f"{_ARM} -flto -c third.c && llvm-ar-22 rc vendor.a third.o"
+    helpers.run(["sh", "-c", prebuild], cwd=build.root)
+    build.write(**{"tool/third.c": "int third(int x) { return 0; }"})
+    summary = build.extract(
+        f"""{_ARM} -flto -c main.c twice.c; {_ARM} -flto -c tool/third.c -o tool/third.o
+        rm tool/third.o; ld.lld-22 -e main main.o twice.o vendor.a -o app"""
+    )
+    assert sorted(summary.links[0].modules) == ["main.o", "twice.o"]
 
 
 def test_a_binary_that_is_replaced_after_its_link_is_a_mismatch(build):

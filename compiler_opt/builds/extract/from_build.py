@@ -9,15 +9,15 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from compiler_opt import errors
-from compiler_opt.base import files, progress
-from compiler_opt.builds import build_run
+from compiler_opt.base import progress
+from compiler_opt.builds import build_run, interposer, link_recorder
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.builds.extract import (
     compile_database,
     entry_job,
     from_database,
-    link_records,
     loaders,
+    lto_links,
 )
 from compiler_opt.builds.extract.inventory import Candidate, Inventory
 
@@ -37,13 +37,11 @@ def load(
     """
     inventory = loaders.new_inventory(clang_path)
     with build_run.scratch_directory() as scratch:
-        if not done:
-            progress.say(f"Building: {command}")
-        run = done or build_run.run(command, binaries, scratch, environment)
+        run = done or _build(command, binaries, scratch, environment or {})
         if not run.compiles:
             raise errors.CorpusError(
                 "--build_command succeeded, but clang compiled nothing. If the tree was up to "
-                f"date or a cache had every file, {link_records.BUILD_AFRESH} A build with gcc, or "
+                f"date or a cache had every file, {build_run.BUILD_AFRESH} A build with gcc, or "
                 "one that clears the environment (Bazel, a container), needs --input."
             )
         for path in binaries:
@@ -53,9 +51,13 @@ def load(
         groups = collections.defaultdict(list)
         for step in run.compiles:
             groups[step._replace(output="") if step.is_temporary else step].append(step)
-        database = os.path.join(scratch, compile_database.FILE_NAME)
-        files.write_json(database, [_entry(steps[0]) for steps in groups.values()])
-        from_database.load(database, clang_path, num_workers, inventory)
+        from_database.load(
+            [_entry(steps[0]) for steps in groups.values()],
+            scratch,
+            clang_path,
+            num_workers,
+            inventory,
+        )
         by_object = {(steps[0].source, steps[0].output): steps for steps in groups.values()}
         root = os.path.commonpath([step.directory for step in run.compiles])
         inventory.candidates = [
@@ -65,13 +67,22 @@ def load(
             for candidate in inventory.candidates
         ]
         if not clang_path:  # Another clang's objects are not what the link was given.
-            inventory.record_links = functools.partial(link_records.record, run, binaries)
+            inventory.record_links = functools.partial(lto_links.store, run, binaries)
         yield inventory
 
 
-def _entry(step: Compile) -> dict[str, object]:
-    words = [*step.words, "-c", "-o", step.output]
-    return {"directory": step.directory, "file": step.source, "arguments": words}
+def _build(
+    command: str, binaries: Sequence[str], scratch: str, environment: Mapping[str, str]
+) -> build_run.BuildRun:
+    progress.say(f"Building: {command}")
+    if binaries:
+        environment = {**interposer.environment(scratch), link_recorder.EXACT: "1", **environment}
+    return build_run.run(command, binaries, scratch, environment, records_links=bool(binaries))
+
+
+def _entry(step: Compile) -> compile_database.Entry:
+    words = (*step.words, "-c", "-o", step.output)
+    return compile_database.Entry(step.directory, words, step.source, None)
 
 
 def _as_built(candidate: Candidate, steps: list[Compile], root: str) -> Candidate:

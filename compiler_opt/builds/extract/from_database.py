@@ -5,10 +5,10 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import os
+from collections.abc import Sequence
 
 from compiler_opt import errors
 from compiler_opt.builds.extract import (
-    compile_database,
     compilers,
     entry_job,
     foreign,
@@ -25,9 +25,16 @@ _LOCATIONS = ("-Rpass=^$",)
 _UNOPTIMISED = ("-disable-llvm-passes", "-emit-llvm-uselists")
 
 
-def load(path: str, clang_path: str | None, num_workers: int, inventory: Inventory) -> None:
-    jobs = _jobs(compile_database.read(path), clang_path, num_workers, inventory)
-    root, directories = os.path.dirname(path), [job.directory for job in jobs]
+def load(
+    entries: Sequence[Entry | Skipped],
+    root: str,
+    clang_path: str | None,
+    num_workers: int,
+    inventory: Inventory,
+) -> None:
+    """Modules are named from `root`, the database's directory, if the build is inside it."""
+    jobs = _jobs(entries, clang_path, num_workers, inventory)
+    directories = [job.directory for job in jobs]
     if os.path.commonpath([root, *directories]) != root:
         root = os.path.commonpath(directories)  # The database was copied elsewhere.
     for job in jobs:
@@ -49,7 +56,10 @@ def load(path: str, clang_path: str | None, num_workers: int, inventory: Invento
 
 
 def _jobs(
-    entries: list[Entry | Skipped], clang_path: str | None, num_workers: int, inventory: Inventory
+    entries: Sequence[Entry | Skipped],
+    clang_path: str | None,
+    num_workers: int,
+    inventory: Inventory,
 ) -> list[SourceJob]:
     substitute = foreign.Substitute(toolchain.inspect(clang_path).path) if clang_path else None
     recogniser = compilers.Recogniser()

@@ -28,7 +28,8 @@ def load(path: str, output_dir: str, clang_path: str | None, num_workers: int) -
     is_database = os.path.isfile(path) and path.lower().endswith(".json")
     database = path if is_database else os.path.join(path, compile_database.FILE_NAME)
     if os.path.isfile(database):
-        from_database.load(database, clang_path, num_workers, inventory)
+        entries = compile_database.read(database)
+        from_database.load(entries, os.path.dirname(database), clang_path, num_workers, inventory)
         if inventory.lto:
             inventory.warnings.append(
                 "the build uses -flto, so its final inlining happens at the link, which --input "

@@ -52,7 +52,7 @@ class Repairer:
     def _can_spell_out_passes(self) -> bool:
         reach = self._reach
         commands = [step.words for step in reach.compiles.values()]
-        commands += [reach.links[output].link.command for output in reach.named]
+        commands += [tuple(reach.links[output].link.command) for output in reach.named]
         is_free = not any(_NEEDS_OWN_PASSES.match(word) for words in commands for word in words)
         is_free &= "virtual-function-elimination" not in self._flags
         return is_free and not {"lto", "thin-lto"}.isdisjoint(self._flags)

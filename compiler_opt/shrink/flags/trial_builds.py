@@ -13,8 +13,7 @@ from collections.abc import Mapping, Sequence
 from compiler_opt import errors
 from compiler_opt.base import progress, results
 from compiler_opt.binary import image, linked
-from compiler_opt.builds import build_run, interposer, object_cache, relinking, user_build
-from compiler_opt.builds.extract import link_records
+from compiler_opt.builds import build_run, interposer, object_cache, user_build
 from compiler_opt.llvm import lld, llvm_options, objects, toolchain
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.settings import Guards
@@ -49,7 +48,6 @@ class TrialBuilds(guarded_build.GuardedBuild):
         """Builds and tests the project as it is shipped. Raises unless that can be shrunk."""
         witness = os.path.join(self._scratch, "plan.cmake-ran")
         run = self.start({"_COMPILER_OPT_WITNESS": witness}).run
-        self._packs_links = True  # Any trial may be the one that the corpus is made from.
         self._check_shipped(has_plan=os.path.exists(witness))
         drivers = collections.Counter(step.words[0] for step in run.compiles)
         self.compiler = toolchain.inspect(drivers.most_common(1)[0][0])
@@ -57,9 +55,10 @@ class TrialBuilds(guarded_build.GuardedBuild):
         self._note_other_lld()
         self._test_shipped()
         self.read_shipped()
-        tools = [*drivers, *(link.linker for link in run.links)]
-        recorded = (each.link for each in self.shipped.links.values() if not each.link.is_lld)
-        tools += [link.gcc or link.command[0] for link in recorded]
+        tools = [
+            *drivers,
+            *(link.linker if link.is_lld else link.gcc or link.linker for link in run.links),
+        ]
         variables = {
             **build_run.NO_CACHES,
             **interposer.for_tools(tools),
@@ -73,7 +72,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
         )
 
     def _note_other_lld(self) -> None:
-        linkers = {link.linker for link in self.shipped.run.links}
+        linkers = {link.linker for link in self.shipped.run.links if link.is_lld}
         linkers = linkers or {toolchain.companion(self.compiler.path, "ld.lld") or "ld.lld"}
         for release in sorted(filter(None, {lld.release(lld.version(each)) for each in linkers})):
             if release.partition(".")[0] != str(self.compiler.release[0]):
@@ -98,10 +97,10 @@ class TrialBuilds(guarded_build.GuardedBuild):
             raise errors.Error(
                 "the build made its binary, but clang compiled nothing. If it uses gcc, configure "
                 "it with CC=clang CXX=clang++: a plan is for clang 18 or newer. If it only linked, "
-                f"{link_records.BUILD_AFRESH}"
+                f"{build_run.BUILD_AFRESH}"
             )
         self._check_recompiled(run, 0)
-        words = [*(step.words for step in run.compiles), *(link.arguments for link in run.links)]
+        words = [*(step.words for step in run.compiles), *(link.command for link in run.links)]
         if has_plan or any(
             llvm_options.MARK in word or "/marks/flags-" in word
             for command in words
@@ -119,12 +118,12 @@ class TrialBuilds(guarded_build.GuardedBuild):
         if 2 * (len(run.compiles) + spared) <= len(self.shipped.run.compiles):
             raise errors.Error(
                 f"--build_command recompiled {len(run.compiles) or 'nothing'}, so no flag could "
-                f"take effect. It runs many times, so {link_records.BUILD_AFRESH}"
+                f"take effect. It runs many times, so {build_run.BUILD_AFRESH}"
             )
         if run.untouched:
             raise errors.Error(
                 f"--build_command left {run.untouched[0]} as it was. Correct --binary, or "
-                f"{link_records.BUILD_AFRESH}"
+                f"{build_run.BUILD_AFRESH}"
             )
 
     def _test_shipped(self) -> None:
@@ -197,9 +196,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
             for output in filter(None, self.named.values()):
                 link, words = built.links[output].link, build_flags.for_lld(flags.get(output, ()))
                 place, seconds = tempfile.mkdtemp(dir=directory), self.user.seconds
-                paths.append(
-                    relinking.run(link, words, place, seconds) if words else link.file("binary")
-                )
+                paths.append(link.relink(words, place, seconds) if words else link.file("binary"))
             return linked.footprint(paths, self.compiler.path)
 
     def has_recursion(self) -> bool:

@@ -16,8 +16,8 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, results
 from compiler_opt.binary.image import CannotSeeError, Image
-from compiler_opt.builds import build_run, interposer, link_inputs, link_recorder, user_build
-from compiler_opt.llvm import lld, objects, toolchain
+from compiler_opt.builds import build_run, interposer, link_inputs, user_build
+from compiler_opt.llvm import objects, toolchain
 from compiler_opt.llvm.objects import archive
 from compiler_opt.shrink.guards import (
     constructors,
@@ -64,8 +64,8 @@ class Built:
     ) -> None:
         self.run, self._directory = run, directory
         self.is_whole = True  # Unless some of its compiles were spared.
-        origins, recorded = link_inputs.Origins(compiles), link_recorder.read(f"{directory}/links")
-        self.links = {link.output: link_inputs.LinkInputs(link, origins) for link in recorded}
+        origins = link_inputs.Origins(compiles)
+        self.links = {link.output: link_inputs.LinkInputs(link, origins) for link in run.links}
         self._sides: dict[str, Side] = {}
 
     def side(self, output: str) -> Side:
@@ -97,7 +97,7 @@ class GuardedBuild:
         self.user, self.limits, self.keep = user, limits, keep
         self._scratch, self._numbers = scratch, itertools.count()
         self._interposing = interposer.environment(scratch)
-        self._packs_links, self.seconds, self.wants_marks = True, 0.0, True
+        self.seconds, self.wants_marks = 0.0, True
         self.status: Callable[[], str] = str  # For the end of a line of progress.
         self._compiles: Sequence[build_run.Compile] = ()
 
@@ -105,8 +105,6 @@ class GuardedBuild:
         """Builds with no plan. Raises BuildError."""
         self.shipped = self.build(None, "as shipped", variables)
         self._compiles = [step for step in self.shipped.run.compiles if not step.is_temporary]
-        # Catching each lld takes time, and is needed only for one that cannot be interposed.
-        self._packs_links = self._has_replays
         readable = filter(objects.is_elf, filter(os.path.isfile, self.user.binaries))
         self.named = {path: self.shipped.link_of(path) for path in readable}
         return self.shipped
@@ -152,27 +150,10 @@ class GuardedBuild:
         user, started = self.user, time.monotonic()
         environment = {**self.environment(plan_path), **(variables or {})}
         directory = os.path.join(self._scratch, f"build{next(self._numbers)}")
-        recording = link_recorder.prepare(f"{directory}/links")
         run = build_run.run(
-            user.command,
-            user.binaries,
-            directory,
-            environment | recording,
-            seconds=user.seconds,
-            packs_links=self._packs_links,
+            user.command, user.binaries, directory, environment, seconds=user.seconds
         )
         self.seconds = time.monotonic() - started
-        return self._read(run, directory)
-
-    def _read(self, run: build_run.BuildRun, directory: str) -> Built:
-        records = f"{directory}/links"
-        seen = {link.output for link in link_recorder.read(records)}
-        missed = [link for link in run.links if os.path.realpath(link.output) not in seen]
-        self._has_replays = bool(missed)
-        for link in missed:
-            link_recorder.replay(
-                [*lld.command(link.linker), *link.arguments], link.directory, records
-            )
         return Built(run, directory, [*self._compiles, *run.compiles])
 
     def _read_sources(self) -> dict[str, used_symbols.Source]:

@@ -46,7 +46,7 @@ def counts(
                     directory,
                     aside,
                     seconds=user.seconds,
-                    packs_links=False,
+                    records_links=False,
                     edits=f"{_INSTRUMENTED} {level}",
                 )
                 patient.run({"LLVM_PROFILE_FILE": f"{directory}/run-%m"})

@@ -8,10 +8,9 @@ import re
 import shutil
 import tarfile
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from compiler_opt.base import files
-from compiler_opt.builds.link_watch import SeenLink
+from compiler_opt.builds import link_record
 from compiler_opt.data import carried
 from compiler_opt.llvm import lld
 from compiler_opt.llvm.objects import archive
@@ -33,31 +32,28 @@ _UNPACKED_FILE = re.compile(
 _GROUPS = frozenset(("start-group", "end-group", "warn-backrefs"))
 
 
-class Input(NamedTuple):
-    """An object that a link may use."""
-
-    path: str  # Where it was in the build, or for a member its name.
-    archive: str | None  # Where the archive that holds it was.
-    content: bytes
+# Given an object's or its archive's path in the build, names the module that the object is.
+ModuleOf = Callable[[str, archive.Member], str | None]
 
 
-class UnpackedLink:
-    """`options` work in `directory`, and `modules` has the file there of each module."""
+class LinkDirectory:
+    """Fills a directory from a record's pack.
 
-    def __init__(
-        self, link: SeenLink, directory: str, module_of: Callable[[Input], str | None]
-    ) -> None:
+    `options` work in that directory, and `modules` has the file there of each module.
+    """
+
+    def __init__(self, link: link_record.LinkRecord, directory: str, module_of: ModuleOf) -> None:
         self._link, self._directory, self._module_of = link, directory, module_of
         self.modules: dict[str, str] = {}
         self._expanded: dict[str, list[str] | None] = {}
         self._spare: set[str] = set()  # Files that are now used under another name.
         self._spellings = {
             _packed_name(os.path.join(link.directory, word)): word
-            for word in link.arguments
+            for word in link.command
             if files.is_inside(word) and not word.startswith(("-", ROOT, _MEMBERS))
         }
-        _unpack(link.tar_path, os.path.join(directory, ROOT))
-        options = list(self._relocated(lld.without_outputs(link.options)))
+        packed = _unpack(link.file(link_record.PACK), os.path.join(directory, ROOT))
+        options = list(self._relocated(lld.without_outputs(packed)))
         self._search = [value[0] for flag, *value in options if flag in ("-L", "--library-path")]
         self._search += self._more_search_paths()
         self.options = [*self._with_inputs(options), *(("-L", p) for p in self._search)]
@@ -69,7 +65,7 @@ class UnpackedLink:
         return os.path.join(self._directory, path)
 
     def _relocated(self, options: list[lld.Option]) -> Iterator[lld.Option]:
-        rpaths = iter(_rpaths(self._link.arguments))
+        rpaths = iter(_rpaths(self._link.command))
         for option in options:
             flag, value = option[0].lstrip("-"), option[-1]
             if not option[0].startswith("-"):
@@ -154,8 +150,11 @@ class UnpackedLink:
         return spelling
 
     def _plain_file(self, path: str, is_blob: bool) -> str:
-        content = files.read_bytes(self._at(path))
-        name = None if is_blob else self._module_of(Input(_original(path), None, content))
+        name = (
+            None
+            if is_blob
+            else self._module_of(_original(path), archive.Member(path, self._at(path)))
+        )
         place = self._as_spelled(path)
         return self.modules.setdefault(name, place) if name else place
 
@@ -163,26 +162,25 @@ class UnpackedLink:
         """Writes out an archive's members, unless it has no module and stands by itself."""
         if path in self._expanded:
             return self._expanded[path]
-        inputs, is_thin = [], False
+        members, is_thin = [], False
         for member in archive.members(self._at(path)):
-            name = member.name
+            holder = _original(path)
             if member.path != self._at(path):
                 is_thin = True
-                name = os.path.normpath(os.path.join(os.path.dirname(_original(path)), name))
-                member = member._replace(path=self._at(ROOT + name))
-                self._spare.add(ROOT + name)
-            inputs.append(Input(name, _original(path), member.read()))
-        names = list(map(self._module_of, inputs))
+                holder = os.path.normpath(os.path.join(os.path.dirname(holder), member.name))
+                member = member._replace(path=self._at(ROOT + holder))
+                self._spare.add(ROOT + holder)
+            members.append((member, self._module_of(holder, member)))
         self._expanded[path] = None
-        if is_thin or any(names):
+        if is_thin or any(module for _, module in members):
             places = []
-            for number, (member_input, module) in enumerate(zip(inputs, names, strict=True)):
+            for number, (member, module) in enumerate(members):
                 # To a script's patterns, a member is named ARCHIVE:MEMBER.
-                label = f"{os.path.basename(path)}:{os.path.basename(member_input.path)}"[-200:]
+                label = f"{os.path.basename(path)}:{os.path.basename(member.name)}"[-200:]
                 place = f"{_MEMBERS}/{len(self._expanded)}/{label}"
                 if os.path.exists(self._at(place)):
                     place = f"{_MEMBERS}/{len(self._expanded)}/{number}/{label}"
-                files.write_atomically(self._at(place), member_input.content)
+                files.write_atomically(self._at(place), member.read())
                 places.append(self.modules.setdefault(module, place) if module else place)
             self._expanded[path] = places
         return self._expanded[path]
@@ -221,12 +219,16 @@ def _rpaths(arguments: list[str]) -> Iterator[str]:
             yield joined[1]
 
 
-def _unpack(tar_path: str, root: str) -> None:
-    """Writes the tar's plain files, less its top directory, and nothing outside `root`."""
+def _unpack(tar_path: str, root: str) -> list[lld.Option]:
+    """Returns a pack's options, and writes its inputs under `root` and nowhere else."""
+    options = []
     with tarfile.open(tar_path) as tar:
         for member in tar:
             name = member.name.partition("/")[2]
             content = tar.extractfile(member) if member.isfile() else None
-            if content and files.is_inside(name) and name not in ("response.txt", "version.txt"):
+            if content and name == "response.txt":
+                options = lld.packed_options(os.fsdecode(content.read()))
+            elif content and files.is_inside(name) and name != "version.txt":
                 with files.replacing(os.path.join(root, name)) as file:
                     shutil.copyfileobj(content, file)
+    return options
