@@ -8,6 +8,9 @@ from typing import NamedTuple
 from compiler_opt.binary import link_order, link_roots
 from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Piece, SymbolTable
 
+# The linker gives a TrustZone entry's name to its gateway. The code keeps a name with this before.
+SECURE_ENTRY = "__acle_se_"
+
 
 class Match(NamedTuple):
     """How many symbols were compared, and those whose size the corpus does not explain."""
@@ -35,6 +38,8 @@ def compare(image: SymbolTable, modules: Mapping[str, Mapping[str, Piece]]) -> M
     def differs(name: str) -> bool:
         if name not in image.symbols:
             return reached[name] != LOCAL  # A link may discard local symbols.
+        if SECURE_ENTRY + name in image.symbols:
+            return False
         linked = {size for _, size in image.symbols[name]}
         if image.has_exact_sizes:
             return linked.isdisjoint(sizes[name])

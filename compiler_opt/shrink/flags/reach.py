@@ -13,7 +13,8 @@ from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.builds import link_inputs
 from compiler_opt.builds.build_run import Compile
-from compiler_opt.shrink.guards import comparison, guarded_build
+from compiler_opt.shrink.flags import lto_limits
+from compiler_opt.shrink.guards import comparison, guarded_build, sources
 from compiler_opt.shrink.guards.comparison import LINK_WITHOUT, WITHOUT, Repair
 from compiler_opt.shrink.plan import index, placement
 from compiler_opt.shrink.plan import scope as scopes
@@ -41,6 +42,12 @@ class Reach:
             for output in self.named
             if build.limits.enabled
         }
+        self._linked_fixed = [
+            output
+            for output in self.outside_symbols
+            if not shipped.side(output).image.is_hosted
+            if {"-pie", "--pie", "-shared", "--shared"}.isdisjoint(self.links[output].link.command)
+        ]
         self._by_clang = {os.path.basename(job.output or "") for job in self._run.driver_jobs}
         self.gnu = {output: kind for output in self.named if (kind := self._gnu_kind(output))}
         steps = [step for step in self._run.compiles if not step.source.endswith((".s", ".S"))]
@@ -69,14 +76,26 @@ class Reach:
 
     def _of_sources(self) -> Iterator[tuple[Repair, str]]:
         has_lto = 2 * sum(bool(step.lto) for step in self.compiles.values()) > len(self.compiles)
+        processors = collections.Counter(source.processor for source in self.sources.values())
+        loaded = (each for output in self.named for each in self.links[output].loaded)
+        contents = {each.unit: each.content for each in loaded if each.unit in self.compiles}
         for key, step in self.compiles.items():
+            source = self.sources.get(key) or sources.Source("")
+            is_fixed = any(key in self.units[output] for output in self._linked_fixed)
             if (level := scopes.level(step.words)) != self.level:
                 yield Repair(WITHOUT, key, "level"), f"it is built with {level}"
                 yield Repair(WITHOUT, key, "lto"), f"it is built with {level}"
-            elif not step.lto and (has_lto or "-fno-lto" in step.words):
+            elif step.lto:
+                pass
+            elif has_lto or "-fno-lto" in step.words:
                 yield Repair(WITHOUT, key, "lto"), "it is built with -fno-lto"
-            elif not step.lto and any(word.startswith("-mllvm") for word in step.words):
-                yield Repair(WITHOUT, key, "lto"), "LTO would forget its -mllvm options"
+            elif flag := lto_limits.forgotten_flag(step, source, is_linked_fixed=is_fixed):
+                yield Repair(WITHOUT, key, "lto"), f"LTO would forget its {flag}"
+            elif source.processor not in ([*dict(processors.most_common(1))][0], frozenset()):
+                yield Repair(WITHOUT, key, "lto"), "it is built for another processor than most"
+            for name, is_exposed in lto_limits.named_by_assembly(source, contents.get(key, b"")):
+                for group in ("lto", "level") if is_exposed else ("lto",):
+                    yield Repair(WITHOUT, key, group), f"its assembly names {name}"
             if "-mno-save-restore" in step.words:
                 yield Repair(WITHOUT, key, "save-restore"), "it is built with -mno-save-restore"
             if {"-fno-function-sections", "-fno-data-sections"} & {*step.words}:
@@ -146,11 +165,11 @@ class Reach:
         named = collections.defaultdict(list)
         for repair in sorted({*repairs, *self.choices}):
             named[repair.kind, repair.target].append(repair.what)
-        sources = {step.source for step in self.compiles.values()}
+        reached = {step.source for step in self.compiles.values()}
         # A source may be compiled for another binary too, which must be told apart.
         steps = [*self._run.compiles, *self._run.headers]
         root = os.path.commonpath([step.directory for step in steps])
-        by_name = {_object_name(step, root): step for step in steps if step.source in sources}
+        by_name = {_object_name(step, root): step for step in steps if step.source in reached}
         paths = {
             name: placement.Paths(step.source, os.path.join(root, name))
             for name, step in by_name.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from compiler_opt.llvm import cc1, driver, process
+from compiler_opt.llvm import cc1
 from compiler_opt.shrink.flags import reach as reaches
 
 _READS_FRAMES = ("-fno-omit-frame-pointer", "-fsanitize=", "-pg", "-finstrument-functions")
@@ -16,12 +16,9 @@ class Target:
     """
 
     def __init__(self, reach: reaches.Reach) -> None:
-        steps, options = reach.open_to("level") or list(reach.compiles.values()), list[str]()
-        for step in steps[:1]:
-            try:
-                options = driver.jobs(step.words[:1], step.words[1:], step.directory)[0].options
-            except (process.ToolError, IndexError):
-                options = []
+        steps = reach.open_to("level") or list(reach.compiles.values())
+        known = (reach.sources[step.key] for step in steps if step.key in reach.sources)
+        options = next((source.options for source in known), ())
         triple = cc1.value_of(options, "-triple") or ""
         has_frames = "-mframe-pointer=none" not in options
         unwinds = any(word.startswith("-funwind-tables") for word in options)

@@ -13,6 +13,7 @@ from compiler_opt.binary.call_graph import CallGraph, Function
 from compiler_opt.binary.image import Atom, Image
 from compiler_opt.llvm import demangle
 from compiler_opt.shrink.guards import settings
+from compiler_opt.shrink.guards.sources import Source
 from compiler_opt.shrink.plan import scope
 
 # What a repair does. The first four are to a unit, and the others to a link.
@@ -53,10 +54,31 @@ class Side:
 
     def __init__(self, image: Image) -> None:
         self.image = image
+        self._instructions: dict[Function, list[str]] = {}
+
+    @functools.cached_property
+    def _reader(self) -> call_graph.Reader:
+        return call_graph.Reader(self.image)
 
     @functools.cached_property
     def graph(self) -> CallGraph:
-        return call_graph.Reader(self.image).graph()
+        return self._reader.graph()
+
+    def instructions(self, function: Function) -> list[str]:
+        """Each as its mnemonic and its operands."""
+        if function not in self._instructions:
+            rows = self._reader.instructions(function.atom) if function.atom else ()
+            self._instructions[function] = [f"{row[2]} {row[3]}" for row in rows]
+        return self._instructions[function]
+
+    def above(self, functions: Iterable[Function]) -> set[Function]:
+        """Some functions, and all that lead to one by direct calls."""
+        reached = set(pending := list(functions))
+        for function in pending:
+            callers = {*self.graph.callers.get(function, ())} - reached
+            reached |= callers
+            pending += callers
+        return reached
 
     @functools.cached_property
     def functions(self) -> dict[Atom, Function]:
@@ -111,7 +133,7 @@ class Comparison:
     new: Side
     limits: settings.Guards
     keep: Sequence[str]
-    used: Mapping[str, Set[str] | None]  # By each unit of the build. None if they are not known.
+    sources: Mapping[str, Source]  # By each unit of the build.
     repairs: Set[Repair] = frozenset()
     has_same_code: bool = False  # Whether the link has at most dropped, folded or moved it.
     is_for_rules: bool = False
@@ -170,6 +192,13 @@ class Comparison:
         parts = [callee]
         for each in parts:
             parts += [c for c in each.calls if c not in self.successors and c not in parts]
+        return parts
+
+    def with_new_helpers(self, function: Function) -> list[Function]:
+        """A new function, and those below it that the old binary had only inlined, if at all."""
+        parts = [function]
+        for each in parts:
+            parts += [c for c in each.calls if c not in self.predecessors and c not in parts]
         return parts
 
     def lost_users(self, atom: Atom) -> list[Atom]:
@@ -240,6 +269,10 @@ class Comparison:
         new = (a for a in atoms if a.symbol == a.name and a.name not in self.old.image.named)
         return {repair._replace(kind=INLINE) for repair in self.noinline(*new)}
 
+    def link_noinline(self, *atoms: Atom) -> set[Repair]:
+        names = filter(scope.is_safe_name, (atom.name for atom in atoms))
+        return {Repair(LINK_NOINLINE, self.old.image.path, name) for name in names}
+
     def is_noinline(self, atom: Atom) -> bool:
         return bool(repairs := self.noinline(atom)) and repairs <= self.repairs
 
@@ -252,6 +285,20 @@ class Comparison:
         """At an atom, with any more functions that had a part in it."""
         functions = {each.name for each in (atom, *more)}
         return Violation(guard, atom.name, detail, self.units(atom), remedies, functions)
+
+    def changed(
+        self, guard: str, old: Function, detail: str, harmful: Set[Function] = frozenset()
+    ) -> Violation:
+        """At a function whose own code is at fault, maybe since it absorbed a `harmful` one."""
+        inlined = (c for c in self.inlined(old) if not harmful.isdisjoint(self.absorbed(c)))
+        callees = [callee.atom for callee in inlined if callee.atom]
+        helpers = [f.atom for f in self.with_new_helpers(self.successors[old])[1:] if f.atom]
+        assert old.atom
+        remedies = [self.link_noinline(*callees), self.noinline(*callees)]
+        remedies += [self.inline_again(*helpers), {Repair(HOT, "", old.name)}]
+        groups = ("lto", "level") if callees else ("level", "lto")
+        remedies += self.leaving(old.atom, groups=groups)
+        return self.violation(guard, old.atom, detail, remedies, *callees, *helpers)
 
 
 def _names(targets: Iterable[Atom | str]) -> set[str]:

@@ -21,14 +21,18 @@ from compiler_opt.llvm import objects, toolchain
 from compiler_opt.llvm.objects import archive
 from compiler_opt.shrink.guards import (
     constructors,
+    copies,
+    handlers,
     hardening,
     meaning,
     placement,
+    processor,
     roots,
     settings,
+    sources,
     stack,
+    start_up,
     turns,
-    used_symbols,
 )
 from compiler_opt.shrink.guards.comparison import Comparison, Repair, Side, Violation
 from compiler_opt.shrink.screen import screen
@@ -38,10 +42,14 @@ _AGAINST_MARKS = re.compile(r"--?orphan-handling(?!=place)|-frecord-(command-lin
 Guard = Callable[[Comparison], Iterable[Violation]]
 ALL: Sequence[Guard] = (
     placement.check,
+    start_up.check,
+    copies.check,
     roots.check,
     constructors.check,
     meaning.check,
     hardening.check,
+    processor.check,
+    handlers.check,
     stack.check,
     turns.check,
 )
@@ -156,14 +164,14 @@ class GuardedBuild:
         self.seconds = time.monotonic() - started
         return Built(run, directory, [*self._compiles, *run.compiles])
 
-    def _read_sources(self) -> dict[str, used_symbols.Source]:
+    def _read_sources(self) -> dict[str, sources.Source]:
         """Of the compiles that feed the named binaries, and so may get a plan's flags."""
         links = self.shipped.links
         units = {
             u for name in self.named.values() if name for u in link_inputs.units_of(links, name)
         }
         steps = {step.key: step for step in self.shipped.run.compiles if step.key in units}
-        return used_symbols.read(list(steps.values()))
+        return sources.read(list(steps.values()))
 
     def fingerprint(self) -> str:
         """Changes with anything that a verdict on a trial depends on, other than its flags."""
@@ -182,8 +190,8 @@ class GuardedBuild:
                 sorted(map(zlib.crc32, contents)),
                 [self.shipped.digest(output), toolchain.inspect(each.link.command[0]).identity],
             ]
-        sources = sorted((key, source.digest) for key, source in self.sources.items())
-        return identity.fingerprint(links, sources, dataclasses.asdict(self.limits), [*self.keep])
+        digests = sorted((key, source.digest) for key, source in self.sources.items())
+        return identity.fingerprint(links, digests, dataclasses.asdict(self.limits), [*self.keep])
 
     def known(self, built: Built | None) -> screen.Known:
         """What a search for rules needs to know of a run's binaries. Raises CannotSeeError."""
@@ -191,6 +199,8 @@ class GuardedBuild:
         for output in filter(None, self.named.values()) if self.limits.enabled else ():
             side = (built or self.shipped).side(output)
             placed |= {name for a in placement.placed(side) if a.is_code for name in a.names}
+            fragile = [f.atom for f in (*copies.movable(side), *handlers.found_in(side)) if f.atom]
+            placed |= {name for atom in (*fragile, *hardening.wipes(side)) for name in atom.names}
             replaceable |= {atom.name for atom in meaning.interposable(side.image)}
             replaceable |= side.image.wrapped
             recursive |= turns.recursive_names(side.graph)
@@ -233,7 +243,6 @@ class GuardedBuild:
             if not self.sources.keys().isdisjoint(link_inputs.units_of(self.shipped.links, output)):
                 raise CannotSeeError("the build did not link it this time")
             return
-        used = {key: source.used for key, source in self.sources.items()}
 
         def pair(before: Built, is_for_rules: bool) -> Comparison:
             return Comparison(
@@ -241,7 +250,7 @@ class GuardedBuild:
                 trial.side(output),
                 self.limits,
                 self.keep,
-                used,
+                self.sources,
                 terms.repairs,
                 has_same_code=not terms.changes_code,
                 is_for_rules=is_for_rules,

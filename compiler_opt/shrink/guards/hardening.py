@@ -12,6 +12,8 @@ from compiler_opt.shrink.screen import kept_names, screen
 
 GUARD = "hardening"
 _RUNTIME = re.compile(r"__(asan|hwasan|msan|tsan|dfsan|ubsan|cfi|safestack|sanitizer_cov)_")
+_CLEARS = re.compile(r"_*(aeabi_)?(memset|memclr|bzero)\d?(_chk)?")
+_WIPE_BYTES = 48
 _STACK_SEGMENT, _READ_ONLY_SEGMENT, _EXECUTABLE = 0x6474E551, 0x6474E552, 1
 
 
@@ -20,6 +22,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
     if not pair.has_same_code:
         yield from _canaries(pair)
         yield from _checks(pair)
+        yield from _wipes(pair)
         yield from kept(pair)
 
 
@@ -44,12 +47,16 @@ def _has_canary(side: Side, function: Function) -> bool:
 
 def _canaries(pair: Comparison) -> Iterator[Violation]:
     """LLVM judges each function anew, so a buffer loses its canary only in one that opts out."""
+    protected = {f for f in pair.old.graph.functions if _has_canary(pair.old, f)}
     for old, new in pair.successors.items():
         if _has_canary(pair.new, new):
+            if old not in protected:
+                detail = "would gain a stack protector, though it may be what sets the canary"
+                yield pair.changed(GUARD, old, detail, protected)
             continue
         for callee in pair.inlined(old):
             absorbed = pair.absorbed(callee)
-            if new.frame > old.frame and any(_has_canary(pair.old, each) for each in absorbed):
+            if new.frame > old.frame and not protected.isdisjoint(absorbed):
                 assert callee.atom and old.atom
                 detail = f"would lose its stack protector inside {old.name}"
                 remedies = [pair.noinline(callee.atom), *pair.leaving(old.atom)]
@@ -58,7 +65,7 @@ def _canaries(pair: Comparison) -> Iterator[Violation]:
 
 def _runtimes(pair: Comparison, side: Side) -> dict[str, Atom]:
     """For each sanitizer that the build's own code calls, a function that does."""
-    own = (a for a in side.image.atoms if a.is_code and (a.unit in pair.used or not a.unit))
+    own = (a for a in side.image.atoms if a.is_code and (a.unit in pair.sources or not a.unit))
     return {m[1]: a for a in own for n in _names_used(side, a) if (m := _RUNTIME.match(n))}
 
 
@@ -79,6 +86,23 @@ def _is_checked(side: Side, function: Function) -> bool:
     return function.has_trap or any(n.startswith(reports) for n in _names_used(side, function.atom))
 
 
+def wipes(side: Side) -> list[Atom]:
+    """The functions that do no more than call memset. Inlined, their stores could be removed."""
+    small = (a for a in side.image.atoms if a.is_code and a.symbol and a.size <= _WIPE_BYTES)
+    used = ((atom, _names_used(side, atom)) for atom in small if not atom.is_shared)
+    return [atom for atom, names in used if names and all(map(_CLEARS.fullmatch, names))]
+
+
+def _wipes(pair: Comparison) -> Iterator[Violation]:
+    """Whatever their names. One that LTO brings together with its caller is for --allow lto."""
+    for atom in wipes(pair.old):
+        if atom.unit in pair.changed_units:
+            if lost := [user for user in pair.lost_users(atom) if user.unit == atom.unit]:
+                detail = f"may wipe a secret, and would be inlined into {lost[0].name}"
+                remedies = [pair.noinline(atom), *pair.leaving(atom)]
+                yield pair.violation(GUARD, atom, detail, remedies, *lost)
+
+
 def kept(pair: Comparison) -> Iterator[Violation]:
     """Those that --keep names, and those that handle secrets."""
     for atom in filter(lambda atom: atom.is_code and atom.symbol, pair.old.image.atoms):
@@ -94,7 +118,8 @@ def kept(pair: Comparison) -> Iterator[Violation]:
                 guard, atom, f"{what}, and LTO would see into it", pair.leaving(atom)
             )
         elif lost := [u for u in pair.lost_users(atom) if u.unit in (atom.unit, "")]:
-            if not pair.is_noinline(atom):
+            # LLVM also removes a call that only writes to memory which is never read.
+            if is_secret or not pair.is_noinline(atom):
                 remedies = [pair.noinline(atom), *pair.leaving(atom)]
                 detail = f"{what}, and would be inlined into {lost[0].name}"
                 yield pair.violation(guard, atom, detail, remedies, *lost)

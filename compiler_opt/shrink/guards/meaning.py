@@ -6,14 +6,17 @@ import os
 import re
 from collections.abc import Iterator
 
+from compiler_opt.binary import versions
 from compiler_opt.binary.image import Atom, Image
 from compiler_opt.shrink.guards.comparison import (
     INTERPOSABLE,
+    KEEP_SYMBOL,
     WITHOUT,
     Comparison,
     Repair,
     Violation,
 )
+from compiler_opt.shrink.plan import scope
 
 GUARD = "meaning"
 NOT_EXPORTED = "would no longer be exported"
@@ -28,6 +31,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
     yield from _members(pair)
     yield from _libraries(pair)
     yield from _exports(pair)
+    yield from _versions(pair)
     yield from _zeroed(pair)
     if pair.old.image.wrapped:
         yield from _wraps(pair)
@@ -79,7 +83,7 @@ def _members(pair: Comparison) -> Iterator[Violation]:
         yield Violation(GUARD, _short(after[unit].name), detail, {unit}, remedies)
     for atom in pair.old.image.atoms:
         if atom.is_global and not atom.is_shared and atom.unit and atom.unit not in after:
-            if pair.counterpart(atom) or pair.old.users.get(atom) and atom.unit in pair.used:
+            if pair.counterpart(atom) or pair.old.users.get(atom) and atom.unit in pair.sources:
                 users = [
                     u for u in pair.old.users.get(atom, ()) if u.unit in pair.new.bitcode_units
                 ]
@@ -102,12 +106,37 @@ def _libraries(pair: Comparison) -> Iterator[Violation]:
 def _exports(pair: Comparison) -> Iterator[Violation]:
     old, now = pair.old.image, pair.new.image.exports
     for name, symbol in old.exports.items():
-        atoms = [atom for atom in old.named.get(name, ()) if not atom.is_shared]
-        if atoms and name not in _START_UP:
-            is_lost = name not in now or now[name].visibility != symbol.visibility
-            if is_lost and (symbol.binding == 1 or atoms[0].unit):
-                remedies = pair.leaving(atoms[0], groups=["lto"])
-                yield Violation(GUARD, name, NOT_EXPORTED, pair.units(*atoms), remedies)
+        atoms = old.named.get(name, [])
+        is_lost = name not in now or now[name].visibility != symbol.visibility
+        if (
+            atoms
+            and is_lost
+            and name not in _START_UP
+            and _is_relied_on(pair, atoms[0], symbol.binding)
+        ):
+            keep = {Repair(KEEP_SYMBOL, old.path, name)} if scope.is_safe_name(name) else set()
+            remedies = [keep, *pair.leaving(atoms[0])]
+            yield Violation(GUARD, name, NOT_EXPORTED, pair.units(*atoms), remedies)
+
+
+def _is_relied_on(pair: Comparison, atom: Atom, binding: int) -> bool:
+    """Any copy of an inline function will do. Vtables and variables are compared by address."""
+    if atom.is_shared or binding > 1 and not atom.unit:
+        return not atom.is_code and bool(pair.counterpart(atom))
+    return True
+
+
+def _versions(pair: Comparison) -> Iterator[Violation]:
+    before, after = (versions.by_symbol(side.image.file) for side in (pair.old, pair.new))
+    for name in sorted(before.keys() & {*after, *pair.new.image.exports}):
+        if (now := after.get(name, set())) != before[name]:
+            was, will = (", ".join(sorted(each)) or "none" for each in (before[name], now))
+            spellings = [name, *(name + version for version in before[name])]
+            users = [user for each in spellings for user in pair.old.users.get(each, ())]
+            atoms = [*pair.old.image.named.get(name, ()), *users]
+            remedies = [*pair.leaving(*atoms, groups=["lto"]), pair.link_without("lld")]
+            detail = f"would have the version {will}, not {was}"
+            yield Violation(GUARD, name, detail, pair.units(*atoms), remedies)
 
 
 def interposable(image: Image) -> list[Atom]:
@@ -167,7 +196,7 @@ def _zeroed(pair: Comparison) -> Iterator[Violation]:
 def _wraps(pair: Comparison) -> Iterator[Violation]:
     old = pair.old.image
     for name in sorted(old.wrapped):
-        for atom in filter(lambda atom: atom.unit in pair.used, old.named.get(name, ())):
+        for atom in filter(lambda atom: atom.unit in pair.sources, old.named.get(name, ())):
             # Linkers differ on calls from the file that has the definition, and LTO hides them.
             own = [user for user in old.atoms if user.unit == atom.unit and user is not atom]
             bypassing = [

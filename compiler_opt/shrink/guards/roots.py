@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+from compiler_opt.binary.binary_match import SECURE_ENTRY
 from compiler_opt.binary.image import Atom
 from compiler_opt.shrink.guards.comparison import (
     KEEP_SECTION,
@@ -23,13 +24,19 @@ def check(pair: Comparison) -> Iterator[Violation]:
     referred = {target for atom in old.atoms for target in atom.sites.values()}
     sections = collections.Counter((a.origin, a.source) for a in old.atoms)
     for atom in old.atoms:
+        gateways = {name for name in atom.names if name.startswith(SECURE_ENTRY)}
+        if gateways - new.named.keys():
+            remedies = [*pair.leaving(atom), pair.link_without("gc-sections")]
+            yield pair.violation(GUARD, atom, "would lose its secure gateway", remedies)
         if atom.is_outlined or pair.counterpart(atom):
             continue
         if atom.has_own_section:
             yield lost(pair, atom, GUARD, f"would go from the section {atom.source.name}")
         elif _is_marked(pair, atom):
             yield lost(pair, atom, GUARD, "is marked `used`, and would go")
-        elif atom.unit not in pair.used and atom.unit and not atom.is_code and not atom.is_global:
+        elif (
+            atom.unit not in pair.sources and atom.unit and not atom.is_code and not atom.is_global
+        ):
             # No compiler emits such a variable unless it is marked, and no one assembles one idly.
             is_alone = sections[atom.origin, atom.source] == 1 or atom.symbol
             is_idle = atom not in referred and atom.kind in ("rodata", "data")
@@ -56,7 +63,7 @@ def _own_data(atoms: list[Atom]) -> dict[str, list[Atom]]:
 
 def _is_marked(pair: Comparison, atom: Atom) -> bool:
     units = [atom.unit] if atom.unit else pair.old.bitcode_units
-    marks = [pair.used[unit] for unit in units if unit in pair.used]
+    marks = [pair.sources[unit].used for unit in units if unit in pair.sources]
     if None in marks and atom.symbol:  # Then any that nothing uses may be.
         return not pair.old.users.get(atom)
     return any(atom.names & (names or set()) for names in marks)

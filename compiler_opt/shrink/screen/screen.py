@@ -128,7 +128,7 @@ class Screen:
     def _linked(self, change: _Change) -> Iterable[Violation]:
         for name in sorted(self._names & self.known.placed):
             if suspects := change.around(name):
-                yield Violation(SECTION, name, "is placed by the linker", suspects)
+                yield Violation(SECTION, name, "is to stay where and as it is", suspects)
         for name in sorted(self._names & self.known.replaceable):
             if suspects := change.calls_to(name):
                 yield Violation(SYMBOL, name, "can be replaced when it is linked", suspects)

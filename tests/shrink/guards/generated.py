@@ -3,6 +3,7 @@
 Each prints what it observes, and last how many bytes of stack it used.
 """
 
+import platform
 import random
 
 from tests.shrink.guards import projects
@@ -57,14 +58,8 @@ class _Program:
     def __init__(self, seed):
         self.random, self.is_firmware = random.Random(seed), seed % 2 == 1
         self.files = {f"part{n}.c": "" for n in range(self.random.randint(3, 5))}
-        self.steps, self.flags, self.link, self.more, self.after, self.in_ram = (
-            [],
-            [],
-            [],
-            [],
-            "",
-            [],
-        )
+        self.steps, self.flags, self.link, self.more, self.in_ram = [], [], [], [], []
+        self.after = self.first = ""  # What follows the link, and what starts main.
 
     def put(self, text, name=None):
         name = name or self.random.choice(list(self.files))
@@ -173,6 +168,52 @@ class _Program:
             helper = f"NOINLINE static unsigned helper(unsigned n) {{ return n * {n + 3} + seed; }}"
             self.step(f"twin{n}", "number(helper(seed) + helper(2));", helper, name)
 
+    def assembly_call(self):
+        """C always passes 1, and assembly passes 40."""
+        self.put("unsigned total; NOINLINE void add(unsigned n) { total += n; }")
+        call = "movs r0, #40; b add" if self.is_firmware else "mov $40, %edi; jmp add"
+        if self.is_firmware or platform.machine() == "x86_64":
+            self.put(f'__attribute__((naked)) void add_40(void) {{ __asm__("{call}"); }}', "jump.c")
+            declared = "extern unsigned total; void add(unsigned), add_40(void);"
+            self.step("sum", "add(1); add_40(); add(1); number(total);", declared, "sum.c")
+
+    def copied(self):
+        """A function that shares its ending with others is run from a copy."""
+        if self.is_firmware:
+            ending = "p[1] = 69; p[2] += 205; p[3] ^= 48; p[1] |= 128; p[2] += p[3]; p[3] = 17;"
+            twins = "".join(
+                f"NOINLINE void launch{n}(volatile unsigned *p) {{ p[0] = {n}; {ending} }}"
+                for n in range(3)
+            )
+            self.step(
+                "run_copy",
+                "volatile unsigned p[4] = {0}; _Alignas(4) volatile short copy[32];"
+                "const volatile short *code = (void *)((unsigned)launch1 & ~1u);"
+                "for (int n = 0; n < 32; n++) copy[n] = code[n]; launch0(p);"
+                "((void (*)(volatile unsigned *))((unsigned)copy | 1))(p);"
+                "launch2(p); number(p[2]);",
+                twins,
+            )
+
+    def canary(self):
+        """`main` seeds it, and so must not check it."""
+        if self.is_firmware:
+            self.flags.append("-fstack-protector-strong")
+            self.put("unsigned __stack_chk_guard; void fault(void);", "canary.c")
+            self.put("void __stack_chk_fail(void) { fault(); }", "canary.c")
+            self.put("void set_seed(void) { __stack_chk_guard = seed; }", "canary.c")
+            self.step("show_name", "char name[12]; touch(name); number(seed);")
+            self.first += "void set_seed(void); set_seed();"
+
+    def floating_point(self):
+        """`main` turns the unit on."""
+        if self.is_firmware:
+            self.flags.append("-mfloat-abi=softfp -mfpu=fpv4-sp-d16")
+            self.first += "*(volatile unsigned *)0xe000ed88 |= 0xf << 20;"
+            self.first += '__asm__ volatile("dsb; isb" ::: "memory");'
+        loop = "for (int n = seed; n--;) { level += seed * 0.25f; touch(0); }"
+        self.step("filter", f"float level = 0; {loop} number(level);", file="filter.c")
+
     def choices(self):
         name = self.random.choice(list(self.files))[:-1]
         self.more.append(f"{name}o: CFLAGS += {self.random.choice(['-O3', '-O0', '-fno-lto'])}")
@@ -180,7 +221,7 @@ class _Program:
 
 _TURNS = 20
 _FEATURES = """table constructors version placed header zeros wrap weak buffers recursion twins
-    choices""".split()
+    assembly_call copied canary floating_point choices""".split()
 
 
 def allowance(project, used):
@@ -193,13 +234,13 @@ def allowance(project, used):
 def project(root, seed):
     program = _Program(seed)
     chosen = program.random
-    for feature in chosen.sample(_FEATURES, chosen.randint(4, 8)):
+    for feature in chosen.sample(_FEATURES, chosen.randint(5, 10)):
         getattr(program, feature)()
     chosen.shuffle(program.steps)
     declarations = "".join(f"void {name}(void);" for name in program.steps)
     body = "".join(f"{name}();" for name in program.steps)
     program.put(
-        f"{declarations} void finish(void); int main(void) {{ touch(0); {body}"
+        f"{declarations} void finish(void); int main(void) {{ {program.first} touch(0); {body}"
         'number(checksum((const unsigned char *)"text", seed % 4)); finish(); return 0; }',
         "main.c",
     )
@@ -211,7 +252,7 @@ def project(root, seed):
         _add_board(program, sources)
     elif chosen.random() < 0.3:
         program.link.append("-fuse-ld=lld")
-    fill = [] if program.flags else ["-DBSS_FILL=0"]
+    fill = [] if "-DBSS_FILL=0xa5" in program.flags else ["-DBSS_FILL=0"]
     flags, link = " ".join([level, *program.flags, *fill]), " ".join(program.link)
     return projects.Project(
         root, sources, flags, link, more="\n".join(program.more), after=program.after
