@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.kinds import InliningRule
 from compiler_opt.compiling.setting import Scope, Setting
 from compiler_opt.llvm import remarks
 from compiler_opt.llvm.objects.parts import STRONG, Piece

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from compiler_opt.compiling import compiled, rules
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.kinds import InliningRule
 from compiler_opt.compiling.setting import Setting, Settings
 from compiler_opt.llvm import protocol, remarks, session
 from compiler_opt.llvm.objects.parts import Piece

@@ -1,4 +1,4 @@
-"""A setting: one thing that a plan changes. Each kind is a file in `kinds`."""
+"""A setting: one thing that a plan changes. Each kind is a class in `kinds.py`."""
 
 from __future__ import annotations
 

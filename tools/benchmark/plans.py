@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from compiler_opt.base import files
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.kinds import InliningRule
 from compiler_opt.shrink.plan import index, plan, scope
 from tools.benchmark import bench, collecting, packages, projects, rebuilding
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from compiler_opt.compiling.compiled import CompiledModule
-from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.kinds import LlvmOption
 from compiler_opt.compiling.setting import Setting
 from compiler_opt.compiling.workers import executors
 from compiler_opt.llvm import llvm_options

@@ -14,7 +14,7 @@ import msgspec
 from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, records, results
 from compiler_opt.builds import build_run
-from compiler_opt.compiling.kinds.build_flag import BuildFlag
+from compiler_opt.compiling.kinds import BuildFlag
 from compiler_opt.compiling.setting import ON, Scope, Setting, Settings
 from compiler_opt.llvm import process
 from compiler_opt.shrink.flags import reach as reaches

@@ -14,9 +14,7 @@ from typing import Any
 from compiler_opt.base import files
 from compiler_opt.compiling import marks
 from compiler_opt.compiling import rules as rule_files
-from compiler_opt.compiling.kinds.attribute import Attribute
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
-from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.kinds import Attribute, InliningRule, LlvmOption
 from compiler_opt.compiling.setting import ON, Setting, Settings
 from compiler_opt.shrink.plan import cmake, index
 from compiler_opt.shrink.plan import scope as scopes

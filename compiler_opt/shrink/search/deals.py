@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from compiler_opt.compiling import rules
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.kinds import InliningRule
 from compiler_opt.compiling.setting import Setting
 from compiler_opt.compiling.workers import executors
 from compiler_opt.shrink.search import starts

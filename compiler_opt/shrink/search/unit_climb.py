@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from compiler_opt import errors
 from compiler_opt.binary import link_model
 from compiler_opt.compiling.compiled import CompiledModule
-from compiler_opt.compiling.kinds.attribute import Attribute
+from compiler_opt.compiling.kinds import Attribute
 from compiler_opt.compiling.policy_module import PolicyModule
 from compiler_opt.compiling.setting import Scope, Setting, Settings
 from compiler_opt.compiling.unit import Unit

@@ -7,8 +7,7 @@ import types
 import pytest
 
 from compiler_opt.compiling import attributes, compiled
-from compiler_opt.compiling.kinds.attribute import Attribute
-from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.kinds import Attribute, LlvmOption
 from compiler_opt.compiling.setting import ON
 from compiler_opt.llvm import ir, objects
 from compiler_opt.llvm.objects import parts

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
-from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.kinds import InliningRule, LlvmOption
 from compiler_opt.compiling.setting import ON
 from compiler_opt.compiling.workers import executors
 from compiler_opt.llvm import llvm_options, objects

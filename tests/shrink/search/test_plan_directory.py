@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.kinds import InliningRule
 from compiler_opt.llvm import objects
 from compiler_opt.shrink.plan import index, placement, plan
 from compiler_opt.testing import fakes

@@ -1,7 +1,7 @@
 import pytest
 
 from compiler_opt.compiling import compiled
-from compiler_opt.compiling.kinds.inlining_rule import InliningRule
+from compiler_opt.compiling.kinds import InliningRule
 from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus
 from compiler_opt.rl import workspace as workspaces

@@ -8,7 +8,7 @@ import types
 
 from compiler_opt.binary import link_model
 from compiler_opt.compiling import compiled, rules
-from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.kinds import LlvmOption
 from compiler_opt.compiling.workers import executors
 from compiler_opt.data import corpus
 from compiler_opt.llvm import llvm_options

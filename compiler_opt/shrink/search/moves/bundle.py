@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.kinds import LlvmOption
 from compiler_opt.compiling.setting import ON
 from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.search.climb import Move, Proposals

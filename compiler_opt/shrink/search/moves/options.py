@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from compiler_opt.compiling.kinds.llvm_option import LlvmOption
+from compiler_opt.compiling.kinds import LlvmOption
 from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.search import flips, ranking
 from compiler_opt.shrink.search.candidate_features import CandidateFeatures

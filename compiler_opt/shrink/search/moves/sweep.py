@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from compiler_opt.compiling import attributes
-from compiler_opt.compiling.kinds.attribute import Attribute
+from compiler_opt.compiling.kinds import Attribute
 from compiler_opt.compiling.setting import ON, Setting
 from compiler_opt.shrink.search.climb import Move, Proposals
 from compiler_opt.shrink.search.moves import given
