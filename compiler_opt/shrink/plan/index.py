@@ -6,7 +6,7 @@ import collections
 import os
 
 from compiler_opt import errors
-from compiler_opt.base import files
+from compiler_opt.base import files, transaction
 from compiler_opt.llvm import llvm_options, toolchain
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.plan import scope as scopes
@@ -176,6 +176,7 @@ def best_fit(entries: Iterable[_Placed], output: str) -> _Placed | None:
 
 def read(directory: str) -> Index:
     """Opens a plan."""
+    transaction.finish(directory)
     path = os.path.join(directory, FILE_NAME)
     record = files.read_json(path, errors.PlanError)
     files.check_version(record, FORMAT_VERSION, path, errors.PlanError)
@@ -207,5 +208,6 @@ def read(directory: str) -> Index:
 
 def read_or_empty(directory: str) -> Index:
     """An empty one if the directory has no plan yet."""
+    transaction.finish(directory)
     has_plan = os.path.lexists(os.path.join(directory, FILE_NAME))
     return read(directory) if has_plan else Index("", [])
