@@ -74,7 +74,7 @@ def built_size(root, plan):
 def test_a_plan_of_answers_becomes_rules_with_its_saving(tmp_path, sample):
     done = helpers.tool("tune", output_path="tuned", max_compiles_per_module=1, **sample)
     assert "1,352 -> 643 bytes" in done.stdout
-    assert helpers.read_json(tmp_path / "tuned/plan.json")["format_version"] == 3
+    assert helpers.read_json(tmp_path / "tuned/plan.json")["format_version"] == 4
     assert not (tmp_path / "tuned/modules").exists()
     assert built_size(tmp_path, "tuned") == 643
     assert (tmp_path / "tuned/version-1/modules/util.cc.json").exists()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from typing import Any, Literal, TypedDict
@@ -233,7 +234,7 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
         None  # The sources that plan.cmake cannot reach, if CMake builds.
     )
 
-    def write(self, plan_path: str) -> None:
+    def to_json(self) -> bytes:
         """Less what a command printed, and less the paths of this machine."""
         record = records.plain(self)
         for row in record["flags"]:
@@ -241,7 +242,7 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
                 row["reason"] = row["reason"].partition(": ")[0]
         for row in record["failures"]:
             row["message"] = row["message"].partition("\n")[0]
-        records.write(os.path.join(plan_path, PLAN_RESULT), _without_paths(record), indent=1)
+        return f"{json.dumps(_without_paths(record), indent=1)}\n".encode()
 
     @classmethod
     def read(cls, plan_path: str) -> PlanResult:

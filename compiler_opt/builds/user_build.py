@@ -16,8 +16,18 @@ class FlakyTestError(errors.Error):
 
     def __init__(self, failure: str) -> None:
         super().__init__(
-            "--test_command both failed and passed on the same build, so it is flaky and cannot "
-            f"judge a plan. Mend that test, or leave it out. When it failed, {failure}"
+            "the same build both failed and passed, so it is flaky and cannot judge a plan. Mend "
+            f"that step or test, or leave it out. When it failed, {failure}"
+        )
+
+
+class ControlError(errors.Error):
+    """A build or its tests failed without the setting that was suspected, so none is to blame."""
+
+    def __init__(self, failure: str) -> None:
+        super().__init__(
+            f"with only what had passed before, {failure}\nSo no flag or rule is to blame. Make "
+            "--build_command and --test_command give the same result each time, and run again."
         )
 
 

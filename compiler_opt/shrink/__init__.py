@@ -2,4 +2,5 @@
 
 Start at `shrinker.py`, which runs the steps: `flags` finds the build flags, `search` tunes on top,
 `guards` judge each binary, and `plan` stores the outcome, which `launcher` applies in a build.
+`tuner.py` runs the search alone. Both end in `verification.py` and `publishing.py`.
 """

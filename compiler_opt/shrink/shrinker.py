@@ -1,48 +1,33 @@
-"""Measures a build, finds its best flags, tunes on top of those, and publishes the tested plan."""
+"""Runs `shrink`: measures a build, finds its best flags, searches on top, and publishes."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import msgspec
-
 from compiler_opt import errors
-from compiler_opt.base import identity, progress, records, results, views
+from compiler_opt.base import files, identity, progress, records, results
 from compiler_opt.binary import image, linked
-from compiler_opt.builds import build_run, extract, link_inputs, link_recorder, user_build
-from compiler_opt.builds.extract import entry_job, findings
-from compiler_opt.compiling import workspace as workspaces
-from compiler_opt.compiling.workers import executors
-from compiler_opt.data import corpus as corpora
-from compiler_opt.llvm import process
-from compiler_opt.shrink import draft_directory, stand_ins
-from compiler_opt.shrink.explain import explanation, link_files
-from compiler_opt.shrink.flags import budget as budgets
-from compiler_opt.shrink.flags import build_unit, flag_search, speed_terms, terms, trial_builds
-from compiler_opt.shrink.flags import reach as reaches
+from compiler_opt.builds import build_run, user_build
+from compiler_opt.compiling.workers.executors import Executor
+from compiler_opt.compiling.workspace import Workspace
+from compiler_opt.shrink import built_corpus, publishing, savings, verification
+from compiler_opt.shrink.flags import build_unit, flag_search, speed_terms, trial_builds
+from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.consent import Consent
-from compiler_opt.shrink.guards import comparison, guarded_build
-from compiler_opt.shrink.guards import settings as guard_settings
-from compiler_opt.shrink.plan import applied, build_flags, index, placement, plan
-from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.flags.reach import Reach, describe_choices, repairs_of
+from compiler_opt.shrink.guards import comparison
+from compiler_opt.shrink.guards.guarded_build import Built
+from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.plan import build_flags, index, placement, plan
+from compiler_opt.shrink.plan.scope import ALL
 from compiler_opt.shrink.screen import kept_names
-from compiler_opt.shrink.search import (
-    plan_directory,
-    program,
-    search,
-    settings,
-    tuner,
-    verification,
-)
+from compiler_opt.shrink.search import plan_parts, program, rule_search, search
+from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.shrink.speed import benchmark
-
-_AS_EXPECTED = findings.ADVICE_ON_LEVEL, entry_job.ASSEMBLY  # Of what `extract` warns about.
-_FOR_THE_TREE = {link_recorder.EXACT: "1"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,15 +47,16 @@ class Request:
     hot: Sequence[str] = ()
     seed: int = 0
     num_workers: int = 1
-    tuning: settings.Tune = settings.Tune()
-    guarding: guard_settings.Guards = guard_settings.Guards()
+    tuning: Tune = Tune()
+    guarding: Guards = Guards()
 
 
 class Tools(NamedTuple):
-    """Made only once there is a corpus to search."""
+    """What the command supplies. `report` makes a page from a result's file, by the page's name."""
 
-    open_corpus: Callable[[str], workspaces.Workspace]
-    executor: Callable[[], executors.Executor]
+    open_corpus: Callable[[str], Workspace]
+    executor: Callable[[], Executor]
+    report: Callable[[str], Mapping[str, bytes]]
 
 
 class Shrunk(NamedTuple):
@@ -91,104 +77,90 @@ def shrink(request: Request, tools: Tools) -> Shrunk:
     user = user_build.UserBuild(
         request.build_command, request.test_command, binaries, request.tuning.build_deadline_seconds
     )
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, plan_directory.claim(request.output_path))
-        plan.parts(request.output_path)  # A damaged plan is refused before any build.
-        scratch = stack.enter_context(build_run.scratch_directory())
-        earlier = index.read_or_empty(request.output_path)
-        kept_names.check_patterns(earlier.keep, "In plan.json, the pattern to keep")
+    with publishing.claim(request.output_path), build_run.scratch_directory() as scratch:
+        output = publishing.Output(request.output_path, plan.read(request.output_path))
+        earlier = output.earlier.head
         keep = list(dict.fromkeys([*earlier.keep, *request.keep]))
         builds = trial_builds.TrialBuilds(user, scratch, request.guarding, keep)
         builds.allowed = sorted({*earlier.allowed, *request.allow})
         builds.wants_marks = request.tuning.marks
         try:
-            return Shrunk(_Shrinker(request, tools, builds, scratch).run(), builds.is_tested)
+            with output.reassuring():
+                result = _Shrinker(request, tools, builds, output, scratch).run()
         except BaseException:
             tree = f"was last built {builds.tree}, so rebuild it from clean"
-            progress.say(
-                f"No plan in {request.output_path} was changed, and the same command goes on from "
-                f"here. The build tree {tree if builds.tree else 'has had no flag of ours'}."
-            )
+            progress.say(f"The build tree {tree if builds.tree else 'has had no flag of ours'}.")
             raise
+        return Shrunk(result, builds.is_tested)
 
 
 class _Shrinker:
-    def __init__(
-        self, request: Request, tools: Tools, builds: trial_builds.TrialBuilds, scratch: str
-    ) -> None:
-        self._request, self._tools, self._builds, self._scratch = request, tools, builds, scratch
-        self._budget = budgets.Budget(builds, request.seconds, request.tuning.share_for_extra_flags)
-        builds.status = self._budget.status
-        self._tested: guarded_build.Built | None = None  # The search's last build, if it passed.
-        self._built: dict[str, guarded_build.Built] = {}  # The last run with each whole plan.
+    """Making one builds and measures the project as it is shipped."""
 
-    def run(self) -> results.PlanResult | None:
-        request, builds = self._request, self._builds
+    def __init__(
+        self,
+        request: Request,
+        tools: Tools,
+        builds: trial_builds.TrialBuilds,
+        output: publishing.Output,
+        scratch: str,
+    ) -> None:
+        self._request, self._tools, self._builds = request, tools, builds
+        self._output, self._scratch, earlier = output, scratch, output.earlier.head.scope
+        self._budget = Budget(builds, request.seconds, request.tuning.share_for_extra_flags)
+        builds.status = self._budget.status
         builds.measure_shipped()
         self._check_project()
-        self._plain = linked.contents(builds.binaries)
-        earlier = index.read_or_empty(request.output_path).scope
+        self._shipped, self._contents = builds.footprint(), linked.contents(builds.binaries)
+        progress.say(f"  {self._shipped.flashed:,} bytes of text and data.")
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
-        self._reach = reach = reaches.Reach(builds, leave)
-        steps, key = [_step("as shipped", shipped := builds.footprint())], self._key(leave)
-        self._shipped = shipped
-        progress.say(f"  {shipped.flashed:,} bytes of text and data.")
-        self._speed = self._speed_terms(earlier)
-        self._budget.bytes_to_explain = 2 * shipped.flashed
+        self._reach, key = Reach(builds, leave), self._key(leave)
+        self._consent = Consent(frozenset(builds.allowed), builds.is_tested, self._reach.has_lto)
+        self._speed = self._speed_terms()
+        self._budget.bytes_to_explain = 2 * self._shipped.flashed
         self._budget.limit = self._speed.limit if self._speed else None
-        unit = build_unit.BuildUnit(builds, reach, request.output_path, key, self._speed)
-        self._consent = Consent(frozenset(builds.allowed), builds.is_tested, reach.has_lto)
-        climb = build_unit.BuildClimb(unit, shipped, self._consent)
-        if warning := self._budget.shortfall(builds=1):
+        self._unit = build_unit.BuildUnit(builds, self._reach, output.path, key, self._speed)
+
+    def run(self) -> results.PlanResult | None:
+        builds, budget, output, shipped = self._builds, self._budget, self._output, self._shipped
+        if warning := budget.shortfall(builds=1):
             progress.say(f"warning: {warning}")
-        self._budget.step = "flags"
-        flags = flag_search.FlagSteps(climb, builds, reach, self._budget)
-        climb.run([flags])
-        best, with_flags = climb.best, climb.measurement.size
-        scope, self._flags_speed = unit.scope(best), unit.speeds.get(best)
-        steps.append(_step("free flags", with_flags))
-        draft = draft_directory.Draft(
-            request.output_path, builds.head(best.flags, scope)._replace(keep=builds.keep)
+        budget.step = "flags"
+        climb = build_unit.BuildClimb(self._unit, shipped, self._consent)
+        climb.run([flags := flag_search.FlagSteps(climb, builds, self._reach, budget)])
+        self._best, scope = climb.best, self._unit.scope(climb.best)
+        start = output.start(builds.head(climb.best.flags, scope)._replace(keep=builds.keep))
+        verifier = verification.Verifier(
+            builds, output, self._scratch, lambda: builds.footprint().cost(shipped), self._slowness
         )
-        outcome = self._tune(draft, unit, best)
-        if outcome and (fault := self._speed_fault(draft.path)):
-            progress.say(f"With its rules, {fault}\nSo the plan goes without them.")
-            self._keep_tested(outcome := None)
-        if outcome:
-            path, with_plan = draft.path, builds.footprint()
-            self._budget.step, self._budget.saved = "last", shipped.flashed - with_plan.flashed
-            steps += self._credits(path, with_flags, with_plan, outcome.credit)
-        else:
-            path, outcome = os.path.join(self._scratch, "flags"), results.PlanResult(0, 0)
-            plan.Writer(path).write(draft.head, [])
-            steps.append(_step("options", with_flags))
-        if failure := self._failure(path, "with the plan", self._tested) or self._speed_fault(path):
-            unit.forget()
-            raise errors.Error(
-                f"with the plan, {failure}\nThat did not happen in its trials. Make "
-                "--build_command give the same binary each time."
-            )
-        if path != draft.path or not draft.has_earlier_rules:
-            if self._earlier_plan_wins(path):
+        try:
+            with contextlib.ExitStack() as workers:
+                found, without_rules = self._search(start, workers) or (None, None)
+                new = found.plan if found else plan.Plan(start.head)
+                chosen = verifier.choose(new, found, without_rules, self._objection_to_earlier(new))
+            if not chosen:
                 return None
-        steps += [_step("rules", builds.footprint())]
-        if steps[-1].flashed > steps[0].flashed:
+            result = found.result() if found else results.PlanResult(0, 0)
+            budget.step, budget.saved = "last", shipped.flashed - builds.footprint().flashed
+            ends = shipped, climb.measurement.size
+            result.steps = savings.steps(builds, verifier, budget, chosen, result.credit, *ends)
+        except user_build.ControlError:
+            self._unit.forget()
+            raise
+        if result.steps[-1].flashed > shipped.flashed:
             raise errors.Error(
                 "the last build is larger than the first, though each step measured smaller. Make "
                 "--build_command give the same binary each time."
             )
-        outcome.stack, outcome.hot = builds.depths(self._built[path]), sorted(scope.hot_functions)
-        outcome.binaries = [self._explained(self._built[path], output) for output in reach.named]
-        if self._speed:
-            outcome.speed = self._speed.result(self._speed.judge("the plan"))
-        self._complete(outcome, steps, flags.rows)
-        applied.note_unseen(path, builds.binaries)
-        draft_directory.copy(path, request.output_path)
-        outcome.write(request.output_path)
-        return outcome
+        result.flags, result.hot = flags.rows, sorted(scope.hot_functions)
+        result.exports = verifier.exports
+        self._complete(result, verifier.built)
+        files.write_atomically(path := f"{self._scratch}/{results.PLAN_RESULT}", result.to_json())
+        output.publish(chosen, result, self._tools.report(path))
+        return result
 
-    def _speed_terms(self, earlier: scopes.Scope | None) -> speed_terms.SpeedTerms | None:
-        request = self._request
+    def _speed_terms(self) -> speed_terms.SpeedTerms | None:
+        request, earlier = self._request, self._output.earlier.head.scope
         patterns = list(dict.fromkeys([*(earlier.hot if earlier else ()), *request.hot]))
         kept_names.check_patterns(patterns, "In plan.json, the hot pattern")
         kept = earlier.hot_functions if earlier else set()
@@ -200,29 +172,28 @@ class _Shrinker:
             wanted, self._builds, self._reach, request.seconds, self._scratch
         )
 
-    def _speed_fault(self, path: str) -> str:
-        """Of the tree, which is built with a plan. That may be no less sure than the flags were."""
+    def _slowness(self, name: str) -> str:
+        """How the tree's binaries are too slow. A plan may be no less sure than its flags were."""
         if not self._speed:
             return ""
-        is_earlier = path == self._request.output_path
         try:
-            trial = self._speed.judge("the earlier plan" if is_earlier else "the plan")
+            trial = self._speed.judge(name)
         except benchmark.BenchmarkError as error:
             return str(error)
-        was_unknown = self._flags_speed is not None and self._flags_speed.verdict == "unknown"
-        fault = self._speed.fault(trial, is_cautious=was_unknown and not is_earlier)
+        of_flags = self._unit.speeds.get(self._best) if name == "the plan" else None
+        fault = self._speed.fault(
+            trial, is_cautious=bool(of_flags and of_flags.verdict == "unknown")
+        )
         return fault and f"it {fault}."
 
     def _check_project(self) -> None:
-        path = self._request.output_path
-        paths = {
-            s.output: placement.Paths(s.source, s.output) for s in self._builds.shipped.run.compiles
-        }
+        compiles, output = self._builds.shipped.run.compiles, self._output
+        paths = {step.output: placement.Paths(step.source, step.output) for step in compiles}
         try:
-            placement.place(paths, [part for part in plan.parts(path) if not part.entry.lto])
+            placement.place(paths, [part for part in output.earlier.parts if not part.entry.lto])
         except errors.PlanError as error:
             raise errors.PlanError(
-                f"{path} is taken: {error}. Choose another --output_path."
+                f"{output.path} is taken: {error}. Choose another --output_path."
             ) from None
 
     def _key(self, leave: list[str]) -> str:
@@ -237,197 +208,90 @@ class _Shrinker:
             records.plain(builds.footprint()),
         )
 
-    def _tune(
-        self,
-        draft: draft_directory.Draft,
-        unit: build_unit.BuildUnit,
-        best: build_unit.BuildSettings,
-    ) -> results.PlanResult | None:
-        """Leaves the tree built with the draft, and tested. None if there could be no search."""
+    def _search(
+        self, start: plan.Plan, workers: contextlib.ExitStack
+    ) -> tuple[rule_search.RuleSearch, Built] | None:
+        """Searches on top of the best flags, if it can. The tree is left built with only those."""
         request, builds, budget = self._request, self._builds, self._budget
         if too_short := budget.shortfall(builds=0):
             progress.say(f"warning: {too_short}")
             return None
-        budget.step, built = "search", unit.whole_build(best)
+        budget.step, built = "search", self._unit.whole_build(self._best)
         try:
-            builds.known(built)
-        except image.CannotSeeError as error:
-            progress.say(f"warning: no rules are tried, as the guards cannot see: {error}.")
+            known = builds.known(built)
+            path = built_corpus.write(builds, built, self._scratch, request.num_workers)
+        except (image.CannotSeeError, built_corpus.NoCorpusError) as error:
+            progress.say(f"warning: no rules are tried, since {error}.")
             return None
-        told = terms.of(best.flags, unit.repairs(best), best.accepted)._replace(
-            changes_code=True, without_rules=built
+        workspace = self._tools.open_corpus(path)
+        try:
+            plan_parts.place(start, workspace.corpus)
+        except errors.PlanError:  # The build has changed its binaries, or its way of linking.
+            start = plan.Plan(start.head)
+        # An earlier plan takes one more build, to be weighed against the new one.
+        seconds = budget.for_search() - builds.full_seconds * bool(self._output.earlier.effect)
+        seconds = max(seconds, 1)
+        progress.say(f"Searching for rules and options, for up to {seconds:.0f} s{budget.status()}")
+        # The flags may have left one of several images out of LTO.
+        with_lto = {index.binary_name(link.binary) for link in workspace.corpus.links}
+        wanted = rule_search.Request(
+            search.Budget(None, seconds),
+            [b for b in builds.binaries if not with_lto or index.binary_name(b) in with_lto],
+            request.seed,
+            request.tuning,
+            request.guarding,
+            left_sources=self._reach.left_sources(),
         )
-        with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
-            builds.tree = "with a plan that is not finished"
-            try:
-                run, binaries = stand_ins.for_corpus(built, builds.named, self._scratch)
-            except (errors.ToolchainError, process.ToolError) as error:
-                progress.say(f"warning: no rules are tried, since {str(error).splitlines()[0]}")
-                return None
-            summary = extract.extract_build(
-                request.build_command,
-                directory,
-                corpora.FlagEdits(),
-                binaries=binaries,
-                num_workers=request.num_workers,
-                done=run,
-            )
-            skipped = (f"skipped {each.what}: {each.reason}" for each in summary.skipped)
-            for warning in (*summary.warnings, *skipped):
-                if not warning.endswith(_AS_EXPECTED):
-                    progress.say(f"warning: {warning}")
-            workspace = self._tools.open_corpus(directory)
-            if workspace.corpus.origin.get("lto") and not summary.links:
-                progress.say("warning: without its link, no rules can be stored for this build.")
-                return None
-            seconds = max(budget.for_search(), 1)
-            progress.say(
-                f"Searching for rules and options, for up to {seconds:.0f} s{budget.status()}"
-            )
-            wanted = tuner.Request(
-                draft.path,
-                search.Budget(None, seconds),
-                builds.binaries,
-                seed=request.seed,
-                keep=request.keep,
-                tuning=request.tuning,
-                guarding=request.guarding,
-                built=verification.Baseline(builds, told, _FOR_THE_TREE, self._keep_tested),
-                left_sources=self._reach.left_sources(),
-            )
-            try:
-                with self._tools.executor() as executor:
-                    outcome = tuner.tune(workspace, executor, wanted)
-            except program.OutOfTimeError:
-                progress.say(f"warning: {budget.shortfall(builds=0)}")
-                return None
-        if outcome.interrupted:
+        found = rule_search.RuleSearch(workspace, wanted, start, self._output.draft_path)
+        try:
+            for _ in found.run(workers.enter_context(self._tools.executor()), known):
+                self._output.store_draft(found.plan)
+        except program.OutOfTimeError:
+            progress.say(f"warning: {budget.shortfall(builds=0)}")
+            return None
+        if found.result().interrupted:
             raise KeyboardInterrupt
-        return outcome
+        return found, built
 
-    def _keep_tested(self, built: guarded_build.Built | None) -> None:
-        if self._tested:
-            self._tested.discard()
-        self._tested = built
+    def _objection_to_earlier(self, new: plan.Plan) -> str:
+        """Why the earlier plan does what is not allowed now. Empty if it does not."""
+        earlier, reach = self._output.earlier, self._reach
+        flags, scope = earlier.head.flags, earlier.head.scope
+        if barred := [name for name in flags if self._consent.objection([name])]:
+            return f"it needs --allow {barred[-1]}. {self._consent.objection(barred)}"
+        if scope.accepted and not self._consent.allowed if scope else flags:
+            return "the guards did not have the last word on its flags."
+        if (
+            {*self._request.hot} - {*(scope.hot if scope else ())}
+            or self._speed
+            and scope
+            and (not self._speed.hot.named <= scope.hot_functions <= self._speed.hot.units.keys())
+        ):
+            return "its hot list is not that of today's code."
+        made = repairs_of(scope, self._builds.shipped.run.compiles)
+        for choice, reason in reach.choices.items():
+            applies = choice.kind == comparison.WITHOUT or scope and scope.binary(choice.target)
+            if applies and not {choice, choice._replace(what=ALL)} & made:
+                return f"it gives flags to {os.path.basename(choice.target)}, though {reason}."
+        return verification.objection_to(earlier, new, self._request.tuning)
 
-    def _failure(
-        self, path: str, what: str, tested: guarded_build.Built | None = None
-    ) -> str | None:
-        """Builds everything with a plan, and says how that fails the guards or the tests.
-
-        `tested` is such a build, if the tree holds one that has passed both.
-        """
-        builds, stored = self._builds, index.read(path)
-        if tested:
-            self._built[path] = tested
-            return None
-        try:
-            built = builds.build(path, what, _FOR_THE_TREE)
-        except build_run.BuildError as error:
-            return str(error)
-        violations = builds.violations(built, terms.stored(stored, builds))
-        self._built[path] = built
-        return f"{violations[0]}." if violations else builds.user.confirmed_failure(path)
-
-    def _earlier_plan_wins(self, new: str) -> bool:
-        """Leaves the tree built with the winner."""
-        path, builds = self._request.output_path, self._builds
-        if not any(part.settings for part in plan.parts(path)) or not self._may_stay(path):
-            return False
-        size = builds.footprint().cost(self._shipped)
-        if failure := self._failure(path, "with the earlier plan") or self._speed_fault(path):
-            progress.say(f"  It must go, since {failure}")
-        elif builds.footprint().cost(self._shipped) < size:
-            return True
-        builds.build(new, "with the plan", _FOR_THE_TREE)
-        return False
-
-    def _may_stay(self, path: str) -> bool:
-        """Whether an earlier plan does only what is allowed now."""
-        request, stored = self._request, index.read(path)
-        if self._consent.objection(stored.flags):
-            return False
-        if stored.scope and stored.scope.accepted and not self._consent.allowed:
-            return False
-        if not {*request.keep} <= {*stored.keep} or stored.flags and not stored.scope:
-            return False
-        if not {*request.hot} <= {*(stored.scope.hot if stored.scope else ())}:
-            return False
-        made = reaches.repairs_of(stored.scope, self._builds.shipped.run.compiles)
-        return all(
-            {choice, choice._replace(what=scopes.ALL)} & made
-            for choice in self._reach.choices
-            if choice.kind == comparison.WITHOUT
-            or stored.scope
-            and stored.scope.binary(choice.target)
-        )
-
-    def _credits(
-        self,
-        path: str,
-        with_flags: results.Footprint,
-        with_plan: results.Footprint,
-        credit: Mapping[str, int],
-    ) -> list[results.Step]:
-        """The steps between the flags and the whole plan. Each may need a build."""
-        kinds = {key.kind for part in plan.parts(path) for key in part.settings}
-        names = {"option": "options"} | (
-            {"attribute": "attributes"} if "attribute" in kinds else {}
-        )
-        steps, step, so_far = [], _step("", with_flags), set[str]()
-        for kind, name in names.items():
-            so_far.add(kind)
-            if kinds and kinds <= so_far:
-                step = _step(name, with_plan)
-            elif kind in kinds and self._budget.has_time_for_credit:
-                self._keep_tested(None)
-                part = os.path.join(self._scratch, name)
-                draft_directory.copy(path, part, lambda key: key.kind in so_far)
-                with contextlib.suppress(build_run.BuildError):
-                    self._builds.build(part, f"with the plan up to its {name}, to credit them")
-                    step = _step(name, self._builds.footprint())
-            elif kind in kinds:
-                share: float = sum(max(credit.get(each, 0), 0) for each in so_far)
-                share /= sum(max(each, 0) for each in credit.values()) or 1
-                text = with_flags.text - round(share * (with_flags.text - with_plan.text))
-                step = results.Step(text, with_flags.data, None, 0, name, estimated=True)
-            steps.append(msgspec.structs.replace(step, name=name))
-        return steps
-
-    def _explained(self, built: guarded_build.Built, output: str) -> views.Explanation:
-        def explain(link: link_inputs.LinkInputs) -> views.Explanation:
-            texts = link.map, [*link.script_texts.values()]
-            return explanation.explain(
-                link.link.file("binary"), lambda image: link_files.of_texts(image, *texts)
-            )
-
-        found = explain(built.links[output])
-        explanation.subtract(found, explain(self._builds.shipped.links[output]))
-        found.binary, found.baseline = os.path.basename(output), "the one that is shipped"
-        return found
-
-    def _complete(
-        self, outcome: results.PlanResult, steps: list[results.Step], rows: list[results.FlagTrial]
-    ) -> None:
+    def _complete(self, result: results.PlanResult, built: Built) -> None:
         """A search's result is against the best flags. This one is against the shipped build."""
-        request, after = self._request, linked.contents(self._builds.binaries)
-        outcome.default_size, outcome.policy_size = steps[0].text, steps[-1].text
-        outcome.predicted_size = outcome.predicted_size or steps[-1].text
-        outcome.steps, outcome.flags = steps, rows
-        outcome.choices = reaches.describe_choices(self._reach.choices)
-        outcome.sections = linked.section_rows(self._plain, after)
-        outcome.shipped_level = self._reach.level
-        outcome.beyond_cmake = self._reach.beyond_cmake()
-        outcome.settings.pop("corpus", None)
-        outcome.settings |= {
-            "compiler": self._builds.compiler.version,
+        request, builds, reach = self._request, self._builds, self._reach
+        result.default_size, result.policy_size = result.steps[0].text, result.steps[-1].text
+        result.predicted_size = result.predicted_size or result.policy_size
+        result.measured, result.stack = True, builds.depths(built)
+        result.binaries = [savings.explained(builds.shipped, built, name) for name in reach.named]
+        result.speed = self._speed.result(self._speed.judge("the plan")) if self._speed else None
+        result.sections = linked.section_rows(self._contents, linked.contents(builds.binaries))
+        result.choices, result.shipped_level = describe_choices(reach.choices), reach.level
+        result.beyond_cmake = reach.beyond_cmake()
+        result.settings.pop("corpus", None)
+        result.settings |= {
+            "compiler": builds.compiler.version,
             "binaries": list(request.binaries),
-            "tested": self._builds.is_tested,
+            "tested": builds.is_tested,
             "time_budget_seconds": request.seconds,
-            "allow": list(self._builds.allowed),
+            "allow": list(builds.allowed),
             **request.guarding.describe(),
         }
-
-
-def _step(name: str, size: results.Footprint) -> results.Step:
-    return results.Step(size.text, size.data, size.stripped, size.padding, name)

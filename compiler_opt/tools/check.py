@@ -16,9 +16,8 @@ from typing import Any
 
 from compiler_opt import errors
 from compiler_opt.base import files, progress, settings
-from compiler_opt.builds import build_run, extract, user_build
-from compiler_opt.data import corpus
-from compiler_opt.shrink import stand_ins
+from compiler_opt.builds import build_run, user_build
+from compiler_opt.shrink import built_corpus
 from compiler_opt.shrink.check import audit, markdown
 from compiler_opt.shrink.check import findings as verdicts
 from compiler_opt.shrink.explain import explanation
@@ -97,13 +96,7 @@ def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
     if not plan.has_rules:
         findings.add_audit(audit.Audit(set(), set(), []))
     elif findings.record["plan"]["used"] is not False:  # Else its flags are not the rules' own.
-        path, environment = os.path.join(scratch, "corpus"), verdicts.steering()
-        common = {"binaries": binaries, "num_workers": flags.num_workers}
-        if any(link.linker == index.GNU for link in plan.links):
-            common["done"], common["binaries"] = stand_ins.for_corpus(built, build.named, scratch)
-        extract.extract_build(
-            flags.build_command, path, corpus.FlagEdits(), environment=environment, **common
-        )
+        path = built_corpus.write(build, built, scratch, flags.num_workers)
         with setup.executor(flags) as executor:
             workspace = setup.open_corpus(path)
             findings.add_audit(
@@ -112,7 +105,7 @@ def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
 
 
 def _plan(path: str) -> index.Index:
-    plan_files.parts(path)  # Refuses damaged rules.
+    plan_files.read(path)  # Refuses damaged rules.
     kept_names.check_patterns((plan := index.read(path)).keep, "In plan.json, the pattern to keep")
     return plan
 

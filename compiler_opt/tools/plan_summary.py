@@ -39,6 +39,11 @@ def print_findings(result: results.PlanResult) -> None:
         print(f"The plan has {result.attributes} attributes, each for one function.")
 
 
+def print_earlier_stays(path: str) -> None:
+    """For a run that found nothing better."""
+    print(f"The earlier plan in {path} is still the smallest, so it stays.")
+
+
 def print_how_to_apply(path: str, beyond_cmake: Sequence[str] | None = ()) -> None:
     """`beyond_cmake` has the sources that plan.cmake cannot reach, or is None without CMake."""
     path = os.path.abspath(path)

@@ -14,7 +14,7 @@ import os
 from typing import Any
 
 from compiler_opt import errors
-from compiler_opt.base import files, progress, results, settings
+from compiler_opt.base import progress, results, settings
 from compiler_opt.shrink import shrinker
 from compiler_opt.shrink.flags import flag_search
 from compiler_opt.shrink.guards.settings import Guards
@@ -74,17 +74,13 @@ def main(flags: Any) -> None:
         settings.configured(Tune),
         settings.configured(Guards),
     )
-    tools = shrinker.Tools(setup.open_corpus, functools.partial(setup.executor, flags))
+    tools = shrinker.Tools(setup.open_corpus, functools.partial(setup.executor, flags), _report)
     result, is_tested = shrinker.shrink(request, tools)
     if result:
-        from compiler_opt.tools.report import page
-
-        report = os.path.join(flags.output_path, REPORT)
-        files.write_atomically(report, page.render(flags.output_path).encode(errors="replace"))
         _print_summary(result, flags.output_path)
-        print(f"The report is in {report}")
+        print(f"The report is in {os.path.join(flags.output_path, REPORT)}")
     else:
-        print(f"The earlier plan in {flags.output_path} is still the smallest, so it stays.")
+        plan_summary.print_earlier_stays(flags.output_path)
     if not ((plan := index.read(flags.output_path)).flags or plan.has_rules):
         print("Nothing that was tried saves bytes, so the plan is empty.")
         return
@@ -92,6 +88,12 @@ def main(flags: Any) -> None:
     print(f"The build tree now holds the binary with the plan, {tested}.")
     print("Its configuration is unchanged, so rebuild it from clean before you go on.")
     plan_summary.print_how_to_apply(flags.output_path, result.beyond_cmake if result else [])
+
+
+def _report(result_path: str) -> dict[str, bytes]:
+    from compiler_opt.tools.report import page
+
+    return {REPORT: page.render(result_path).encode(errors="replace")}
 
 
 def _print_summary(result: results.PlanResult, path: str) -> None:

@@ -8,13 +8,17 @@ Run tune again to go on from where it stopped.
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
+from compiler_opt import errors
 from compiler_opt.base import progress, results, settings
+from compiler_opt.builds import user_build
 from compiler_opt.data.snapshot import options
 from compiler_opt.policies import loading
+from compiler_opt.shrink import tuner
 from compiler_opt.shrink.guards.settings import Guards
-from compiler_opt.shrink.search import search, tuner
+from compiler_opt.shrink.search import rule_search, search
 from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.tools import cli, plan_summary, setup
 
@@ -43,23 +47,33 @@ def main(flags: Any) -> None:
     if flags.policy_path and loading.load(flags.policy_path).problem.vocabulary:
         workspace = workspace.with_problem(flags.policy_path)
     compiles = flags.max_compiles_per_module or (None if flags.time_budget else _DEFAULT_COMPILES)
-    request = tuner.Request(
-        flags.output_path,
+    request = rule_search.Request(
         search.Budget(compiles, flags.time_budget),
-        binaries=flags.binary or workspace.corpus.origin.get("binaries", ()),
-        module_filter=flags.module_filter,
-        policy_path=flags.policy_path,
-        seed=flags.seed,
-        keep=flags.keep,
-        build_command=flags.build_command,
-        test_command=flags.test_command,
-        snapshot_path=flags.snapshot_path,
-        tuning=settings.configured(Tune),
-        guarding=settings.configured(Guards),
-        storing=settings.configured(options.Snapshot),
+        flags.binary or workspace.corpus.origin.get("binaries", ()),
+        flags.seed,
+        settings.configured(Tune),
+        settings.configured(Guards),
+        flags.module_filter,
+        flags.policy_path,
+        flags.snapshot_path,
+        settings.configured(options.Snapshot),
+    )
+    if flags.build_command and not request.binaries:
+        raise errors.Error("--build_command needs --binary, the program whose size to measure.")
+    if flags.test_command and not flags.build_command:
+        raise errors.Error("--test_command needs --build_command, to build what it tests.")
+    binaries, seconds = (
+        [*map(os.path.abspath, request.binaries)],
+        request.tuning.build_deadline_seconds,
+    )
+    user = flags.build_command and user_build.UserBuild(
+        flags.build_command, flags.test_command, binaries, seconds
     )
     with setup.executor(flags) as executor:
-        result = tuner.tune(workspace, executor, request)
+        result = tuner.tune(workspace, executor, request, flags.output_path, flags.keep, user)
+    if not result:
+        plan_summary.print_earlier_stays(flags.output_path)
+        return
     _print_summary(result, flags.output_path)
     if result.interrupted:
         raise KeyboardInterrupt

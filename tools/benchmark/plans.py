@@ -81,7 +81,7 @@ def _many_sources(root: pathlib.Path, count: int) -> None:
     sources = [scope.Source(f"{name}.o", name, False, "", (), (), False) for name in names]
     head = index.Index("", [], flags=["Oz"], scope=scope.Scope(sources, [], {}, [], []), marks=True)
     parts = [plan.ModulePlan(index.Entry(f"{n}.o", n), {InliningRule("f"): 1}) for n in names]
-    plan.Writer(str(root / "plan")).write(head, parts)
+    plan.write(str(root / "plan"), plan.Plan(head, parts))
 
 
 def plan_cmake(on: bench.Bench) -> dict[str, Any]:

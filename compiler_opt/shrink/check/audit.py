@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
-from compiler_opt.compiling import workspace as workspaces
 from compiler_opt.compiling.setting import Settings
 from compiler_opt.compiling.workers import executors, fan_out
-from compiler_opt.shrink.guards import settings as guard_settings
+from compiler_opt.compiling.workspace import Workspace
+from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import index
+from compiler_opt.shrink.plan.plan import Plan, read
 from compiler_opt.shrink.screen import screen
-from compiler_opt.shrink.search import link_program, plan_directory, unit_climb
+from compiler_opt.shrink.search import link_program, plan_parts, unit_climb
 
 
 class Audit(NamedTuple):
@@ -25,34 +26,33 @@ class Audit(NamedTuple):
 
 
 def audit(
-    workspace: workspaces.Workspace,
+    workspace: Workspace,
     executor: executors.Executor,
     plan_path: str,
     binaries: Sequence[str],
-    guarding: guard_settings.Guards,
+    guarding: Guards,
     known: screen.Known,
 ) -> Audit:
     """Writes nothing. The corpus must have the plan's build flags."""
-    plan, names = index.read(plan_path), set(map(index.binary_name, binaries))
-    plan = plan._replace(
-        links=[entry for entry in plan.links if index.unversioned(entry.object) in names]
-    )
-    contents = plan_directory.read(plan_path, plan, workspace.corpus)
+    plan, names = read(plan_path), set(map(index.binary_name, binaries))
+    parts = [p for p in plan.parts if not p.entry.lto or index.unversioned(p.entry.object) in names]
+    plan, scope = Plan(plan.head, parts), plan.head.scope
+    placed = plan_parts.place(plan, workspace.corpus).modules
     program = link_program.program_for(workspace, binaries)
     program.compile_plain(executor)
-    hot = plan.scope.hot_functions if plan.scope else set()
-    program.install_guards(guarding, plan.keep, known._replace(hot=hot))
+    hot = scope.hot_functions if scope else set()
+    program.install_guards(guarding, plan.head.keep, known._replace(hot=hot))
     tasks = {
         name: functools.partial(_try, program.job(name), settings)
         for name in program.targets
-        if (settings := program.planned(name, contents.modules).settings)
+        if (settings := program.planned(name, placed).settings)
     }
     with fan_out.FanOut(executor, "check the plan", len(tasks)) as stage:
         outcomes = dict(stage.run(tasks.items(), name=str))
     if stage.failures or program.failures:
         raise errors.Error("some modules could not be compiled, so the guards were not checked.")
     applying = set[str]().union(*(called for called, _ in outcomes.values()))
-    named = {key.function for part in contents.stored for key in part.settings} - {""}
+    named = {key.function for key in plan.settings} - {""}
     violations = [violation for name in tasks for violation in outcomes[name][1]]
     return Audit(applying, named - applying, violations)
 

@@ -11,6 +11,7 @@ from compiler_opt.base import records, results, views
 from compiler_opt.binary import linked
 from compiler_opt.builds import interposer
 from compiler_opt.llvm import demangle
+from compiler_opt.shrink import verification
 from compiler_opt.shrink.check import audit
 from compiler_opt.shrink.flags import terms
 from compiler_opt.shrink.guards import comparison, guarded_build
@@ -126,18 +127,16 @@ class Findings:
                 self.fail(PLAN_BROKEN, f"{problem} Shrink or tune again.")
 
 
-def steering() -> dict[str, str]:
-    """The variables by which the user gave the build its plan, if they did."""
-    return {name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")}
-
-
 def build_both_ways(
     build: guarded_build.GuardedBuild, plan: index.Index
 ) -> tuple[guarded_build.Built, list[comparison.Violation], screen.Known]:
     """Runs a build with its plan taken out, and then as it is given."""
     build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
     build.read_shipped()
-    built = build.build(None, "with the plan", steering())
+    given = {
+        name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")
+    }
+    built = build.build(None, "with the plan", given | verification.FOR_THE_TREE)
     violations = build.violations(built, terms.stored(plan, build))
     is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
     return built, violations, build.known(built) if is_seen and plan.has_rules else screen.Known()

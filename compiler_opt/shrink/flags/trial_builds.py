@@ -151,7 +151,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
     def plan_of(self, flags: Sequence[str], scope: scopes.Scope) -> str:
         """Writes a plan that has only build flags, and returns its path."""
         path = os.path.join(self._scratch, f"plan{next(self._plans)}")
-        plan.Writer(path).write(self.head(flags, scope), [])
+        plan.write(path, plan.Plan(self.head(flags, scope)))
         return path
 
     def with_flags(self, flags: Sequence[str], path: str, note: str = "") -> guarded_build.Built:

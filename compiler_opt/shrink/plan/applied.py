@@ -13,7 +13,6 @@ from compiler_opt.compiling import marks, rules
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.plan import index
-from compiler_opt.shrink.plan import plan as plan_files
 from compiler_opt.shrink.plan import scope as scopes
 
 _LTO_OBJECT = "ld-temp.o"
@@ -81,15 +80,14 @@ def parts(plan: index.Index, path: str, binary: str) -> Iterator[Part]:
     yield from (Part(marks.FLAGS, source, frozenset(each)) for source, each in flagged.items())
 
 
-def note_unseen(path: str, binaries: Sequence[str]) -> None:
-    """Writes into a plan which of its parts left no mark in the binaries that it has just built."""
+def unseen_parts(path: str, binaries: Sequence[str]) -> dict[str, list[str]]:
+    """For binaries that a plan has just built, those of its parts that left no mark in each."""
     plan, unseen = index.read(path), dict[str, list[str]]()
     for binary in filter(objects.is_elf, binaries):
         shown = Marked(binary).marks
         absent = [str(part) for part in parts(plan, path, binary) if shown.isdisjoint(part.marks)]
         unseen |= {index.binary_name(binary): sorted(absent)} if absent else {}
-    stored = plan_files.parts(path)
-    plan_files.Writer(path, stored).write(plan._replace(unseen=unseen), stored)
+    return unseen
 
 
 def compare(plan: index.Index, path: str, binary: str) -> tuple[list[Part], list[Part]]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from compiler_opt.base import files
+from compiler_opt.base import files, transaction
 from compiler_opt.compiling import marks
 from compiler_opt.compiling import rules as rule_files
 from compiler_opt.compiling.kinds import Attribute, InliningRule, LlvmOption
@@ -19,10 +19,9 @@ from compiler_opt.compiling.setting import ON, Setting, Settings
 from compiler_opt.shrink.plan import cmake, index
 from compiler_opt.shrink.plan import scope as scopes
 
-_RULES = "rules"
 _FOR_GIT = {
-    ".gitignore": b"# These differ from run to run.\n/result.json\n/report.html\n",
-    ".gitattributes": b"* text eol=lf\n",
+    ".gitignore": "# These differ from run to run.\n/result.json\n/report.html\n",
+    ".gitattributes": "* text eol=lf\n",
 }
 
 
@@ -45,13 +44,43 @@ class ModulePlan:
         return dataclasses.replace(self, settings=settings)
 
 
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """`parts` are its modules and links, and take the place of the entries in `head`."""
+
+    head: index.Index
+    parts: Sequence[ModulePlan] = ()
+
+    @property
+    def settings(self) -> set[Setting]:
+        return {key for part in self.parts for key in part.settings}
+
+    @property
+    def effect(self) -> object:
+        """Equal for plans that build alike. False for one that does nothing."""
+        scope = self.head.scope
+        rules = {part.entry[:2]: part.settings for part in self.parts if part.settings}
+        return (rules or [*self.head.flags]) and (rules, [*self.head.flags], scope and scope[:2])
+
+    def only(self, wanted: Callable[[Setting], object]) -> Plan:
+        """With some of its settings."""
+        return Plan(self.head, [part.only(wanted) for part in self.parts])
+
+    def names(self) -> list[str]:
+        """Those of its settings, the ones that saved most first."""
+        saved = collections.Counter[str]()
+        for part in self.parts:
+            for key in part.settings:
+                saved[key.name] += part.saved.get(key, 0)
+        return sorted(saved, key=lambda name: (-saved[name], name))
+
+
 def link_key(binary: str) -> str:
     """What stands for a link among modules' names, none of which starts with a slash."""
     return f"/{scopes.unversioned(binary)}"
 
 
-def read_entry(directory: str, entry: index.Entry) -> ModulePlan:
-    """An entry with its settings."""
+def _read_part(directory: str, entry: index.Entry) -> ModulePlan:
     rules, saved = (
         rule_files.read(os.path.join(directory, entry.rules))[1:] if entry.rules else ({}, {})
     )
@@ -64,76 +93,68 @@ def read_entry(directory: str, entry: index.Entry) -> ModulePlan:
     return ModulePlan(entry, values, {key: count for key, _, count in (*rows, *options)})
 
 
-def parts(directory: str) -> list[ModulePlan]:
-    """All of a plan's modules and links."""
-    plan = index.read_or_empty(directory)
-    return [read_entry(directory, entry) for entry in (*plan.entries, *plan.links)]
+def read(directory: str) -> Plan:
+    """An empty one if the directory has none yet. Raises PlanError."""
+    head = index.read_or_empty(directory)
+    return Plan(head, [_read_part(directory, entry) for entry in (*head.entries, *head.links)])
 
 
-class Writer:
-    """Brings a plan's directory up to date. A file whose rules are the same stays as it is."""
+def write(directory: str, plan: Plan, more: Mapping[str, bytes] = {}) -> None:
+    """Replaces a directory's plan in one step, together with `more` files.
 
-    def __init__(self, directory: str, present: Iterable[ModulePlan] = ()) -> None:
-        self._directory = directory
-        self._present = {part.entry.rules: part.rules for part in present if part.entry.rules}
+    A file whose rules are the same stays as it is, with any comments of the user's.
+    """
+    try:
+        present = read(directory)
+    except index.Version1Error:
+        present = Plan(index.Index("", []))
+    old = {part.entry.rules: part.rules for part in present.parts if part.entry.rules}
+    new: dict[str, dict[str, int]] = {}
+    contents, entries = {}, set()
+    for part, name in _with_file_names(directory, plan.parts, old):
+        if name and old.get(name) != part.rules and name not in new:
+            saved = {key.name: count for key, count in part.saved.items()}
+            contents[name] = rule_files.render(part.entry.source, part.rules, saved)
+        new[name] = part.rules
+        options = (key for key in sorted(part.settings) if key.llvm_option)
+        credited = tuple((key.llvm_option, part.saved.get(key, 0)) for key in options)
+        entries.add(part.entry._replace(rules=name, options=credited))
+    ordered = sorted(entries, key=lambda entry: (entry.source, entry.object, entry.rules))
+    head = plan.head._replace(
+        entries=[e for e in ordered if not e.lto], links=[e for e in ordered if e.lto]
+    )
+    # plan.cmake comes first, since it finishes a transaction that was cut short.
+    texts = {cmake.FILE_NAME: cmake.render(head), index.FILE_NAME: _index_text(head)}
+    texts |= _scripts(head, new)
+    texts |= {n: text for n, text in _FOR_GIT.items() if not os.path.lexists(f"{directory}/{n}")}
+    encoded = {name: text.encode(errors="surrogateescape") for name, text in texts.items()}
+    transaction.commit(directory, {**encoded, **contents, **more})
+    for name in {*old, *_scripts(present.head, {}), "quiet.sh"} - {*new, *texts}:
+        files.remove(directory, name)
 
-    def write(self, head: index.Index, modules: Sequence[ModulePlan]) -> list[index.Entry]:
-        """`head` has all but the entries. Returns those, each with the file of its rules."""
-        entries, written = [], dict[str, dict[str, int]]()
-        # Files already chosen, which twins share.
-        by_source: dict[str, list[str]] = collections.defaultdict(list)
-        taken = {name.lower() for name in (*self._present, *(m.entry.rules for m in modules))}
-        for module in modules:
-            name, source, shared = "", module.entry.source, by_source[module.entry.source]
-            if rules := module.rules:
-                name = next((n for n in shared if written[n] == rules), module.entry.rules)
-                if not name or written.get(name, rules) != rules:
-                    name = self._new_name(source, shared, taken)
-                if name not in written and self._present.get(name) != rules:
-                    saved = {key.name: count for key, count in module.saved.items()}
-                    content = rule_files.render(source, rules, saved)
-                    files.write_atomically(os.path.join(self._directory, name), content)
-                written[name] = rules
-                shared.append(name)
-            options = (key for key in sorted(module.settings) if key.llvm_option)
-            credited = tuple((key.llvm_option, module.saved.get(key, 0)) for key in options)
-            entries.append(module.entry._replace(rules=name, options=credited))
-        ordered = sorted(set(entries), key=lambda entry: (entry.source, entry.object, entry.rules))
-        plan = head._replace(
-            entries=[e for e in ordered if not e.lto], links=[e for e in ordered if e.lto]
-        )
-        scripts, stale = _scripts(plan, written), {"quiet.sh"}
-        with contextlib.suppress(index.Version1Error):
-            stale.update(_scripts(index.read_or_empty(self._directory), {}))
-        for name, advice in _FOR_GIT.items():
-            if not os.path.lexists(os.path.join(self._directory, name)):
-                self._update(name, advice)
-        texts = {**scripts, index.FILE_NAME: _index_text(plan), cmake.FILE_NAME: cmake.render(plan)}
-        for name, text in texts.items():
-            self._update(name, text.encode(errors="surrogateescape"))
-        for name in {*self._present, *stale} - {*written, *scripts}:
-            files.remove(self._directory, name)
-        self._present = written
-        return entries
 
-    def _new_name(self, source: str, shared: Sequence[str], taken: set[str]) -> str:
-        # Only characters that no shell, build system or file system treats specially.
-        parts = [
-            re.sub(r"[^\w.+-]|^\.", "_", part, flags=re.A)[-100:] for part in source.split("/")
-        ]
-        stem, number = "/".join([_RULES, *parts]), len(shared) + 1
-        while True:
-            name = stem + (f".{number}" if number > 1 else "") + ".csv"
-            if name.lower() not in taken and not os.path.lexists(f"{self._directory}/{name}"):
-                taken.add(name.lower())
-                return name
-            number += 1
-
-    def _update(self, name: str, content: bytes) -> None:
-        # An unchanged file keeps its time, so that CMake does not configure again.
-        path = os.path.join(self._directory, name)
-        if not os.path.isfile(path) or files.read_bytes(path) != content:
-            files.write_atomically(path, content)
+def _with_file_names(
+    directory: str, parts: Sequence[ModulePlan], ours: Container[str]
+) -> Iterator[tuple[ModulePlan, str]]:
+    """Each part's file of rules, if it has any. Parts of one source share a file if they can."""
+    chosen: dict[tuple[str, frozenset[tuple[str, int]]], str] = {}
+    reserved, taken = {part.entry.rules.lower() for part in parts}, set[str]()
+    for part in parts:
+        key = part.entry.source, frozenset(part.rules.items())
+        if part.rules and key not in chosen:
+            # Only characters that no shell, build system or file system treats specially.
+            steps = (re.sub(r"[^\w.+-]|^\.", "_", s, flags=re.A)[-100:] for s in key[0].split("/"))
+            stem = "/".join(["rules", *steps])
+            fresh = (f"{stem}.{n}.csv" if n > 1 else f"{stem}.csv" for n in itertools.count(1))
+            free = (name for name in fresh if name.lower() not in reserved)
+            chosen[key] = next(
+                name
+                for name in itertools.chain(filter(None, [part.entry.rules]), free)
+                if name.lower() not in taken
+                if name in ours or not os.path.lexists(f"{directory}/{name}")
+            )
+            taken.add(chosen[key].lower())
+        yield part, chosen.get(key, "")
 
 
 def _scripts(plan: index.Index, rules: Mapping[str, Mapping[str, int]]) -> dict[str, str]:

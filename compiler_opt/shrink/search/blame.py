@@ -1,4 +1,4 @@
-"""Finds the rules that made a binary break a guard."""
+"""Finds the settings that made a binary break a guard."""
 
 from __future__ import annotations
 
@@ -7,28 +7,27 @@ from collections.abc import Iterator, Sequence
 from compiler_opt.binary.image import base_name
 from compiler_opt.compiling.setting import Setting
 from compiler_opt.shrink.guards.comparison import Violation
-from compiler_opt.shrink.search import program as programs
+from compiler_opt.shrink.search.program import Program
 
 
 def rules_at_fault(
-    program: programs.Program, violations: Sequence[Violation]
-) -> dict[str, dict[Setting, Violation]]:
-    """By target, the settings that should go, each with its violation. There is at least one."""
-    at_fault: dict[str, dict[Setting, Violation]] = {}
+    program: Program, violations: Sequence[Violation]
+) -> dict[tuple[str, Setting], Violation]:
+    """The settings that should go, each with its target's name, and their violations."""
+    at_fault: dict[tuple[str, Setting], Violation] = {}
     for violation in violations:
         blamed = list(_nearby(program, violation, options=False))
-        for name, key in blamed or _nearby(program, violation, options=True):
-            at_fault.setdefault(name, {}).setdefault(key, violation)
+        for each in blamed or _nearby(program, violation, options=True):
+            at_fault.setdefault(each, violation)
     if not at_fault:  # With no suspect, the half that saved least must go.
         targets = program.targets.items()
         keys = sorted((t.state.saved.get(k, 0), n, k) for n, t in targets for k in t.state.settings)
-        for _, name, key in keys[: len(keys) // 2 + 1]:
-            at_fault.setdefault(name, {})[key] = violations[0]
+        return {(name, key): violations[0] for _, name, key in keys[: len(keys) // 2 + 1]}
     return at_fault
 
 
 def _nearby(
-    program: programs.Program, violation: Violation, *, options: bool
+    program: Program, violation: Violation, *, options: bool
 ) -> Iterator[tuple[str, Setting]]:
     """In each target that has a violation's functions: their rules, or its least useful option."""
     for name, target in program.targets.items():

@@ -18,13 +18,12 @@ COMPILES_PER_MODULE = 5
 def write(
     executor: executors.Executor,
     program: programs.Program,
-    names: Set[str],
     path: str,
     storing: options.Snapshot,
-    *,
+    deadline: float,
+    names: Set[str],
     policy_path: str,
     seed: int,
-    deadline: float,
 ) -> None:
     """A rule's trial shows no features, so the flips to learn from are measured apart."""
 

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from compiler_opt import errors
-from compiler_opt.base import files, records, results
+from compiler_opt.base import files, progress, records, results
 from compiler_opt.compiling import overruling
 from compiler_opt.llvm import session
 from compiler_opt.problems import inlining
@@ -43,7 +43,7 @@ class _Index(msgspec.Struct):
 
 
 class Version1Plan:
-    """`answers` are by module."""
+    """A plan of answers to replay. `answers` has those for a corpus, by module."""
 
     def __init__(self, path: str, modules: Mapping[str, placement.Paths]) -> None:
         names = filter(files.is_inside, _read(os.path.join(path, index.FILE_NAME), _Index).files)
@@ -66,11 +66,18 @@ class Version1Plan:
 
     def copy_aside(self) -> list[str]:
         """Returns the files to remove once the new plan is written."""
+        aside = os.path.join(self._path, VERSION_1)
+        progress.say(f"Turning the version 1 plan into rules. Its files go to {aside}.")
         states = glob.glob(f"{index.SEARCH_STATE}/{'[0-9a-f]' * 24}.json", root_dir=self._path)
-        names = [*self._files, results.PLAN_RESULT, *states]
-        for name in [*names, index.FILE_NAME, f"{index.SEARCH_STATE}/.gitignore"]:
+        names = [*self._files, *states]
+        for name in [
+            *names,
+            results.PLAN_RESULT,
+            index.FILE_NAME,
+            f"{index.SEARCH_STATE}/.gitignore",
+        ]:
             if os.path.isfile(source := os.path.join(self._path, name)):
-                target = os.path.join(self._path, VERSION_1, name)
+                target = os.path.join(aside, name)
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 shutil.copy2(source, target)
         return names

@@ -32,7 +32,10 @@ class Budget:
 
 
 class Search:
-    """Rounds are applied in a fixed order, whichever worker is quicker."""
+    """The rounds of a search in the `chosen` units, and the `curve` of what they have saved.
+
+    Rounds are applied in a fixed order, whichever worker is quicker.
+    """
 
     def __init__(
         self,
@@ -41,9 +44,8 @@ class Search:
         budget: Budget,
         options: settings.Tune,
         started: float,
-        *,
-        chosen: Set[str],
         curve: results.Curve,
+        chosen: Set[str],
         policy_path: str = "",
         seed: int = 0,
     ) -> None:

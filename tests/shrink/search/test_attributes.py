@@ -58,7 +58,7 @@ def tuned(root, source, target=("--target=x86_64-linux-gnu",), **flags):
     helpers.invoke("extract", input=root, output_dir=root / "corpus")
     gin = ["Tune.llvm_options=False", "Compile.inline=True", *flags.pop("gin", ())]
     helpers.invoke("tune", data_path=root / "corpus", output_path=root / "plan", gin=gin, **flags)
-    return words, {key.changes for part in plan.parts(str(root / "plan")) for key in part.settings}
+    return words, {key.changes for key in plan.read(str(root / "plan")).settings}
 
 
 def test_a_frame_pointer_goes_where_it_pays_and_the_launcher_gives_that_size(tmp_path):
@@ -86,7 +86,7 @@ def test_no_function_gets_one_where_assembly_may_use_that_register(tmp_path, ass
 
 def test_no_function_that_may_be_in_a_loop_of_tail_calls_loses_them(tmp_path):
     tuned(tmp_path, TAILS)
-    (part,) = plan.parts(str(tmp_path / "plan"))
+    (part,) = plan.read(str(tmp_path / "plan")).parts
     assert {k.changes for k in part.settings if attributes.NO_TAIL_CALLS in k.name} == {"ends"}
 
 
@@ -104,9 +104,9 @@ def test_a_line_with_one_processors_features_is_not_applied_for_another(tmp_path
     words, _ = tuned(tmp_path, source, THUMB)
     text = helpers.run([*words, "-S", "-emit-llvm", "-o", "-"], cwd=tmp_path).stdout
     line = "f," + attributes.with_features(ir.read(text.encode()).features, {"+reserve-r9"})
-    (part,) = plan.parts(path := str(tmp_path / "plan"))
-    plan.Writer(path, [part]).write(
-        index.read(path), [plan.ModulePlan(part.entry, {Attribute(line): ON})]
+    (part,) = plan.read(path := str(tmp_path / "plan")).parts
+    plan.write(
+        path, plan.Plan(index.read(path), [plan.ModulePlan(part.entry, {Attribute(line): ON})])
     )
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.19)\nset(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)\n"

@@ -102,10 +102,10 @@ def test_plan_cmake_and_the_launcher_give_one_program_and_another_linker_a_messa
     )
     assert subprocess.call([tmp_path / "a/app"]) == subprocess.call([tmp_path / "plain/app"])
 
-    parts = plan.parts(path := str(project.plan))
+    parts = plan.read(path := str(project.plan)).parts
     endings = {**parts[-1].settings, **dict.fromkeys(map(LlvmOption, llvm_options.ENDINGS), ON)}
     changed = [*parts[:-1], plan.ModulePlan(parts[-1].entry, endings)]
-    plan.Writer(path, parts).write(index.read(path), changed)
+    plan.write(path, plan.Plan(index.read(path), changed))
     (tmp_path / "b/app").unlink()
     build("a"), build("b", COMPILER_OPT_PLAN=project.plan, COMPILER_OPT_STRICT=1)
     assert "function(sink)" in (tmp_path / "a/build.ninja").read_text()
@@ -181,7 +181,9 @@ def test_rules_for_lto_do_not_reach_a_compile_without_it(tmp_path):
     rule = {InliningRule("_Z6sharedi"): 1}
     entries = index.Entry("b_util.cc.o", "b/util.cc"), index.Entry("app", "app", lto="full")
     head = index.Index(project.compiler.version, [])
-    plan.Writer(str(project.plan)).write(head, [plan.ModulePlan(entry, rule) for entry in entries])
+    plan.write(
+        str(project.plan), plan.Plan(head, [plan.ModulePlan(entry, rule) for entry in entries])
+    )
     words = [helpers.LAUNCHER, *project.compile("b_util.cc.o"), "-fno-lto"]
     done = helpers.run(words, cwd=project.build_dir, env={"COMPILER_OPT_PLAN": project.plan})
     assert "for a build with -flto" in done.stderr

@@ -187,7 +187,7 @@ def test_tests_that_fail_without_a_plan_or_by_chance_judge_nothing(tmp_path, com
     assert "without any plan, --test_command exited with status 1:\n3 failed" in error
     second_fails = f"echo >>{tmp_path}/runs; [ $(wc -l <{tmp_path}/runs) -ne 2 ]"
     assert "flaky" in helpers.error_of("tune", test_command=second_fails, **flags)
-    assert helpers.read_json(tmp_path / "plan/plan.json")["dropped"] == []
+    assert not (tmp_path / "plan/plan.json").exists()
 
 
 def test_a_plan_that_makes_the_binary_larger_is_emptied(tmp_path, compiler):
@@ -203,7 +203,7 @@ def test_a_plan_that_makes_the_binary_larger_is_emptied(tmp_path, compiler):
         binary=project.binary,
         build_command=f"{build_command(project)} && ({bloat})",
     )
-    assert "so it was emptied" in result["shown"]
+    assert "so the plan has none" in result["shown"]
     assert result["policy_size"] == result["default_size"] == objects.text_size(str(project.binary))
 
 
@@ -221,4 +221,4 @@ def test_mistakes_name_their_cause(project, tmp_path):
     link = shlex.join([*project.commands()[-1][:-1], str(tmp_path / "app")])
     flags |= {"binary": tmp_path / "app", "cwd": project.build_dir, "max_compiles_per_module": 4}
     assert "as its launcher" in helpers.error_of("tune", build_command=link, **flags)
-    assert os.path.exists(tmp_path / "plan/plan.json")
+    assert not os.path.exists(tmp_path / "plan/plan.json")

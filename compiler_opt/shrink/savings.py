@@ -1,0 +1,69 @@
+"""Says where the bytes went that `shrink` saved: by step of the plan, and by part of a binary."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+import msgspec
+
+from compiler_opt.base import results, views
+from compiler_opt.shrink.explain import explanation, link_files
+from compiler_opt.shrink.flags.budget import Budget
+from compiler_opt.shrink.flags.trial_builds import TrialBuilds
+from compiler_opt.shrink.guards.guarded_build import Built
+from compiler_opt.shrink.plan.plan import Plan
+from compiler_opt.shrink.verification import Verifier
+
+
+def steps(
+    builds: TrialBuilds,
+    verifier: Verifier,
+    budget: Budget,
+    plan: Plan,
+    credit: Mapping[str, int],
+    shipped: results.Footprint,
+    with_flags: results.Footprint,
+) -> list[results.Step]:
+    """The rows of the summary. The tree is built with the plan, before and after.
+
+    A row between the flags and the last takes a build, or else a share of the search's `credit`.
+    """
+    kinds, with_plan = {key.kind for key in plan.settings}, builds.footprint()
+    rows, so_far = [_step("as shipped", shipped), _step("free flags", with_flags)], set[str]()
+    for kind in ["option", "attribute"] if "attribute" in kinds else ["option"]:
+        so_far.add(kind)
+        step, name = rows[-1], f"{kind}s"
+        if kinds and kinds <= so_far:
+            step = _step(name, with_plan)
+        elif kind in kinds and budget.has_time_for_credit:
+            part = plan.only(lambda key: key.kind in so_far)
+            if verifier.measure(part, f"the plan up to its {name}, to credit them"):
+                step = _step(name, builds.footprint())
+        elif kind in kinds:
+            share: float = sum(max(credit.get(each, 0), 0) for each in so_far)
+            share /= sum(max(each, 0) for each in credit.values()) or 1
+            text = with_flags.text - round(share * (with_flags.text - with_plan.text))
+            step = results.Step(text, with_flags.data, None, 0, name, estimated=True)
+        rows.append(msgspec.structs.replace(step, name=name))
+    verifier.require(plan)
+    return [*rows, _step("rules", builds.footprint())]
+
+
+def _step(name: str, size: results.Footprint) -> results.Step:
+    return results.Step(size.text, size.data, size.stripped, size.padding, name)
+
+
+def explained(shipped: Built, built: Built, output: str) -> views.Explanation:
+    """One binary of a run, against the one that is shipped."""
+
+    def explain(run: Built) -> views.Explanation:
+        link = run.links[output]
+        texts = link.map, [*link.script_texts.values()]
+        return explanation.explain(
+            link.link.file("binary"), lambda image: link_files.of_texts(image, *texts)
+        )
+
+    explanation.subtract(found := explain(built), explain(shipped))
+    found.binary, found.baseline = os.path.basename(output), "the one that is shipped"
+    return found
