@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import rustworkx
 
@@ -32,6 +32,8 @@ class Function:
     at_pointer: int | None = None  # At its deepest call through a pointer.
     at_library: int | None = None  # At its deepest call out of the binary.
     is_taken: bool = False
+    is_start: bool = False  # The entry or `main`, which no pointer of the program's own leads to.
+    is_exported: bool = False
     # Those whose addresses it has, or can read from the variables that it names.
     holds: set[Function] = dataclasses.field(default_factory=set)
     computes: set[Function] = dataclasses.field(default_factory=set)  # With no relocation.
@@ -54,6 +56,11 @@ class Function:
     def add_call(self, callee: Function, depth: int) -> None:
         self.calls[callee] = max(self.calls.get(callee, depth), depth)
         self.callees.append(callee)
+
+
+POINTER = Function("a pointer")  # In a graph, it stands between such a call and its targets.
+Edges = dict[Function, dict[Function, int]]
+_Node = TypeVar("_Node")
 
 
 class Depth(NamedTuple):
@@ -85,6 +92,38 @@ class CallGraph:
                 self.callers[callee].append(function)
 
     @functools.cached_property
+    def roots(self) -> list[Function]:
+        """The functions that may be entered other than by a direct call."""
+        return [
+            f
+            for f in self.functions
+            if f.is_taken or f.is_start or f.is_exported or {*self.callers.get(f, ())} <= {f}
+        ]
+
+    @functools.cached_property
+    def direct_edges(self) -> Edges:
+        return {function: function.calls for function in self.functions}
+
+    @functools.cached_property
+    def possible_edges(self) -> Edges:
+        """A call through a pointer may lead to any function whose address is taken."""
+        edges = {
+            f: f.calls if f.at_pointer is None else f.calls | {POINTER: f.at_pointer}
+            for f in self.functions
+        }
+        return edges | {POINTER: {f: 0 for f in self.functions if f.is_taken and not f.is_start}}
+
+    def leading_to(self, ends: Iterable[Function]) -> dict[Function, Function]:
+        """For each function that is one of `ends` or leads to one by direct calls, the nearest."""
+        nearest = {function: function for function in ends}
+        for function in (pending := list(nearest)):
+            for caller in self.callers.get(function, ()):
+                if caller not in nearest:
+                    nearest[caller] = nearest[function]
+                    pending.append(caller)
+        return nearest
+
+    @functools.cached_property
     def returning(self) -> set[Function]:
         """The functions that may return."""
         returners = [function for function in self.functions if function.has_return]
@@ -98,7 +137,7 @@ class CallGraph:
     @functools.cached_property
     def depths(self) -> dict[Function, Depth]:
         by_function: dict[Function, Depth] = {}
-        graph = weighted({function: function.calls for function in self.functions})
+        graph = weighted(self.direct_edges)
         for numbers in rustworkx.strongly_connected_components(graph):  # Callees come first.
             members = graph.subgraph(numbers)
             own = [self._below(function, by_function) for function in members.nodes()]
@@ -141,7 +180,15 @@ class CallGraph:
         return max(direct, self._through_pointers + (0 if function.is_taken else at_unknown))
 
 
-def weighted(edges: Mapping[Function, Mapping[Function, int]]) -> rustworkx.PyDiGraph:
+def cycles(edges: Mapping[_Node, Mapping[_Node, int]]) -> Iterator[list[_Node]]:
+    """Each largest group of nodes that all lead to each other, in the order of `edges`."""
+    graph = weighted(edges)
+    for numbers in rustworkx.strongly_connected_components(graph):
+        if numbers[1:] or graph.has_edge(numbers[0], numbers[0]):
+            yield [graph[number] for number in sorted(numbers)]
+
+
+def weighted(edges: Mapping[_Node, Mapping[_Node, int]]) -> rustworkx.PyDiGraph:
     """A graph whose nodes are numbered in the order of `edges`."""
     graph = rustworkx.PyDiGraph()
     numbers = dict(zip(edges, graph.add_nodes_from(list(edges)), strict=True))
@@ -209,7 +256,9 @@ class Reader:
     def graph(self) -> CallGraph:
         for taken in (each for atom in self._image.atoms for each in atom.takes):
             self.functions[taken].is_taken = True
-        for atom in self.functions:
+        for atom, function in self.functions.items():
+            function.is_start = atom is self._image.entry or "main" in atom.names
+            function.is_exported = not self._image.exports.keys().isdisjoint(atom.names)
             self._read(atom)
         self._add_holdings()
         return CallGraph(self.functions.values())

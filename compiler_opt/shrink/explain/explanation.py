@@ -47,7 +47,7 @@ def explain(
         try:
             if not image.is_stripped or wanted:
                 found = references.References(image)
-                stack = [] if image.is_stripped else depths.roots(image, found.graph)
+                stack = [] if image.is_stripped else depths.roots(found.graph)
                 chains = keepers.chains(image, found, wanted) if wanted else []
         except CannotSeeError as error:
             if wanted:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.binary.call_graph import CallGraph, Depth, Function
 from compiler_opt.shrink.guards.comparison import (
     HOT,
     LINK_NOINLINE,
@@ -17,7 +17,7 @@ from compiler_opt.shrink.guards.comparison import (
 from compiler_opt.shrink.plan import scope
 
 GUARD = "stack"
-_Measure = Callable[[CallGraph, Function], int]
+_AT_UNKNOWN = Depth._fields.index("at_unknown")
 
 
 def direct(graph: CallGraph, function: Function) -> int:
@@ -25,45 +25,22 @@ def direct(graph: CallGraph, function: Function) -> int:
     return graph.depths[function].direct
 
 
-def _at_unknown(graph: CallGraph, function: Function) -> int:
-    return graph.depths[function].at_unknown or 0
-
-
-def at_recursion(graph: CallGraph, function: Function) -> int:
-    """The most stack that is in use when a function reaches a recursion."""
-    return graph.depths[function].at_recursion or 0
-
-
 def check(pair: Comparison) -> Iterator[Violation]:
     if pair.has_same_code:
         return
     before, after, image = pair.old.graph, pair.new.graph, pair.old.image
-    roots = [
-        (old, new)
-        for old, new in pair.successors.items()
-        if old.is_taken or not before.callers.get(old) or old.name in image.exports
-    ]
+    roots = [(old, pair.successors[old]) for old in before.roots if old in pair.successors]
 
     def allowance(depth: int) -> float:
         return pair.limits.stack_allowance(depth, image.is_hosted, by_rules=pair.is_for_rules)
 
     violations = []
     for old, new in roots:
-        # What unknown code or a recursion takes is added to the depth there, so that is held too.
         spare = allowance(direct(before, old))
         if pair.is_for_rules and 0 < (used := _added_by_flags(pair, old)) <= spare:
             spare -= used  # Small additions, such as frame pointers and rules, share one allowance.
-        measures = (direct, ""), (_at_unknown, " at a call out of sight")
-        for (measure, where), was in zip(
-            (*measures, (at_recursion, " on the way to a recursion")),
-            before.depths[old],
-            strict=True,
-        ):
-            if was is not None and (now := measure(after, new)) > was + spare:
-                deep = too_deep(after, new, measure, was + spare)
-                detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
-                violations.append(blame(pair, GUARD, new, detail, deep, now - was - spare))
-                break
+        if found := overrun(before.depths[old], after, new, spare):
+            violations.append(blame(pair, GUARD, new, *found))
     yield from violations
     for old, new in (
         () if violations or pair.is_for_rules else sorted(roots, key=lambda r: -direct(after, r[1]))
@@ -74,7 +51,9 @@ def check(pair: Comparison) -> Iterator[Violation]:
                 function
                 for earlier, root in roots
                 if root is new or root.is_taken and before.depths[old].at_unknown is not None
-                for function in too_deep(after, root, _at_unknown, _at_unknown(before, earlier))
+                for function in _too_deep(
+                    after, root, _AT_UNKNOWN, before.depths[earlier].at_unknown or 0
+                )
             )
             detail = (
                 f"would need {now:,} bytes of stack with its calls through pointers, not {was:,}"
@@ -83,19 +62,32 @@ def check(pair: Comparison) -> Iterator[Violation]:
             break
 
 
+def overrun(
+    before: Depth, graph: CallGraph, root: Function, spare: float
+) -> tuple[str, list[Function], float] | None:
+    """If a root grows by more than `spare`: that in words, the functions on the way, the excess."""
+    # What unknown code or a recursion takes is added to the depth there, so that is held too.
+    places = "", " at a call out of sight", " on the way to a recursion"
+    for measure, (where, was) in enumerate(zip(places, before, strict=True)):
+        if was is not None and (now := graph.depths[root][measure] or 0) > was + spare:
+            detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
+            return detail, _too_deep(graph, root, measure, was + spare), now - was - spare
+    return None
+
+
 def _added_by_flags(pair: Comparison, root: Function) -> int:
     shipped = (pair.shipped or pair.old).graph
     depths = [direct(shipped, function) for function in shipped.named.get(root.name, ())]
     return direct(pair.old.graph, root) - max(depths) if depths else 0
 
 
-def too_deep(graph: CallGraph, root: Function, measure: _Measure, limit: float) -> list[Function]:
+def _too_deep(graph: CallGraph, root: Function, measure: int, limit: float) -> list[Function]:
     """The functions on the ways down from a root that pass a limit."""
     reached, pending = {root: 0}, [root]
     for function in pending:
         for callee, depth in function.calls.items():
             at = reached[function] + depth
-            if callee not in reached and at + measure(graph, callee) > limit:
+            if callee not in reached and at + (graph.depths[callee][measure] or 0) > limit:
                 reached[callee] = at
                 pending.append(callee)
     return pending

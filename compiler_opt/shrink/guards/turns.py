@@ -19,20 +19,18 @@ from collections.abc import Iterator, Mapping
 import rustworkx
 
 from compiler_opt.binary import call_graph
-from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.binary.call_graph import POINTER, CallGraph, Edges, Function, cycles
 from compiler_opt.shrink.guards import stack
-from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
+from compiler_opt.shrink.guards.comparison import Comparison, Violation
 
 GUARD = "recursion"
 _ALLOWANCE_SHARE = 0.05  # With no floor in bytes, which would let a small turn grow by half.
 _FEW_CALLERS = 4  # With more, a function is a utility, such as an allocator, that gets no callback.
 _SHORT_TURN = 3  # Frames, such as those of a handler, its helper and their dispatcher.
 _LEVELS_INLINED = 3  # How far to follow calls that the old function did not make.
-_POINTER = Function("a pointer")
-_Edges = dict[Function, dict[Function, int]]
 
 
-def _evident_edges(graph: CallGraph) -> _Edges:
+def _evident_edges(graph: CallGraph) -> Edges:
     returning = graph.returning
     evident = {
         function: {
@@ -51,41 +49,24 @@ def _evident_edges(graph: CallGraph) -> _Edges:
     return evident
 
 
-def _possible_edges(side: Side) -> _Edges:
-    functions, starts = side.graph.functions, (side.image.entry, *side.image.named.get("main", ()))
-    possible = {function: dict(function.calls) for function in functions}
-    for function in functions:
-        if function.at_pointer is not None:
-            possible[function][_POINTER] = function.at_pointer
-    return possible | {_POINTER: {f: 0 for f in functions if f.is_taken and f.atom not in starts}}
-
-
-def _cycles(edges: _Edges) -> Iterator[list[Function]]:
-    graph = call_graph.weighted(edges)
-    for numbers in rustworkx.strongly_connected_components(graph):
-        members = [graph[number] for number in sorted(numbers)]
-        if members[1:] or members[0] in edges[members[0]]:
-            yield members
-
-
 def recursive_names(graph: CallGraph) -> set[str]:
     """The functions that can be seen to call themselves."""
-    atoms = (function.atom for members in _cycles(_evident_edges(graph)) for function in members)
+    atoms = (function.atom for members in cycles(_evident_edges(graph)) for function in members)
     return {name for atom in atoms if atom for name in atom.names}
 
 
 class _Steps:
     """The new binary's ways from one surviving function to the next, and what they took before."""
 
-    def __init__(self, pair: Comparison, new: _Edges, is_wide: bool = False) -> None:
+    def __init__(self, pair: Comparison, new: Edges, is_wide: bool = False) -> None:
         self.is_wide = is_wide
-        self._pair, self._old, self.new = pair, _possible_edges(pair.old), new
-        self._recursive = {function for members in _cycles(self._old) for function in members}
+        self._pair, self._old, self.new = pair, pair.old.graph.possible_edges, new
+        self._recursive = {function for members in cycles(self._old) for function in members}
         self.via: dict[tuple[Function, Function], list[Function]] = {}
         self._known: dict[Function, dict[Function, int]] = {}
 
     def survives(self, function: Function) -> bool:
-        return function is _POINTER or function in self._pair.predecessors
+        return function is POINTER or function in self._pair.predecessors
 
     def heaviest(self, start: Function, members: set[Function]) -> dict[Function, int]:
         """The steps from a function, through what is new or was inlined into it."""
@@ -107,8 +88,8 @@ class _Steps:
 
     def before(self, start: Function) -> Mapping[Function, int]:
         """The lightest way that led to each function, through what is inlined now."""
-        if start is _POINTER:
-            return dict.fromkeys(self.new[_POINTER], 0)
+        if start is POINTER:
+            return self.new[POINTER]
         if start not in self._known:
             self._known[start] = self._lightest(start)
         return self._known[start]
@@ -122,17 +103,17 @@ class _Steps:
         seen = set()
         # A call that was there already is compared with itself.
         for callee, depth in self._old[origin].items():
-            if now := _POINTER if callee is _POINTER else pair.successors.get(callee):
+            if now := POINTER if callee is POINTER else pair.successors.get(callee):
                 reached[now] = max(reached.get(now, depth), depth)
         while heap:
             depth, _, function = heapq.heappop(heap)
             if function in seen:
                 continue
             seen.add(function)
-            now = _POINTER if function is _POINTER else pair.successors.get(function)
+            now = POINTER if function is POINTER else pair.successors.get(function)
             if now:
                 reached.setdefault(now, depth)
-            if function is not _POINTER and (function in inlined or now not in called):
+            if function is not POINTER and (function in inlined or now not in called):
                 for callee, more in self._old[function].items():
                     heapq.heappush(heap, (depth + more, next(order), callee))
         return reached
@@ -140,29 +121,29 @@ class _Steps:
     def was(self, start: Function, end: Function, now: int) -> int:
         """What a step took. One that the old binary lacks cannot run, or was part of a loop."""
         known = self.before(start)
-        if end in known or start is _POINTER:
+        if end in known or start is POINTER:
             return known.get(end, now)
-        if _POINTER in known and (end not in start.calls or end.is_taken):
-            return known[_POINTER]  # The call may have become a direct one.
+        if POINTER in known and (end not in start.calls or end.is_taken):
+            return known[POINTER]  # The call may have become a direct one.
         return now if self._pair.predecessors[start] in self._recursive else 0
 
 
 def check(pair: Comparison) -> Iterator[Violation]:
     if pair.has_same_code:
         return
-    steps = _Steps(pair, {function: function.calls for function in pair.new.graph.functions})
-    for members in _cycles({f: calls for f, calls in steps.new.items() if not steps.survives(f)}):
+    steps = _Steps(pair, pair.new.graph.direct_edges)
+    for members in cycles({f: calls for f, calls in steps.new.items() if not steps.survives(f)}):
         yield stack.blame(pair, GUARD, members[0], "would be a new recursion", members, 1)
     evident = _Steps(pair, _evident_edges(pair.new.graph))
-    wider = [] if pair.is_for_rules else [_Steps(pair, _possible_edges(pair.new), is_wide=True)]
+    wider = [] if pair.is_for_rules else [_Steps(pair, pair.new.graph.possible_edges, is_wide=True)]
     for steps in (evident, *wider):
-        for members in _cycles(steps.new):
+        for members in cycles(steps.new):
             inside = set(members)
             edges = {f: steps.heaviest(f, inside) for f in members if steps.survives(f)}
             yield from _grown(pair, steps, edges)
 
 
-def _grown(pair: Comparison, steps: _Steps, edges: _Edges) -> Iterator[Violation]:
+def _grown(pair: Comparison, steps: _Steps, edges: Edges) -> Iterator[Violation]:
     """Takes each step that grew with the lightest way back, on which the growth counts most."""
     graph, numbers = call_graph.weighted(edges), {f: at for at, f in enumerate(edges)}
     backwards = graph.copy()
@@ -181,11 +162,11 @@ def _grown(pair: Comparison, steps: _Steps, edges: _Edges) -> Iterator[Violation
 
 
 def _judge(
-    pair: Comparison, steps: _Steps, edges: _Edges, turn: list[tuple[Function, Function]]
+    pair: Comparison, steps: _Steps, edges: Edges, turn: list[tuple[Function, Function]]
 ) -> Violation | None:
     now = sum(edges[a][b] for a, b in turn)
     was = sum(steps.was(a, b, edges[a][b]) for a, b in turn)
-    functions = [f for step in turn for f in steps.via[step] if f is not _POINTER]
+    functions = [f for step in turn for f in steps.via[step] if f is not POINTER]
     allowance = max(pair.limits.turn_allowance_bytes, _ALLOWANCE_SHARE * was)
     if steps.is_wide:
         if pair.old.image.is_hosted and len(functions) > _SHORT_TURN:

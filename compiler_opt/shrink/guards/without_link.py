@@ -11,13 +11,12 @@ from compiler_opt.binary.image import Image, base_name
 from compiler_opt.compiling import compiled
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects import elf_file
-from compiler_opt.llvm.objects.parts import LOCAL
 from compiler_opt.shrink.guards import settings, stack
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.screen import screen
+from compiler_opt.shrink.screen.recursion import Node, node
 
 _Modules = Mapping[str, compiled.CompiledModule]
-_Key = tuple[str, str]  # (module, name), with no module for a global function.
 
 
 def known(binaries: Iterable[str]) -> screen.Known:
@@ -36,30 +35,25 @@ def known(binaries: Iterable[str]) -> screen.Known:
     return screen.Known(placed, replaceable)
 
 
-def _functions(modules: _Modules, plain: _Modules, frameless: Set[str]) -> dict[_Key, Function]:
+def _functions(modules: _Modules, plain: _Modules, frameless: Set[str]) -> dict[Node, Function]:
     """From the inliner's records, which have every direct call that it saw in a plain compile."""
-
-    def key(module: str, name: str) -> _Key:
-        piece = modules[module].pieces.get(name)
-        return module if piece and piece.linkage == LOCAL else "", name
-
-    functions: dict[_Key, Function] = {}
+    functions: dict[Node, Function] = {}
     for module, code in modules.items():
         for name in code.frames.keys() & code.pieces.keys():
-            function = functions.setdefault(key(module, name), Function(base_name(name)))
+            function = functions.setdefault(node(module, code, name), Function(base_name(name)))
             function.frame = max(function.frame, code.frames[name])
     for module, code in modules.items():
         for name, piece in code.pieces.items():
-            if (caller := functions.get(key(module, name))) is None:
+            if (caller := functions.get(node(module, code, name))) is None:
                 # A function's own sections, such as its unwind data, end with its name.
                 for target in (each for each in piece.references if not name.endswith(f".{each}")):
-                    functions.get(key(module, target), Function("")).is_taken = True
+                    functions.get(node(module, code, target), Function("")).is_taken = True
                 continue
             for part in compiled.inlined_into(code, [name]):
                 decided = code.calls.get(part, ())
                 gone = {c.callee for c in decided} - {c.callee for c in decided if not c.inlined}
                 for target in {*plain[module].callees.get(part, ())} - gone:
-                    if callee := functions.get(key(module, target)):
+                    if callee := functions.get(node(module, code, target)):
                         caller.add_call(callee, 0 if name in frameless else caller.frame)
     return functions
 
@@ -74,16 +68,12 @@ def stack_violations(
     old, new = _functions(plain, plain, held), _functions(trial, plain, set())
     before, after = CallGraph(old.values()), CallGraph(new.values())
     frames = {new[key]: old[key].frame for key in old.keys() & new.keys() if key[1] not in held}
-    for key in sorted(old.keys() & new.keys()):
-        if before.callers.get(old[key]) and not old[key].is_taken:
-            continue
-        direct, _, at_recursion = before.depths[old[key]]
-        spare = limits.stack_allowance(direct, is_hosted, by_rules=True)
-        for measure, was in ((stack.direct, direct), (stack.at_recursion, at_recursion)):
-            if was is not None and (now := measure(after, new[key])) > (limit := was + spare):
-                deep = stack.too_deep(after, new[key], measure, limit)
-                growths = {function: function.frame - frames.get(function, 0) for function in deep}
-                names = {function.name for function in stack.most_grown(growths, now - limit)}
-                detail = f"would need {now:,} bytes of stack, not {was:,}"
-                yield Violation(stack.GUARD, key[1], detail, functions=names)
-                break
+    roots = set(before.roots)
+    for key in sorted(key for key in old.keys() & new.keys() if old[key] in roots):
+        depth = before.depths[old[key]]
+        spare = limits.stack_allowance(depth.direct, is_hosted, by_rules=True)
+        if found := stack.overrun(depth, after, new[key], spare):
+            detail, deep, excess = found
+            growths = {function: function.frame - frames.get(function, 0) for function in deep}
+            names = {function.name for function in stack.most_grown(growths, excess)}
+            yield Violation(stack.GUARD, key[1], detail, functions=names)

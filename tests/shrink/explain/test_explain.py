@@ -133,6 +133,21 @@ def test_the_stack_and_the_chain_of_references_on_each_machine(tmp_path, flags):
     assert explained(tmp_path, "down").why[0].names == ["vectors", "on_timer", "down"]
 
 
+def test_exported_and_address_taken_functions_are_roots_though_they_are_called(tmp_path):
+    (tmp_path / "a.c").write_text(
+        """volatile int port;
+        #define BODY { volatile char b[200]; b[port] = 1; }
+        [[gnu::noinline, gnu::visibility("protected")]] void exported(void) BODY
+        [[gnu::noinline]] static void taken(void) BODY
+        [[gnu::noinline]] static void inner(void) BODY
+        void (*hook)(void) = taken;
+        void top(void) { exported(); taken(); inner(); port = 1; }"""
+    )
+    words = [helpers.need("clang-22"), "-O1", "-shared", "-fPIC", "-nostdlib", "-fuse-ld=lld"]
+    helpers.run([*words, "a.c", "-o", "app.elf"], cwd=tmp_path)
+    assert {root.symbol for root in explained(tmp_path).stack} == {"top", "exported", "taken"}
+
+
 @pytest.mark.parametrize("flags", ["-pie -fuse-ld=lld", "-no-pie -fno-pic", "-shared -fPIC"])
 def test_why_follows_a_hosted_programs_tables(tmp_path, flags):
     (tmp_path / "a.cc").write_text(
