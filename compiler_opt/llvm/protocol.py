@@ -1,11 +1,10 @@
-"""Reads LLVM's interactive protocol, which its training logs share.
+"""Reads the protocol of LLVM's interactive channel.
 
-    {"features": [SPEC...], "advice": SPEC, "score": SPEC}\\n     first; SPEC is name, type, shape
-    {"context": NAME}\\n                                          before a module or function
-    {"observation": N}\\n  raw tensors in header order  \\n        then clang waits for raw advice
-    {"outcome": N}\\n  the raw score  \\n                          in training logs only
+    {"features": [SPEC...], "advice": SPEC}\\n               first; SPEC is name, type and shape
+    {"context": NAME}\\n                                     before a module or function
+    {"observation": N}\\n  raw tensors in header order  \\n   then clang waits for raw advice
 
-The reader does no I/O: feed it bytes as they come and take the finished records.
+The reader does no I/O: give it bytes as they come, and it returns the finished observations.
 """
 
 from __future__ import annotations
@@ -80,15 +79,8 @@ class TensorSpec(collections.namedtuple("TensorSpec", "name type shape")):
 class Header:
     """What a compiler says it will send and expects back."""
 
-    def __init__(
-        self,
-        features: Iterable[TensorSpec],
-        advice: TensorSpec | None = None,
-        score: TensorSpec | None = None,
-    ) -> None:
-        self.features = tuple(features)
-        self.advice = advice
-        self.score = score
+    def __init__(self, features: Iterable[TensorSpec], advice: TensorSpec | None = None) -> None:
+        self.features, self.advice = tuple(features), advice
         self._advice_format = advice.format if advice else ""
         self._advice_is_scalar = advice is not None and advice.size == 1
         self.spans: dict[str, slice] = {}  # Where each feature lies in a raw observation.
@@ -126,15 +118,12 @@ class Header:
     def from_json(cls, value: dict[str, Any]) -> Header:
         if not isinstance(value.get("features"), list):
             raise errors.ProtocolError("the header has no list of features")
-        advice, score = (
-            TensorSpec.from_json(value[key]) if key in value else None
-            for key in ("advice", "score")
-        )
-        return cls(map(TensorSpec.from_json, value["features"]), advice, score)
+        advice = TensorSpec.from_json(value["advice"]) if "advice" in value else None
+        return cls(map(TensorSpec.from_json, value["features"]), advice)
 
 
 class Reader:
-    """Turns bytes into (kind, raw tensors) records, where kind is "observation" or "outcome"."""
+    """Splits a channel's bytes into raw observations. `context` is the latest that was named."""
 
     def __init__(self) -> None:
         self.header: Header | None = None
@@ -142,23 +131,19 @@ class Reader:
         self._buffer = b""
         self._position = 0
 
-    def feed(self, data: bytes) -> None:
-        self._buffer = self._buffer[self._position :] + data
-        self._position = 0
-
     def observations(self, data: bytes) -> Iterable[bytes]:
-        """Feeds `data`, and returns the observations that it completes."""
+        """Those that `data` completes."""
         header = self.header
         # Nearly every read is exactly one observation, and this runs for each decision.
         if header is not None and self._position == len(self._buffer):
             start = len(data) - header.nbytes - 1
             if data.startswith(_OBSERVATION) and data.find(10) + 1 == start and data[-1] == 10:
                 return (data[start:-1],)
-        self.feed(data)
-        return [raw for kind, raw in iter(self.next_record, None) if kind == "observation"]
+        self._buffer, self._position = self._buffer[self._position :] + data, 0
+        return list(iter(self._next_observation, None))
 
-    def next_record(self) -> tuple[str, bytes] | None:
-        """Returns the next record, or None if more bytes are needed."""
+    def _next_observation(self) -> bytes | None:
+        """None if more bytes are needed."""
         buffer = self._buffer
         while self._position < len(buffer):
             start = self._position
@@ -169,27 +154,25 @@ class Reader:
                 if len(buffer) - start >= MAX_LINE_BYTES:
                     raise errors.ProtocolError(f"a line is longer than {MAX_LINE_BYTES} bytes")
                 break
-            if self.header is not None and buffer.startswith(_OBSERVATION, start):
-                kind, size = "observation", self.header.nbytes
-            else:
-                kind, size = self._read_line(buffer[start:end])
-                if not kind:
-                    self._position = end
-                    continue
-            if len(buffer) <= end + size:
+            if self.header is None or not buffer.startswith(_OBSERVATION, start):
+                self._read_line(buffer[start:end])
+                self._position = end
+                continue
+            stop = end + self.header.nbytes
+            if len(buffer) <= stop:
                 break
-            if buffer[end + size] != ord("\n"):
-                raise errors.ProtocolError(f"an {kind} does not have the size in the header")
-            self._position = end + size + 1
-            return kind, buffer[end : end + size]
+            if buffer[stop] != ord("\n"):
+                raise errors.ProtocolError("an observation does not have the size in the header")
+            self._position = stop + 1
+            return buffer[end:stop]
         return None
 
     def finish(self) -> None:
         if self._position < len(self._buffer):
             raise errors.ProtocolError("the output ends in the middle of a record")
 
-    def _read_line(self, line: bytes) -> tuple[str, int]:
-        """Returns the kind and size of the tensors after a line; no kind if none follow."""
+    def _read_line(self, line: bytes) -> None:
+        """For a header or a context."""
         try:
             value = json.loads(line.decode(errors="replace"))
         except (ValueError, RecursionError):
@@ -201,10 +184,5 @@ class Reader:
                 raise errors.ProtocolError("a second header has other features than the first")
         elif "context" in value:
             self.context = str(value["context"])
-        elif "observation" in value:
-            return "observation", self.header.nbytes
-        elif "outcome" in value and self.header.score is not None:
-            return "outcome", self.header.score.nbytes
         else:
             raise errors.ProtocolError(f"unknown record {line[:40]!r}")
-        return "", 0

@@ -1,6 +1,5 @@
 import json
 import re
-import struct
 
 import pytest
 from hypothesis import given
@@ -22,9 +21,7 @@ def header(*shapes, **more):
 def read_all(chunks):
     reader, records = protocol.Reader(), []
     for chunk in chunks:
-        reader.feed(chunk)
-        while record := reader.next_record():
-            records.append((reader.context, *record))
+        records += [(reader.context, raw) for raw in reader.observations(chunk)]
     reader.finish()
     return reader.header, records
 
@@ -48,16 +45,10 @@ def test_any_tensors_round_trip_however_the_bytes_are_split(data):
     width = data.draw(st.integers(1, 50))
     found, records = read_all(stream[at : at + width] for at in range(0, len(stream), width))
     assert list(found.features) == specs
-    reader, cuts = protocol.Reader(), re.split(rb'(?={"(?:observation|context)")', stream)
-    assert [raw for cut in cuts for raw in reader.observations(cut)] == [raw for _, raw in steps]
-    assert records == [(context, "observation", raw) for context, raw in steps]
-
-
-def test_a_training_log_gives_its_outcomes():
-    score = {"name": "reward", "type": "float", "shape": [1]}
-    log = header([1], score=score) + line({"observation": 0}) + bytes(8) + b"\n"
-    log += line({"outcome": 0}) + struct.pack("f", 2.5) + b"\n"
-    assert read_all([log])[1][1] == (None, "outcome", struct.pack("f", 2.5))
+    cuts = re.split(rb'(?={"(?:observation|context)")', stream)
+    assert [raw for _, raw in records] == [raw for _, raw in steps]
+    # Clang waits after each observation, so no later context comes in the same read.
+    assert read_all(cuts)[1] == steps
 
 
 @pytest.mark.parametrize(
