@@ -13,7 +13,7 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.builds import link_record, link_recorder, link_watch, shell
-from compiler_opt.llvm import command_line, driver, toolchain
+from compiler_opt.llvm import driver, toolchain
 
 BUILD_AFRESH = (
     "make the command build everything, as `make -B` and `cmake --build build --clean-first` do, "
@@ -112,10 +112,11 @@ def run(
             "CC_PRINT_OPTIONS": "1",
             "CC_PRINT_OPTIONS_FILE": jobs,
         }
-        if failure := shell.run(command, variables, seconds):
-            printed = failure.printed and f" It printed:\n{failure.printed}"
+        failure, printed = shell.run(command, variables, seconds)
+        if failure:
+            printed = printed and f" It printed:\n{printed}"
             raise BuildError(
-                f"--build_command {failure.ending}. Make it succeed when run from "
+                f"--build_command {failure}. Make it succeed when run from "
                 f"{shlex.quote(os.getcwd())}.{printed}"
             )
     untouched = [path for path, old in zip(binaries, before, strict=True) if _stamp(path) == old]
@@ -127,8 +128,9 @@ def run(
     grouped = {step.source for step in steps if step.is_temporary}
     for sources in ({step.source for step in command} for command in commands):
         grouped |= sources if len(sources) > 1 else set()
+    log = files.read_text(jobs, errors.CorpusError) if os.path.exists(jobs) else ""
     links = link_record.read_all(records)
-    return BuildRun(steps, links, _driver_jobs(jobs), untouched, headers, grouped)
+    return BuildRun(steps, links, driver.printed_jobs(log), untouched, headers, grouped)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -181,9 +183,3 @@ def _read_line(line: str) -> Compile | None:
 def _json_escape(escape: re.Match[str]) -> str:
     code = int(escape[1][1:], 16) if escape[1][1:] else _YAML_LETTERS.get(escape[1])
     return escape[0] if code is None else json.dumps(chr(code))[1:-1]
-
-
-def _driver_jobs(path: str) -> list[driver.Job]:
-    lines = files.read_text(path, errors.CorpusError).split("\n") if os.path.exists(path) else []
-    commands = (command_line.split_quoted(line) for line in lines if line.startswith(' "'))
-    return [driver.Job(words[0], tuple(words[1:])) for words in commands if words]

@@ -21,16 +21,17 @@ _TEMPORARY = re.compile(r"(.*)-[0-9a-f]{6}\.o", re.S)
 class Input:
     """An object, or a member of an archive.
 
-    `unit` is the key of the compile that made it, or else its name. That of an object that LTO made
-    is empty.
+    `file` is its path, or its archive's. `unit` is the key of the compile that made it, or else its
+    name. That of an object that LTO made is empty.
     """
 
     def __init__(
-        self, name: str, member: archive.Member, unit: str | None, takes_fat: bool = False
+        self, file: str, member: archive.Member, unit: str | None, takes_fat: bool = False
     ) -> None:
-        self.name, self._member, self._takes_fat = name, member, takes_fat
+        self.file, self._member, self._takes_fat = file, member, takes_fat
+        self.name = file if member.name == file else f"{file}({os.path.basename(member.name)})"
         self.is_compiled = unit is not None  # By this build.
-        self.unit = name if unit is None else unit
+        self.unit = self.name if unit is None else unit
 
     @functools.cached_property
     def content(self) -> bytes:
@@ -115,7 +116,7 @@ class LinkInputs:
         self._takes_fat = any(
             w.endswith((lto_plugin.NAME, "--fat-lto-objects")) for w in link.command
         )
-        self.lto = [Input("", archive.Member(path, path), "") for path in link.lto_objects]
+        self.lto = [Input("", archive.Member("", path), "") for path in link.lto_objects]
         self._by_name: dict[tuple[str, str], list[Input]] = collections.defaultdict(list)
         self._objects: list[Input] = []
         self.script_texts: dict[str, str] = {}
@@ -134,11 +135,11 @@ class LinkInputs:
                 is_thin, name = member.path != stored, os.path.basename(member.name)
                 place = os.path.realpath(member.path) if is_thin else path
                 unit = self._origins.unit(place, member, is_thin or stored != path)
-                each = Input(f"{path}({name})", member, unit, self._takes_fat)
+                each = Input(path, member, unit, self._takes_fat)
                 self._by_name[path, name].append(each)
                 if is_thin:
                     self._by_name[place, ""] = [each]
-        elif start.startswith((b"\x7fELF", input_files.BITCODE)):
+        elif start.startswith((b"\x7fELF", *input_files.BITCODE)):
             is_shared = start.startswith(b"\x7fELF") and 3 in start[16:18]
             if not is_shared and (path, "") not in self._by_name:
                 member = archive.Member(path, stored)

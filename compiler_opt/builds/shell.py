@@ -12,28 +12,22 @@ from compiler_opt.llvm import process
 _SHOWN_BYTES = 4000
 
 
-class Failure(NamedTuple):
-    """How a command ended, as in "exited with status 1", and the last that it printed."""
+class Outcome(NamedTuple):
+    """How a command ended, and the last that it printed."""
 
-    ending: str
+    failure: str  # As in "exited with status 1". Empty if it succeeded.
     printed: str
 
 
-def run(command: str, variables: Mapping[str, str], seconds: float | None) -> Failure | None:
-    """With more in its environment."""
-    ending, printed = output(command, variables, seconds)
-    return Failure(ending, printed) if ending else None
-
-
-def output(command: str, variables: Mapping[str, str], seconds: float | None) -> tuple[str, str]:
-    """As a Failure, whose ending is empty if the command succeeded."""
+def run(command: str, variables: Mapping[str, str], seconds: float | None) -> Outcome:
+    """Adds `variables` to the command's environment, and ends it after `seconds`."""
     # Through a file, since a server that the build starts would hold a pipe open.
     with tempfile.NamedTemporaryFile(prefix="compiler-opt-") as log:
         shell = ["/bin/sh", "-c", 'exec /bin/sh -c "$0" >"$1" 2>&1', command, log.name]
-        settings, ending = [f"{name}={value}" for name, value in variables.items()], ""
+        settings, failure = [f"{name}={value}" for name, value in variables.items()], ""
         try:
             process.run(["env", *settings, *shell], process.Limits(seconds, None))
         except process.ToolError as error:
-            ending = error.reason.partition(" ")[2]
+            failure = error.reason.partition(" ")[2]
         log.seek(max(os.path.getsize(log.name) - _SHOWN_BYTES, 0))
-        return ending, log.read().decode(errors="replace").rstrip()
+        return Outcome(failure, log.read().decode(errors="replace").rstrip())

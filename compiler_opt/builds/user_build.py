@@ -43,12 +43,13 @@ class UserBuild:
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def test(self, plan_path: str | None) -> str | None:
+        if not self.test_command:
+            return None
         plan = os.path.abspath(plan_path) if plan_path else ""  # A test command may build too.
         variables = {"COMPILER_OPT_POLICY": "", "COMPILER_OPT_PLAN": plan, **self.environment}
         seconds = self.test_seconds or self.seconds
-        if self.test_command and (failure := shell.run(self.test_command, variables, seconds)):
-            return f"--test_command {failure.ending}:\n{failure.printed}".rstrip()
-        return None
+        failure, printed = shell.run(self.test_command, variables, seconds)
+        return f"--test_command {failure}:\n{printed}".rstrip() if failure else None
 
     def confirmed_failure(self, plan_path: str | None) -> str | None:
         """Tests again after a failure, and raises FlakyTestError if that passes."""

@@ -43,8 +43,8 @@ def strip_wrappers(command: Sequence[str]) -> tuple[list[str], list[str]]:
     return settings, rest
 
 
-def split_quoted(text: str) -> list[str]:
-    """Splits as clang splits a response file, and as it quotes the output of -###."""
+def _split_quoted(text: str) -> list[str]:
+    """Splits as clang splits a response file."""
 
     def unquote(part: re.Match[str]) -> str:
         return part[1] or re.sub(r"\\(.)", r"\1", part[2] or part[3] or "", flags=re.S)
@@ -65,7 +65,7 @@ def expand_response_files(arguments: Sequence[str], directory: str) -> list[str]
         if not argument.startswith("@") or not os.path.isfile(path):
             expanded.append(argument)
             continue
-        words = split_quoted(files.read_text(path, errors.CorpusError))
+        words = _split_quoted(files.read_text(path, errors.CorpusError))
         seen += len(words)
         if depth >= MAX_RESPONSE_DEPTH or seen > MAX_ARGUMENTS:
             raise errors.CorpusError(

@@ -60,11 +60,18 @@ def jobs(start: Sequence[str], arguments: Sequence[str], directory: str | None =
         done = process.run([*start, "-###", *arguments], cwd=directory)
     printed = os.fsdecode(bytes(done.stderr + done.stdout))
     ours = rf"(--start\S+ )?-MJ {re.escape(record)} --?serialize-diagnostics \S+ \S+( --end\S+)?"
-    asking, parsed = re.compile(f" (-###|{ours})"), []
-    for line in _JOB.finditer(printed):
+    asking = re.compile(f" (-###|{ours})")  # A command that the object records must be the user's.
+    return [
+        job._replace(arguments=tuple(asking.sub("", word) for word in job.arguments))
+        for job in printed_jobs(printed)
+    ]
+
+
+def printed_jobs(text: str) -> list[Job]:
+    """Those in what the driver prints for -###, or logs for CC_PRINT_OPTIONS."""
+    parsed = []
+    for line in _JOB.finditer(text):
         words = [re.sub(r"\\(.)", r"\1", word, flags=re.S) for word in _WORD.findall(line[0])]
-        # A command that is recorded for the object must be the user's own.
-        words = [asking.sub("", word) for word in words]
         parsed.append(Job(words[0], tuple(words[1:])))
     return parsed
 

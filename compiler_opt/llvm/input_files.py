@@ -10,8 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator, Sequence
 
-BITCODE = b"BC\xc0\xde"
-_ARCHIVES = (b"!<arch>\n", b"!<thin>\n")
+BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")  # How a module starts: bare, or wrapped as by Apple.
 _CFI_FAILURES = (b"llvm.ubsantrap", b"__ubsan_handle_cfi", b"__cfi_slowpath")
 
 
@@ -29,16 +28,20 @@ def named_by(words: Sequence[str]) -> list[str]:
     ]
 
 
+def is_bitcode(path: str) -> bool:
+    """Whether a file is one module."""
+    with open(path, "rb") as file:
+        return file.read(4) in BITCODE
+
+
 def bitcode(paths: Iterable[str]) -> Iterator[bytes]:
     """Each module among some objects and archives."""
-    for path in paths:
-        with open(path, "rb") as file:
-            start = file.read(8)
-        if start.startswith(BITCODE):
-            yield files.read_bytes(path)
-        elif start in _ARCHIVES:
-            from compiler_opt.llvm.objects import archive
+    from compiler_opt.llvm.objects import archive  # The launcher needs it only for a link.
 
+    for path in paths:
+        if is_bitcode(path):
+            yield files.read_bytes(path)
+        elif archive.is_archive(path):
             contents = (member.read() for member in archive.members(path))
             yield from (content for content in contents if content.startswith(BITCODE))
 

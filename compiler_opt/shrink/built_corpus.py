@@ -26,10 +26,9 @@ def write(build: GuardedBuild, built: Built, scratch: str, num_workers: int) -> 
         run, binaries = stand_ins.for_corpus(built, build.named, scratch)
     except (errors.ToolchainError, process.ToolError) as error:
         raise NoCorpusError(str(error).splitlines()[0].rstrip(".")) from None
-    path, command = os.path.join(scratch, "corpus"), build.user.command
-    summary = extract.extract_build(
-        command, path, corpus.FlagEdits(), binaries=binaries, num_workers=num_workers, done=run
-    )
+    path = os.path.join(scratch, "corpus")
+    options = extract.Options(path, binaries=binaries, num_workers=num_workers)
+    summary = extract.extract_run(run, options)
     skipped = (f"skipped {each.what}: {each.reason}" for each in summary.skipped)
     for warning in (*summary.warnings, *skipped):
         if not warning.endswith(_AS_EXPECTED):

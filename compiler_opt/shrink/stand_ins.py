@@ -12,10 +12,9 @@ import tempfile
 from collections.abc import Mapping
 
 from compiler_opt import errors
-from compiler_opt.base import files
 from compiler_opt.builds import build_run, link_inputs, link_record, link_recorder
 from compiler_opt.data import links
-from compiler_opt.llvm import input_files, lto_plugin, toolchain
+from compiler_opt.llvm import lto_plugin, toolchain
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.guards import guarded_build
 
@@ -26,17 +25,18 @@ def for_corpus(
     built: guarded_build.Built, named: Mapping[str, str | None], scratch: str
 ) -> tuple[build_run.BuildRun, list[str]]:
     """The run that the tree holds, and its binaries, with lld's in place of each such link."""
-    records, binaries = os.path.join(tempfile.mkdtemp(dir=scratch), "links"), []
-    link_recorder.prepare(records, [output for output in named.values() if output])
+    recorded, binaries = built.run.links, []
     for path, output in named.items():
         link = built.links.get(output or "")
         if link and link.lto and not link.link.is_lld:
             path = os.path.join(tempfile.mkdtemp(dir=scratch), os.path.basename(link.link.output))
             command = [_lld(built.run), *_arguments(link), "-o", path]
+            records = os.path.dirname(link.link.place)  # These know which inputs the build made.
             link_recorder.Recorder(command, link.link.directory, records).link_aside()
-            shutil.copyfile(link_record.read_all(records)[-1].file("binary"), path)
+            recorded = link_record.read_all(records)
+            shutil.copyfile(recorded[-1].file("binary"), path)
         binaries.append(path)
-    return built.run._replace(links=[*built.run.links, *link_record.read_all(records)]), binaries
+    return built.run._replace(links=recorded), binaries
 
 
 def _lld(run: build_run.BuildRun) -> str:
@@ -56,14 +56,6 @@ def _arguments(link: link_inputs.LinkInputs) -> list[str]:
     for each in link.lto:
         symbols = elf_file.ElfFile(each.content).symbols(elf_file.SYMTAB)
         words += [f"--undefined={s.name}" for s in symbols if s.binding and s.section]
-    present = {
-        path: path if os.path.isfile(path) else copy for path, copy in link.link.inputs.items()
-    }
-    words += [path for path in present.values() if _has_bitcode(path)]
+    for path in dict.fromkeys(each.file for each in link.all if each.is_bitcode):
+        words.append(path if os.path.isfile(path) else link.link.inputs[path])
     return [*_LENIENT, links.STAND_IN, "--fat-lto-objects", *words]
-
-
-def _has_bitcode(path: str) -> bool:
-    content = files.read_bytes(path)
-    is_shared = content.startswith(b"\x7fELF") and 3 in content[16:18]
-    return not is_shared and (lto_plugin.FAT_SECTION in content or any(input_files.bitcode([path])))

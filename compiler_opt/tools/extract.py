@@ -38,8 +38,7 @@ def main(flags: Any) -> None:
             f"{'only ' if flags.input else ''}one of --input and --build_command is required.\n"
             "See: compiler-opt extract --help"
         )
-    summary = (extract.extract if flags.input else extract.extract_build)(
-        flags.input or flags.build_command,
+    options = extract.Options(
         flags.output_dir,
         settings.configured(corpus.FlagEdits),
         module_filter=flags.module_filter,
@@ -48,6 +47,10 @@ def main(flags: Any) -> None:
         num_workers=flags.num_workers,
         locations=flags.locations,
     )
+    if flags.input:
+        summary = extract.extract(flags.input, options)
+    else:
+        summary = extract.extract_build(flags.build_command, options)
     for what, reason in summary.skipped:
         progress.say(f"skipped {what}: {reason}")
     for warning in summary.warnings:

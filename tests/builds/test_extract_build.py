@@ -44,10 +44,8 @@ class Build:
     def extract(self, script, *binaries, **options):
         paths = [str(self.root / name) for name in binaries or ["app"]]
         command = f"set -e; cd '{self.root}'\n{script}"
-        edits = corpus.FlagEdits()
-        return extract.extract_build(
-            command, str(self.output), edits, binaries=paths, num_workers=2, **options
-        )
+        chosen = extract.Options(str(self.output), binaries=paths, num_workers=2, **options)
+        return extract.extract_build(command, chosen)
 
     def relink(self, link, replace=()):
         output = self.root.parent / "relinked"

@@ -22,7 +22,9 @@ FLAGS = ["--target=x86_64-linux-gnu", "-Oz", "-DTEXT=\"a {b} 'c'\""]
 
 
 def run_extract(source, output, edits=None, **options):
-    return extract.extract(str(source), str(output), edits or corpus.FlagEdits(), **options)
+    return extract.extract(
+        str(source), extract.Options(str(output), edits or corpus.FlagEdits(), **options)
+    )
 
 
 class Tree:

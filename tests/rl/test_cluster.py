@@ -7,7 +7,6 @@ import pytest
 from compiler_opt import errors
 from compiler_opt.builds import extract
 from compiler_opt.compiling.workers import cluster
-from compiler_opt.data import corpus
 from compiler_opt.llvm import objects
 from compiler_opt.testing import fakes
 from tests import dask_cluster, helpers
@@ -116,7 +115,7 @@ def test_a_link_is_sent_to_a_worker_that_has_the_same_lld(tmp_path):
     build = f"cd {tmp_path} && clang-22 -Oz -flto -fuse-ld=lld a.c -o app"
     binary, output = str(tmp_path / "app"), str(tmp_path / "again")
     summary = extract.extract_build(
-        build, str(tmp_path / "corpus"), corpus.FlagEdits(), binaries=[binary]
+        build, extract.Options(str(tmp_path / "corpus"), binaries=[binary])
     )
     (link,), theirs = summary.links, tmp_path / "ld.lld"
     theirs.symlink_to(link.linker)

@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from compiler_opt.builds.extract import loaders
+from compiler_opt.builds.extract import inventory, loaders
 from compiler_opt.data.snapshot import records
 from compiler_opt.llvm import objects
 from tools.benchmark.packages import WHOLE_LIBRARY, Project
@@ -263,8 +263,9 @@ class Checkout:
         return [[CXX, *flags, lenient, *inputs, "-o", WHOLE_LIBRARY]]
 
     def _objects(self) -> list[str]:
-        found = loaders.load(str(self.baseline), str(self.corpus), None, WORKERS).candidates
-        return sorted({c.output for c in found if c.output and os.path.exists(c.output)})
+        options = inventory.Options(str(self.corpus), num_workers=WORKERS)
+        loaders.load(str(self.baseline), options, found := inventory.Inventory())
+        return sorted({c.output for c in found.candidates if c.output and os.path.exists(c.output)})
 
     def programs(self, build: pathlib.Path) -> list[pathlib.Path]:
         return [build / program for program in self.project.programs]

@@ -42,6 +42,12 @@ def one_for_each_object(
     return kept, skipped
 
 
+def first_few(names: Sequence[str]) -> str:
+    """A list for a warning, which may be long."""
+    more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
 def _fits(module: StagedModule) -> bool:
     return module.built_size in (module.size, module.size_from_source)
 
@@ -70,10 +76,9 @@ def warnings(modules: Sequence[StagedModule]) -> list[str]:
                 "Results for it may not hold in the build. Leave it out with --module_filter."
             )
     if outdated:
-        more = len(outdated) - _NAMES_SHOWN
         lines.append(
             "size mismatch: the corpus agrees with the build's commands, but these objects do not: "
-            f"{', '.join(outdated[:_NAMES_SHOWN])}{f' and {more} more' if more > 0 else ''}. They "
+            f"{first_few(outdated)}. They "
             "are out of date, were changed later, or were built under a plan or a policy. Rebuild "
             "plainly before giving their binary to tune."
         )

@@ -7,9 +7,9 @@ import os
 import shutil
 
 from compiler_opt import errors
-from compiler_opt.builds.extract.inventory import Candidate, Command, Inventory, Skipped, is_bitcode
+from compiler_opt.builds.extract.inventory import Candidate, Command, Inventory, Skipped
 from compiler_opt.data import carried, corpus
-from compiler_opt.llvm import driver, toolchain
+from compiler_opt.llvm import driver, input_files, toolchain
 
 IMPORTED = ".3.import.bc"
 _INDEX = ".thinlto.bc"
@@ -40,7 +40,7 @@ def load_thinlto_link(paths: list[str], root: str, clang: str | None, inventory:
 
 
 def _copy(path: str, index: str | None, clang: str | None, stem: str) -> Command:
-    if not is_bitcode(path):
+    if not input_files.is_bitcode(path):
         raise errors.CorpusError("it is not LLVM bitcode")
     shutil.copyfile(path, stem + ".bc")
     if index:

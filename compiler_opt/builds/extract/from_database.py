@@ -17,8 +17,8 @@ from compiler_opt.builds.extract import (
 )
 from compiler_opt.builds.extract.compile_database import Entry
 from compiler_opt.builds.extract.entry_job import SourceJob
-from compiler_opt.builds.extract.inventory import Candidate, Command, Inventory, Skipped
-from compiler_opt.llvm import cc1, driver, objects, process, toolchain
+from compiler_opt.builds.extract.inventory import Candidate, Command, Inventory, Options, Skipped
+from compiler_opt.llvm import cc1, objects, process, toolchain
 
 # To report on any pass, clang keeps locations, and writes no debug information for them.
 _LOCATIONS = ("-Rpass=^$",)
@@ -26,17 +26,13 @@ _UNOPTIMISED = ("-disable-llvm-passes", "-emit-llvm-uselists")
 
 
 def load(
-    entries: Sequence[Entry | Skipped],
-    root: str,
-    clang_path: str | None,
-    num_workers: int,
-    inventory: Inventory,
+    entries: Sequence[Entry | Skipped], root: str | None, options: Options, inventory: Inventory
 ) -> None:
     """Modules are named from `root`, the database's directory, if the build is inside it."""
-    jobs = _jobs(entries, clang_path, num_workers, inventory)
+    jobs = _jobs(entries, options, inventory)
     directories = [job.directory for job in jobs]
-    if os.path.commonpath([root, *directories]) != root:
-        root = os.path.commonpath(directories)  # The database was copied elsewhere.
+    if root is None or os.path.commonpath([root, *directories]) != root:
+        root = os.path.commonpath(directories or ["/"])
     for job in jobs:
         inventory.compilers[job.clang] += 1
         inventory.lto = inventory.lto or job.lto
@@ -44,23 +40,20 @@ def load(
         inventory.candidates.append(
             Candidate(
                 os.path.relpath(named_for, root),
-                functools.partial(_emit_bitcode, job),
+                functools.partial(_emit_bitcode, job, _LOCATIONS if options.locations else ()),
                 job.source,
                 job.output,
                 built_size=functools.partial(_built_size, job),
                 size_from_source=functools.partial(_size_from_source, job),
-                write_with_locations=functools.partial(_emit_bitcode, job, more=_LOCATIONS),
             )
         )
-    inventory.warnings += _warnings(jobs, clang_path)
+    inventory.warnings += _warnings(jobs, options.clang_path)
 
 
 def _jobs(
-    entries: Sequence[Entry | Skipped],
-    clang_path: str | None,
-    num_workers: int,
-    inventory: Inventory,
+    entries: Sequence[Entry | Skipped], options: Options, inventory: Inventory
 ) -> list[SourceJob]:
+    clang_path = options.clang_path
     substitute = foreign.Substitute(toolchain.inspect(clang_path).path) if clang_path else None
     recogniser = compilers.Recogniser()
     usable = [entry for entry in entries if isinstance(entry, Entry)]
@@ -71,16 +64,11 @@ def _jobs(
     def find(entry: Entry) -> SourceJob | Skipped:
         try:
             return entry_job.find(entry, recogniser, substitute)
-        except process.ToolError as error:
-            return Skipped(entry.source, driver.explain(error))
-        except (errors.Error, OSError) as error:
-            return Skipped(entry.source, str(error))
+        except (process.ToolError, errors.Error, OSError) as error:
+            return Skipped.for_error(entry.source, error)
 
-    pool = concurrent.futures.ThreadPoolExecutor(num_workers)
-    try:
+    with concurrent.futures.ThreadPoolExecutor(options.num_workers) as pool:
         distinct = list(dict.fromkeys(reversed(list(pool.map(find, usable)))))[::-1]
-    finally:
-        pool.shutdown(cancel_futures=True)
     inventory.skipped += [job for job in distinct if isinstance(job, Skipped)]
     return [job for job in distinct if isinstance(job, SourceJob)]
 
@@ -110,7 +98,7 @@ def _run(job: SourceJob, options: list[str], output: str) -> None:
     process.run([job.clang, "-cc1", *options, "-o", output, *job.input], cwd=job.directory)
 
 
-def _emit_bitcode(job: SourceJob, stem: str, more: tuple[str, ...] = ()) -> Command:
+def _emit_bitcode(job: SourceJob, more: tuple[str, ...], stem: str) -> Command:
     options = [option for option in (*job.options, *more) if option != "-emit-obj"]
     try:
         _run(job, [*options, "-emit-llvm-bc", *_UNOPTIMISED], stem + ".bc")

@@ -7,14 +7,8 @@ import os
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.builds.extract.inventory import (
-    BITCODE_MAGICS,
-    Candidate,
-    Command,
-    Inventory,
-    Skipped,
-)
-from compiler_opt.llvm import cc1, objects
+from compiler_opt.builds.extract.inventory import Candidate, Command, Inventory, Skipped
+from compiler_opt.llvm import cc1, input_files, objects
 from compiler_opt.llvm.objects import archive
 
 
@@ -49,7 +43,7 @@ def load(paths: list[str], root: str, clang: str | None, inventory: Inventory) -
 
 
 def _embedded_module(content: bytes, name: str) -> tuple[bytes, bytes]:
-    if content.startswith(BITCODE_MAGICS):
+    if content.startswith(input_files.BITCODE):
         raise errors.CorpusError("it is an -flto object; extract with --build_command and --binary")
     if not objects.is_object(content):
         raise errors.CorpusError("it is not an ELF or Mach-O object")

@@ -1,15 +1,27 @@
-"""What a loader finds in a build, before anything is written."""
+"""What is asked of a loader, and what it finds in a build before anything is written."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from compiler_opt.data.links import StoredLink
+from compiler_opt import errors
+from compiler_opt.data import corpus
+from compiler_opt.llvm import driver, process
 
-BITCODE_MAGICS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+
+class Options(NamedTuple):
+    """How to extract, whatever the input. docs/extracting.md describes each."""
+
+    output_dir: str
+    edits: corpus.FlagEdits = corpus.FlagEdits()
+    module_filter: str | None = None
+    clang_path: str | None = None
+    binaries: Sequence[str] = ()
+    num_workers: int = 1
+    locations: bool = False
 
 
 class Command(NamedTuple):
@@ -31,7 +43,6 @@ class Candidate(NamedTuple):
     built_size: Callable[[], int | None] = lambda: None  # That object's, if it can be compared.
     # Compiles the source straight to an object at a path stem, and returns its size.
     size_from_source: Callable[[str], int] | None = None
-    write_with_locations: Callable[[str], Command] | None = None
     objects: tuple[str, ...] = ()  # Each path that a recorded build compiled it to.
 
 
@@ -40,6 +51,12 @@ class Skipped(NamedTuple):
 
     what: str
     reason: str
+
+    @classmethod
+    def for_error(cls, what: str, error: errors.Error | process.ToolError | OSError) -> Skipped:
+        return cls(
+            what, driver.explain(error) if isinstance(error, process.ToolError) else str(error)
+        )
 
 
 @dataclasses.dataclass
@@ -52,12 +69,3 @@ class Inventory:
     compilers: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     has_thinlto: bool = False  # Every module has an index.
     lto: str | None = None  # "thin" or "full".
-    # Given the modules and a directory, puts the build's links there. Also returns warnings.
-    record_links: Callable[[list[Candidate], str], tuple[list[StoredLink], list[str]]] = (
-        lambda modules, directory: ([], [])
-    )
-
-
-def is_bitcode(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(4) in BITCODE_MAGICS

@@ -7,39 +7,27 @@ from collections.abc import Iterator
 
 from compiler_opt import errors
 from compiler_opt.builds.extract import compile_database, from_bitcode, from_database, from_objects
-from compiler_opt.builds.extract.inventory import Inventory
-from compiler_opt.llvm import toolchain
+from compiler_opt.builds.extract.inventory import Inventory, Options
 from compiler_opt.problems import support
 
 
-def new_inventory(clang_path: str | None) -> Inventory:
-    inventory = Inventory()
-    if clang_path:
-        chosen = toolchain.inspect(clang_path)
-        if not chosen.release:
-            raise errors.ToolchainError(f"{clang_path} is not clang. Correct clang_path.")
-        inventory.compilers[chosen.path] += 1
-    return inventory
-
-
-def load(path: str, output_dir: str, clang_path: str | None, num_workers: int) -> Inventory:
+def load(path: str, options: Options, inventory: Inventory) -> None:
     """Finds the modules in a file or a directory, leaving out the corpus that is being written."""
-    inventory = new_inventory(clang_path)
     is_database = os.path.isfile(path) and path.lower().endswith(".json")
     database = path if is_database else os.path.join(path, compile_database.FILE_NAME)
     if os.path.isfile(database):
         entries = compile_database.read(database)
-        from_database.load(entries, os.path.dirname(database), clang_path, num_workers, inventory)
+        from_database.load(entries, os.path.dirname(database), options, inventory)
         if inventory.lto:
             inventory.warnings.append(
                 "the build uses -flto, so its final inlining happens at the link, which --input "
                 "does not record. To tune it, extract with --build_command and --binary."
             )
-        return inventory
+        return
     root = path if os.path.isdir(path) else os.path.dirname(path)
-    paths, clang = list(_walk(path, output_dir)), None
+    paths, clang = list(_walk(path, os.path.abspath(options.output_dir))), None
     try:
-        clang = support.find_compiler(clang_path).path
+        clang = support.find_compiler(options.clang_path).path
     except errors.ToolchainError:
         inventory.warnings.append("no clang was found, so the modules were not tried.")
     if imported := [path for path in paths if path.endswith(from_bitcode.IMPORTED)]:
@@ -48,7 +36,6 @@ def load(path: str, output_dir: str, clang_path: str | None, num_workers: int) -
         from_bitcode.load(paths, root, clang, inventory)
     if not inventory.has_thinlto:  # A corpus has an index for every module or for none.
         from_objects.load(paths, root, clang, inventory)
-    return inventory
 
 
 def _walk(path: str, output_dir: str) -> Iterator[str]:

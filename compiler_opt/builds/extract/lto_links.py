@@ -14,14 +14,13 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.builds import build_run, link_inputs, link_record
-from compiler_opt.builds.extract import link_directory
+from compiler_opt.builds.extract import findings, link_directory
 from compiler_opt.builds.extract.inventory import Candidate
 from compiler_opt.builds.link_record import LinkRecord
 from compiler_opt.data import links
 from compiler_opt.llvm import driver, objects, process
 from compiler_opt.llvm.objects import archive
 
-_NAMES_SHOWN = 5
 _NO_LIMITS = process.Limits(None, None)  # The build has just run the same link to its end.
 _ASKS_FOR_LTO = re.compile(r"--?plugin(-opt.*)?|-lto_library", re.S)
 # With these the front end writes other bitcode for LTO than it wrote for the corpus.
@@ -142,7 +141,7 @@ class _Store:
         return [
             os.path.relpath(each.name, tree)
             for each in link_inputs.LinkInputs(link, self._origins).all
-            if each.name.startswith(tree + "/") and not each.is_compiled and each.name not in linked
+            if each.file.startswith(tree + "/") and not each.is_compiled and each.name not in linked
             if each.is_bitcode or b"clang version" in each.content
         ]
 
@@ -160,10 +159,9 @@ class _Store:
 
     def _report_hidden(self, binary: str, hidden: list[str]) -> None:
         if hidden := list(dict.fromkeys(hidden)):
-            more = f" and {len(hidden) - _NAMES_SHOWN} more" * (len(hidden) > _NAMES_SHOWN)
             self.warnings.append(
                 f"{binary} is linked from objects that this build did not compile, which are not "
-                f"in the corpus: {', '.join(hidden[:_NAMES_SHOWN])}{more}. Unless they are "
+                f"in the corpus: {findings.first_few(hidden)}. Unless they are "
                 f"prebuilt, they were up to date or came from a cache: {build_run.BUILD_AFRESH}"
             )
 

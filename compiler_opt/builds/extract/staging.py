@@ -10,9 +10,9 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.builds.extract import named_files, plan_flags
-from compiler_opt.builds.extract.inventory import Candidate, Command, Skipped, is_bitcode
+from compiler_opt.builds.extract.inventory import Candidate, Command, Skipped
 from compiler_opt.data import carried, corpus
-from compiler_opt.llvm import cc1, driver, objects, process
+from compiler_opt.llvm import cc1, driver, input_files, objects, process
 
 
 class StagedModule(NamedTuple):
@@ -41,14 +41,10 @@ class Stage:
         stem = os.path.join(self._directory, str(number))
         try:
             return self._write(candidate, stem)
-        except process.ToolError as error:
-            return Skipped(candidate.source or candidate.name, driver.explain(error))
-        except errors.Error as error:
-            return Skipped(candidate.source or candidate.name, str(error))
-        except OSError as error:
-            if str(error.filename).startswith(self._directory):
+        except (process.ToolError, errors.Error, OSError) as error:
+            if isinstance(error, OSError) and str(error.filename).startswith(self._directory):
                 raise  # Our own disk is at fault, and not this module.
-            return Skipped(candidate.source or candidate.name, str(error))
+            return Skipped.for_error(candidate.source or candidate.name, error)
         finally:
             for scratch in filter(os.path.exists, (stem + ".o", stem + ".ll")):
                 os.unlink(scratch)
@@ -90,7 +86,7 @@ class Stage:
         if named_files.includes_files(text):
             assembly = named_files.Assembly(arguments, command.directory)
             arguments = assembly.arguments
-            is_text = named_files.make_relative(text) or not is_bitcode(bitcode)
+            is_text = named_files.make_relative(text) or not input_files.is_bitcode(bitcode)
         while True:
             place = self._store.add(paths) if paths else None
             directory = os.path.join(self._directory, place or "empty")

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import dataclasses
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files, progress
-from compiler_opt.builds import build_run
-from compiler_opt.builds.extract import findings, from_build, loaders, staging
-from compiler_opt.builds.extract.inventory import Candidate, Inventory, Skipped
+from compiler_opt.builds import build_run, interposer, link_recorder
+from compiler_opt.builds.extract import findings, from_build, loaders, lto_links, staging
+from compiler_opt.builds.extract.inventory import Candidate, Inventory, Options, Skipped
 from compiler_opt.builds.extract.staging import StagedModule
 from compiler_opt.data import carried, corpus, links
+from compiler_opt.llvm import toolchain
 
 _STAGING_PREFIX = ".tmp-extract-"
 _LONGEST_PART = 230  # File systems allow 255 bytes, and a suffix must fit.
@@ -38,55 +38,49 @@ class ExtractSummary(NamedTuple):
     links: Sequence[links.StoredLink] = ()
 
 
-def extract(
-    input_path: str,
-    output_dir: str,
-    edits: corpus.FlagEdits,
-    *,
-    module_filter: str | None = None,
-    clang_path: str | None = None,
-    binaries: Sequence[str] = (),
-    num_workers: int = 1,
-    locations: bool = False,
-) -> ExtractSummary:
-    """Writes a corpus. An earlier one in `output_dir` stays unless there is a new one."""
-    input_path, output_dir = os.path.abspath(input_path), os.path.abspath(output_dir)
-    for path in (input_path, *binaries):
+def extract(input_path: str, options: Options) -> ExtractSummary:
+    """Writes a corpus of a finished build. An earlier corpus stays unless there is a new one."""
+    options, inventory = _checked(options)
+    for path in (input_path := os.path.abspath(input_path), *options.binaries):
         if not os.path.exists(path):
             raise errors.CorpusError(f"{path} does not exist. Build first, or correct the path.")
-    corpus.name_filter(module_filter)
-    inventory = loaders.load(input_path, output_dir, clang_path, num_workers)
-    inventory = _with_locations(inventory) if locations else inventory
-    return _write(inventory, input_path, output_dir, edits, module_filter, binaries, num_workers)
+    loaders.load(input_path, options, inventory)
+    return _write(inventory, input_path, options, None)
 
 
-def extract_build(
-    command: str,
-    output_dir: str,
-    edits: corpus.FlagEdits,
-    *,
-    module_filter: str | None = None,
-    clang_path: str | None = None,
-    binaries: Sequence[str] = (),
-    num_workers: int = 1,
-    locations: bool = False,
-    environment: Mapping[str, str] | None = None,
-    done: build_run.BuildRun | None = None,
-) -> ExtractSummary:
-    """Runs a shell command, and writes a corpus of its compiles and its binaries' LTO links."""
-    output_dir, binaries = os.path.abspath(output_dir), list(map(os.path.abspath, binaries))
-    # A build may be long, so what can be refused is refused first.
-    corpus.name_filter(module_filter)
-    if os.path.exists(output_dir):
+def extract_build(command: str, options: Options) -> ExtractSummary:
+    """Runs a shell command, and goes on as `extract_run`."""
+    options, _ = _checked(options)
+    progress.say(f"Building: {command}")
+    with build_run.scratch_directory() as scratch:
+        variables = interposer.environment(scratch) if options.binaries else {}
+        variables[link_recorder.EXACT] = "1"
+        run = build_run.run(
+            command, options.binaries, scratch, variables, records_links=bool(options.binaries)
+        )
+        return extract_run(run, options)
+
+
+def extract_run(run: build_run.BuildRun, options: Options) -> ExtractSummary:
+    """Writes a corpus of the compiles of a build that has just run, and its binaries' LTO links."""
+    options, inventory = _checked(options)
+    from_build.load(run, options, inventory)
+    # Another clang's objects are not what the links were given.
+    return _write(inventory, "the build", options, None if options.clang_path else run)
+
+
+def _checked(options: Options) -> tuple[Options, Inventory]:
+    """Refuses bad options before any long work. Returns absolute ones, and a new inventory."""
+    corpus.name_filter(options.module_filter)
+    if os.path.exists(output_dir := os.path.abspath(options.output_dir)):
         _claim(output_dir)
-    with from_build.load(command, binaries, clang_path, num_workers, environment, done) as loaded:
-        loaded = _with_locations(loaded) if locations else loaded
-        return _write(loaded, "the build", output_dir, edits, module_filter, binaries, num_workers)
-
-
-def _with_locations(inventory: Inventory) -> Inventory:
-    located = [c._replace(write=c.write_with_locations or c.write) for c in inventory.candidates]
-    return dataclasses.replace(inventory, candidates=located)
+    inventory = Inventory()
+    if options.clang_path:
+        if not (chosen := toolchain.inspect(options.clang_path)).release:
+            raise errors.ToolchainError(f"{options.clang_path} is not clang. Correct clang_path.")
+        inventory.compilers[chosen.path] += 1
+    binaries = list(map(os.path.abspath, options.binaries))
+    return options._replace(output_dir=output_dir, binaries=binaries), inventory
 
 
 def _claim(output_dir: str) -> None:
@@ -94,22 +88,15 @@ def _claim(output_dir: str) -> None:
 
 
 def _write(
-    inventory: Inventory,
-    input_path: str,
-    output_dir: str,
-    edits: corpus.FlagEdits,
-    module_filter: str | None,
-    binaries: Sequence[str],
-    num_workers: int,
+    inventory: Inventory, input_path: str, options: Options, run: build_run.BuildRun | None
 ) -> ExtractSummary:
+    output_dir, edits, module_filter = options.output_dir, options.edits, options.module_filter
     pattern = corpus.name_filter(module_filter)
-    candidates = [
-        candidate for candidate in _named(inventory.candidates) if pattern.search(candidate.name)
-    ]
+    candidates = [each for each in _named(inventory.candidates) if pattern.search(each.name)]
     _claim(output_dir)
     with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=output_dir) as directory:
         stage = staging.Stage(directory, edits, inventory.has_thinlto)
-        staged, failed = _stage_all(stage, candidates, num_workers)
+        staged, failed = _stage_all(stage, candidates, options.num_workers)
         modules, superseded = findings.one_for_each_object(staged)
         skipped = [*inventory.skipped, *failed, *superseded]
         if not modules:
@@ -120,12 +107,14 @@ def _write(
                 + ("" if reasons or module_filter else f"\n{_WHAT_IS_NEEDED}")
             )
         written = [module.candidate for module in modules]
-        recorded, link_warnings = inventory.record_links(written, directory)
+        recorded, link_warnings = (
+            lto_links.store(run, options.binaries, written, directory) if run else ([], [])
+        )
         _install(directory, output_dir, modules, {link.directory for link in recorded})
     matched = frozenset().union(*(module.matched_edits for module in modules))
     origin: dict[str, object] = {
         "compiler": inventory.compilers.most_common(1)[0][0] if inventory.compilers else None,
-        "binaries": [os.path.abspath(path) for path in binaries],
+        "binaries": options.binaries,
         "lto": inventory.lto,
         "sources": {candidate.name: candidate.source for candidate in written if candidate.source},
         "outputs": {candidate.name: candidate.output for candidate in written if candidate.output},

@@ -65,11 +65,8 @@ class _Packer(pickle.Pickler):
             self.inputs[os.path.basename(value)] = carried.contents(value)
             return "input", os.path.basename(value)
         if isinstance(value, loading.Directory):
-            return (
-                "input",
-                self._add({os.path.basename(p): p for p in loading.file_paths(value)}),
-                "",
-            )
+            paths = {os.path.basename(path): path for path in loading.file_paths(value)}
+            return "input", self._add(paths), ""
         if isinstance(value, corpus.Local) and os.path.isfile(value):
             name = "module" + os.path.splitext(value)[1]
             if name.endswith(".cmd"):
@@ -103,40 +100,29 @@ class _Unpacker(pickle.Unpickler):
         if kind == "tool":
             return runner_tools.find(fields[0], _own_compiler(*fields[1:]))
         if kind == "linker":
-            return _own_linker(*fields)
+            return _own_tool("ld.lld", fields[0], fields[1], lld.version)
         return toolchain.which(fields[0]) if kind == "size" else os.path.join(self._store, *fields)
 
 
 def _own_compiler(path: str, version: str) -> str:
-    chosen = os.environ.get("COMPILER_OPT_CLANG")
-    if not chosen and toolchain.which(path) and toolchain.inspect(path).version == version:
+    return _own_tool("clang", path, version, lambda each: toolchain.inspect(each).version)
+
+
+def _own_tool(name: str, path: str, version: str, version_of: Callable[[str], str]) -> str:
+    """This worker's "clang" or "ld.lld" of the version that the client has at `path`."""
+    short = name.removeprefix("ld.")
+    chosen = os.environ.get(variable := f"COMPILER_OPT_{short.upper()}")
+    if not chosen and toolchain.which(path) and version and version_of(path) == version:
         return path
-    paths = [chosen] if chosen else [*toolchain.installed("clang"), toolchain.bundled_clang()]
-    compilers = [toolchain.inspect(candidate) for candidate in paths if candidate]
-    for compiler in compilers:
-        if compiler.version == version:
-            return compiler.path
+    paths = [chosen] if chosen else [*toolchain.installed(name), toolchain.bundled_clang()]
+    by_version = {version_of(each): each for each in reversed(paths) if each}
+    if version and version in by_version:
+        return toolchain.locate(by_version[version], variable)
     worker = distributed.get_worker()
     raise errors.ToolchainError(
         f"worker {worker.name} ({worker.address}) has "
-        f"{' and '.join(each.version for each in compilers) or 'no clang'}, and this run uses "
-        f"{version}. Install that there, name it in COMPILER_OPT_CLANG, or remove the worker."
-    )
-
-
-def _own_linker(path: str, version: str) -> str:
-    chosen = os.environ.get("COMPILER_OPT_LLD")
-    if not chosen and version and lld.version(path) == version:
-        return path
-    paths = [chosen] if chosen else [*toolchain.installed("ld.lld"), toolchain.bundled_clang()]
-    linkers = {lld.version(candidate): candidate for candidate in paths if candidate}
-    if version and version in linkers:
-        return toolchain.locate(linkers[version], "COMPILER_OPT_LLD")
-    worker = distributed.get_worker()
-    raise errors.ToolchainError(
-        f"worker {worker.name} ({worker.address}) has "
-        f"{' and '.join(filter(None, linkers)) or 'no lld'}, and this run links with "
-        f"{version or path}. Install that there, name it in COMPILER_OPT_LLD, or remove the worker."
+        f"{' and '.join(filter(None, by_version)) or f'no {short}'}, and this run uses "
+        f"{version or path}. Install that there, name it in {variable}, or remove the worker."
     )
 
 

@@ -60,7 +60,7 @@ class Benchmark:
             command = shlex.join(["exec", "bash", "--posix", "-o", "pipefail", "-c", command])
         used, started, counter = _cpu_seconds(), time.monotonic(), counters.Counter(self.event)
         try:
-            ending, printed = shell.output(command, _NO_PLAN | {**(variables or {})}, self.seconds)
+            ending, printed = shell.run(command, _NO_PLAN | {**(variables or {})}, self.seconds)
         finally:
             instructions = counter.stop()
         times = _cpu_seconds() - used, time.monotonic() - started
