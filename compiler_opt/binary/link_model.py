@@ -150,7 +150,7 @@ class SizeModel:
 
 
 class BinaryModel:
-    """One binary, kept up to date as modules change."""
+    """What the linker would keep of one binary, kept up to date as its modules change."""
 
     def __init__(
         self, path: str, image: SymbolTable, modules: Mapping[str, Pieces], sees_all: bool
@@ -357,7 +357,7 @@ class ProgramModel:
             link.replace(module, pieces)
 
     def size_model(self, module: str, callees: set[str]) -> SizeModel:
-        """`callees` names functions that the module may come to define."""
+        """What weighs a module's trials. `callees` are functions that it may come to define."""
         if not self.links:
             return SizeModel(module, None, {})
         per_binary = [link.surroundings(module, callees)[1] for link in self._links_of(module)]

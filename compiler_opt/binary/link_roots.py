@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
 
+from compiler_opt.base import graphs
 from compiler_opt.llvm.objects.parts import LOCAL, STRONG, Piece, SymbolTable
 
 # In glibc's start-up code, and used by nothing, so it stays only if no garbage is collected.
@@ -14,13 +15,7 @@ _FEW_ROOTS, _FEW_ROOTS_SHARE = 3, 0.1
 
 def reachable(roots: Iterable[str], pieces: Mapping[str, Piece]) -> set[str]:
     """The roots, and every name that they refer to, at any depth."""
-    reached = set(roots)
-    pending = list(reached)
-    while pending:
-        if (piece := pieces.get(pending.pop())) is not None:
-            pending += (new := set(piece.references) - reached)
-            reached |= new
-    return reached
+    return graphs.reachable(roots, lambda name: pieces[name].references if name in pieces else ())
 
 
 def infer(

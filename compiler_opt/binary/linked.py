@@ -22,7 +22,7 @@ class Contents(NamedTuple):
 
 
 def contents(paths: Sequence[str]) -> Contents:
-    """Only ELF files have their sections listed."""
+    """The sizes of some binaries' symbols and, for ELF files, of their sections."""
     sections: collections.Counter[tuple[str, bool]] = collections.Counter()
     symbols: dict[str, int] = {}
     for path in paths:
@@ -35,7 +35,7 @@ def contents(paths: Sequence[str]) -> Contents:
 
 
 def section_rows(before: Contents, after: Contents) -> list[results.SectionSizes]:
-    """For a result."""
+    """Each section's size before and after, as a result stores them."""
     return [
         results.SectionSizes(
             key[0], before.sections.get(key, 0), after.sections.get(key, 0), key[1]
@@ -45,7 +45,7 @@ def section_rows(before: Contents, after: Contents) -> list[results.SectionSizes
 
 
 def footprint(paths: Sequence[str], clang_path: str | None = None) -> results.Footprint:
-    """Of ELF binaries. They are stripped, as copies, only if their compiler is given."""
+    """What ELF binaries weigh together. Given their compiler, also what stripped copies do."""
     stored = [section for path in paths for section in objects.sections(path)]
     text, data = (sum(s.size for s in stored if s.is_text is kind) for kind in (True, False))
     stripped = _stripped_size(paths, clang_path) if clang_path else None

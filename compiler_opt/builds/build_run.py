@@ -74,7 +74,7 @@ class BuildRun(NamedTuple):
 
 
 def scratch_directory() -> tempfile.TemporaryDirectory[str]:
-    """For `run`. Clang splits the variable that names it at each space."""
+    """A `scratch` for `run`, with no space in its path, at which clang would split it."""
     parent = "/tmp" if " " in tempfile.gettempdir() else None
     return tempfile.TemporaryDirectory(prefix="compiler-opt-", dir=parent)
 
@@ -89,9 +89,10 @@ def run(
     records_links: bool = True,
     edits: str = "",
 ) -> BuildRun:
-    """`scratch` holds the links' records. The build has no plan, unless `environment` gives one.
+    """Runs the build, with no plan unless `environment` gives one. Raises BuildError.
 
-    Unless `environment` loads the interposer, only lld's links are recorded, and each runs twice.
+    The links' records go into `scratch`. Only lld's are made, by a second link, unless
+    `environment` loads the interposer.
     `edits` are for each of clang's commands, as CCC_OVERRIDE_OPTIONS takes them.
     """
     fragments, jobs = os.path.join(scratch, "compiles"), os.path.join(scratch, "jobs")

@@ -25,7 +25,7 @@ def _program(package: str, module: str) -> str:
 
 
 def environment(scratch: str) -> dict[str, str]:
-    """The variables that load it. None can on another system than Linux, or with no compiler."""
+    """Compiles `interposer.c`, and returns what loads it. Empty off Linux, or with no compiler."""
     library = os.path.join(scratch, "interposer.so")
     flags = ["-shared", "-nostdlib", "-fPIC", "-fno-stack-protector", "-w", _SOURCE, "-o", library]
     flags += ["-Wl,--no-as-needed", "-l:libdl.so.2", "-l:libc.so.6"]

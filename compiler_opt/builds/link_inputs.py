@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from compiler_opt.base import files
+from compiler_opt.base import files, graphs
 from compiler_opt.builds import link_record, linker_script
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import input_files, link_map, lto_plugin
@@ -39,7 +39,7 @@ class Input:
 
     @functools.cached_property
     def is_bitcode(self) -> bool:
-        """As its link took it."""
+        """Whether the link took it as bitcode. A fat object has both that and code."""
         is_fat = self._takes_fat and lto_plugin.FAT_SECTION in self.content
         return is_fat or self.content.startswith(input_files.BITCODE)
 
@@ -178,9 +178,7 @@ class LinkInputs:
 def units_of(links: Mapping[str, LinkInputs], name: str) -> set[str]:
     """The units that a link has among its inputs, through any partial links too."""
     partial = {each.link.output: each for each in links.values() if each.link.is_partial}
-    found, pending = set[str](), [links[name]]
-    while pending:
-        units = {each.unit for each in pending.pop().all} - found
-        pending += [partial[unit] for unit in units & partial.keys()]
-        found |= units
-    return found
+    return graphs.reachable(
+        (each.unit for each in links[name].all),
+        lambda unit: (each.unit for each in partial[unit].all) if unit in partial else (),
+    )

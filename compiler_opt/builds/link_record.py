@@ -91,7 +91,7 @@ class LinkRecord(NamedTuple):
 
 
 def read_all(records: str) -> list[LinkRecord]:
-    """Those in a directory of records, in the order in which the links started."""
+    """The records in a directory, in the order in which their links started."""
     places = (os.path.join(records, name) for name in sorted(os.listdir(records)))
     return [
         LinkRecord(**files.read_json(path, errors.Error))
@@ -101,7 +101,7 @@ def read_all(records: str) -> list[LinkRecord]:
 
 
 def runs_lld(command: Sequence[str]) -> bool:
-    """By the linker's real name, or as the bundled compiler starts it."""
+    """Whether a command runs lld: under any symbolic link, or inside the bundled compiler."""
     return "lld" in os.path.basename(os.path.realpath(command[0])) or command[1:2] == ["ld.lld"]
 
 

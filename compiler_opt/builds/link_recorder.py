@@ -130,7 +130,7 @@ class Recorder:
         self._drop_packs(record)
 
     def _preserve(self, names: list[str], known: dict[str, str]) -> dict[str, str]:
-        """As `LinkRecord.inputs`, for those of some files that exist or are `known`."""
+        """Where each file is kept, by its real path. One that is gone must be in `known`."""
         inputs = {}
         for path in (os.path.realpath(os.path.join(self._directory, name)) for name in names):
             with contextlib.suppress(FileNotFoundError, IsADirectoryError):

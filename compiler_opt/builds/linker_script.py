@@ -25,7 +25,7 @@ _GENERAL = re.compile(
 
 
 class Script:
-    """All of a link's scripts."""
+    """The patterns in a link's scripts. `is_whole` unless they only add to the default one."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.text = _COMMENT.sub(" ", "\n".join(texts))
@@ -43,7 +43,7 @@ class Script:
         ]
 
     def picks(self, file: str, section: str) -> bool:
-        """`file` is as the map names it."""
+        """Whether a pattern singles out a section of a file, which is named as in the map."""
         rules = [files for files, sections in self._rules if sections.match(section)]
         archive, _, member = file.removesuffix(")").rpartition("(")
         names = [member, archive, f"{archive}:{member}"]

@@ -42,5 +42,5 @@ def with_features(own: str, more: set[str]) -> str:
 
 
 def describe(attribute: str) -> str:
-    """In words. Empty unless a plan may set it."""
+    """What an attribute does, in words. Empty unless a plan may set it."""
     return " and ".join(WORDS[part] for part in split(attribute)[1])

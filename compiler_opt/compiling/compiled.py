@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from compiler_opt.base import graphs
 from compiler_opt.compiling.kinds import InliningRule
 from compiler_opt.compiling.setting import Scope, Setting
 from compiler_opt.llvm import remarks
@@ -95,14 +96,9 @@ def from_records(pieces: dict[str, Piece], records: bytes, *, is_plain: bool) ->
 
 def inlined_into(module: CompiledModule, functions: Iterable[str]) -> set[str]:
     """Some functions, and all of which they hold a copy."""
-    parts = set(functions)
-    pending = list(parts)
-    while pending:
-        for call in module.calls.get(pending.pop(), ()):
-            if call.inlined and call.callee not in parts:
-                parts.add(call.callee)
-                pending.append(call.callee)
-    return parts
+    return graphs.reachable(
+        functions, lambda name: (call.callee for call in module.calls.get(name, ()) if call.inlined)
+    )
 
 
 def hosts(module: CompiledModule) -> dict[str, set[str]]:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 
 from compiler_opt.llvm import link_output, protocol, session
-from compiler_opt.problems import problem as problems
+from compiler_opt.problems.problem import Problem
 
 
-def episode_name(problem: problems.Problem, context: str | None) -> str:
+def episode_name(problem: Problem, context: str | None) -> str:
     """The symbol of the function that a question is about, or "" if a module is one episode."""
     if not problem.is_per_function:
         return ""
@@ -17,13 +17,11 @@ def episode_name(problem: problems.Problem, context: str | None) -> str:
 
 
 class ByEpisode(session.Advisor):
-    """Has a new advisor for each episode, which it asks for by name."""
+    """An advisor that hands each episode to a new one, which `new_advisor` makes for its name."""
 
     is_learned = True
 
-    def __init__(
-        self, problem: problems.Problem, new_advisor: Callable[[str], session.Advisor]
-    ) -> None:
+    def __init__(self, problem: Problem, new_advisor: Callable[[str], session.Advisor]) -> None:
         self._problem, self._new_advisor = problem, new_advisor
         self._context: object = self
         self.seen: list[str] = []

@@ -61,7 +61,7 @@ def _is_a_plans(option: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class LinkUnit:
-    """`modules` has the file paths of those that may get rules before the link."""
+    """A stored link, run under settings. `modules` has the files of those that may get rules."""
 
     link: links.StoredLink
     compiler: module_compiler.ModuleCompiler
@@ -143,7 +143,7 @@ class LinkUnit:
         return code, image, data_size
 
     def for_module(self, name: str, settings: Settings) -> dict[Setting, int]:
-        """Those that a module gets before the link."""
+        """The settings that a module's own compile gets, before the link."""
         callees, defined = self.callees.get(name, ()), self.defined.get(name, ())
         if self.link.is_stand_in:  # A rule reaches the link on its function's definition.
             callees = frozenset((*callees, *defined))

@@ -32,12 +32,12 @@ def _hash(*parts: str, content: bytes = b"") -> str:
 
 
 def of_flags(source: str, words: Iterable[str]) -> str:
-    """For a source that gets build flags."""
+    """The mark of a source that gets build flags."""
     return "+" + _hash(FLAGS, source, *words)
 
 
 def of_rules(source: str, options: Iterable[str], content: bytes) -> str:
-    """For a source that gets rules or options. It takes the place of that for its flags."""
+    """The mark of a source that gets rules or options. It replaces the mark for its flags."""
     return "+" + _hash(RULES, source, *options, content=content)
 
 

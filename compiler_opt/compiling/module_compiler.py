@@ -14,7 +14,7 @@ from compiler_opt.data import carried, corpus
 from compiler_opt.llvm import command_line, link_output, objects, process, session, toolchain
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.problems import inlining
-from compiler_opt.problems import problem as problems
+from compiler_opt.problems.problem import Problem
 
 
 class Compilation(NamedTuple):
@@ -35,7 +35,7 @@ class Compilation(NamedTuple):
 def run(
     command: Sequence[str],
     advisor: session.Advisor | None,
-    problem: problems.Problem,
+    problem: Problem,
     directory: str,
     limits: process.Limits,
     cwd: str | None = None,
@@ -65,7 +65,7 @@ class ModuleCompiler:
         self,
         file_paths: Sequence[str],
         advisor: session.Advisor | None = None,
-        problem: problems.Problem = inlining.INLINING,
+        problem: Problem = inlining.INLINING,
         *,
         flags: Callable[[str], Sequence[str]] = lambda directory: (),
         seconds: float | None = None,

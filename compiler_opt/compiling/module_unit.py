@@ -19,11 +19,8 @@ def write_settings(directory: str, settings: Settings) -> tuple[str, bytes, list
     path = os.path.join(directory, "rules.csv")
     if content := "".join(key.line(value) for key, value in settings.items()).encode():
         files.write_atomically(path, content)
-    return (
-        path if content else "",
-        content,
-        sorted(k.llvm_option for k in settings if k.llvm_option),
-    )
+    options = sorted(key.llvm_option for key in settings if key.llvm_option)
+    return path if content else "", content, options
 
 
 @dataclasses.dataclass(frozen=True)

@@ -95,7 +95,7 @@ class ChannelUnit:
     def __init__(
         self, compile: Callable[..., Any], new_advisor: Callable[[], session.Advisor]
     ) -> None:
-        """`compile` is a runner's, for one module."""
+        """`compile` compiles the module, as `PolicyModule.compile` does."""
         self._compile, self._new_advisor, self._names = compile, new_advisor, dict[int, str]()
         self.last: Observed
 
@@ -114,9 +114,7 @@ def as_rules(code: compiled.CompiledModule) -> dict[Setting, int]:
             by_callee[call.callee].append(call)
     settings = dict[Setting, int]()
     for callee, calls in by_callee.items():
-        inlined, usual = (
-            sum(column) for column in zip(*((c.inlined, c.heuristic) for c in calls), strict=True)
-        )
+        inlined, usual = sum(c.inlined for c in calls), sum(c.heuristic for c in calls)
         if rules.can_name(callee):
             if inlined > usual and 2 * inlined >= len(calls):
                 settings[InliningRule(callee)] = rules.ALWAYS

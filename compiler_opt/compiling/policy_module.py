@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from compiler_opt.compiling import module_compiler, overruling
 from compiler_opt.llvm import remarks, session
 from compiler_opt.policies import loading
-from compiler_opt.problems import problem as problems
+from compiler_opt.problems.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class PolicyModule:
     """
 
     compiler: module_compiler.ModuleCompiler
-    problem: problems.Problem
+    problem: Problem
     file_paths: Sequence[str]
     policy_path: str = ""
 
@@ -36,7 +36,7 @@ class PolicyModule:
     def compile(
         self, advisor: session.Advisor | None, recorded: str = "", seconds: float | None = None
     ) -> contextlib.AbstractContextManager[module_compiler.Compilation]:
-        """Plainly if there is no advisor. `recorded` matches the passes whose records to keep."""
+        """Compiles under an advisor, or plainly. Passes that match `recorded` leave records."""
 
         def flags(directory: str) -> list[str]:
             return remarks.flags(f"{directory}/records", recorded) if recorded else []

@@ -43,7 +43,7 @@ def flags(path: str, content: bytes, options: Sequence[str] = ()) -> list[str]:
 def link_flags(
     path: str, content: bytes, options: Sequence[str], passes: str, has_rules_before: bool
 ) -> list[str]:
-    """The same for lld. Rules before the link are in its bitcode already."""
+    """lld's flags for options and a file of rules. Earlier rules are in its bitcode already."""
     path = path if passes else ""
     passes, options = pipeline(passes, bool(path), options)
     words = _llvm_options(path, content, options, bool(path) or has_rules_before)

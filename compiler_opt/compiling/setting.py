@@ -15,7 +15,7 @@ class Scope(str, enum.Enum):
 
 
 class Setting:
-    """A kind says what it becomes: a line in the file of rules, or an option of LLVM's."""
+    """One thing that a plan changes. A subclass says what it becomes: a line or an option."""
 
     kind = ""
     function = ""  # The function that it is for, if it is for one.
@@ -34,7 +34,7 @@ class Setting:
 
     @classmethod
     def parse(cls, text: str) -> Setting:
-        """Undoes `str`. Raises ValueError."""
+        """The setting whose `str` is `text`. Raises ValueError."""
         kind, scope, name = text.split(":", 2)
         (subclass,) = (each for each in cls.__subclasses__() if each.kind == kind)
         return subclass(name, Scope(scope))
@@ -58,10 +58,10 @@ ON = 100_000
 
 
 def in_scope(settings: Settings, scope: Scope) -> dict[Setting, int]:
-    """Those of a scope, as the units in it get them."""
+    """The settings of one scope, each as the setting of a single unit."""
     return {key.within(Scope.UNIT): value for key, value in settings.items() if key.scope is scope}
 
 
 def with_scope(settings: Settings, scope: Scope) -> dict[Setting, int]:
-    """Undoes `in_scope`."""
+    """Moves settings into a scope, which undoes `in_scope`."""
     return {key.within(scope): value for key, value in settings.items()}

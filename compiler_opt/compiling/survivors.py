@@ -31,7 +31,7 @@ def calls(policy: interface.Policy, code: compiled.CompiledModule) -> list[compi
 
 
 def bolder(policy: network.Network) -> network.Network:
-    """One that inlines more, for where `losers` can take back what did not pay."""
+    """A policy that inlines more, for use where `losers` can take back what did not pay."""
     margin, refusal_margin = policy.margin - _BOLDNESS, policy.refusal_margin + 2 * _BOLDNESS
     return dataclasses.replace(policy, margin=margin, refusal_margin=refusal_margin)
 

@@ -11,7 +11,7 @@ Measurement = TypeVar("Measurement", covariant=True)
 
 
 class Unit(Protocol[Measurement]):
-    """Can be run again and again. The same settings give the same measurement."""
+    """Something to compile many times. The same settings give the same measurement."""
 
     def measure(self, settings: Settings, seconds: float | None = None) -> Measurement:
-        """Raises if the trial fails, or takes longer than `seconds`."""
+        """Runs one trial. Raises if it fails, or takes longer than `seconds`."""

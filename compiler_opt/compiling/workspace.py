@@ -10,30 +10,29 @@ from typing import Any
 from compiler_opt.base import identity
 from compiler_opt.compiling import module_compiler, settings
 from compiler_opt.compiling.workers import executors
-from compiler_opt.data import corpus as corpora
+from compiler_opt.data.corpus import Corpus, FlagEdits, Module
 from compiler_opt.llvm import toolchain
 from compiler_opt.policies import loading
-from compiler_opt.problems import inlining
-from compiler_opt.problems import problem as problems
-from compiler_opt.problems import support as supports
+from compiler_opt.problems import inlining, support
+from compiler_opt.problems.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
 class Workspace:
     """All that a command needs to compile a corpus's modules."""
 
-    corpus: corpora.Corpus
+    corpus: Corpus
     compiler: toolchain.Compiler
     llvm_size_path: str | None = None
     launcher_path: str | None = None
     compiling: settings.Compile = settings.Compile()
-    edits: corpora.FlagEdits = dataclasses.field(default_factory=corpora.FlagEdits)
-    problem: problems.Problem = inlining.INLINING
+    edits: FlagEdits = dataclasses.field(default_factory=FlagEdits)
+    problem: Problem = inlining.INLINING
     code_fingerprint: str = ""  # Of the user's own runner, cost and problem.
 
     @functools.cached_property
-    def support(self) -> supports.Support:
-        return supports.of(self.compiler, self.problem)
+    def support(self) -> support.Support:
+        return support.of(self.compiler, self.problem)
 
     @property
     def module_compiler(self) -> module_compiler.ModuleCompiler:
@@ -58,7 +57,7 @@ class Workspace:
         loading.check(loading.load(directory), self.support, has_more_features=has_more_features)
         return directory
 
-    def key(self, module: corpora.Module) -> str:
+    def key(self, module: Module) -> str:
         """Changes with the module, its command or the tools, and so whenever its size may."""
         return identity.fingerprint(self._identity, module.digest())
 
@@ -74,12 +73,12 @@ class Workspace:
         )
 
     def describe(self) -> dict[str, Any]:
-        """For a manifest or a result."""
+        """The corpus and the compiler, as a manifest or a result names them."""
         described = {"corpus": self.corpus.path, "compiler": self.compiler.version}
         return described | describe_vocabulary(self.problem)
 
 
-def describe_vocabulary(problem: problems.Problem) -> dict[str, str]:
-    """Its entry in a manifest, if the problem has one."""
+def describe_vocabulary(problem: Problem) -> dict[str, str]:
+    """A manifest's entry for the problem's vocabulary, if it has one."""
     digest = hashlib.sha256(problem.vocabulary).hexdigest()
     return {"vocabulary_sha256": digest} if problem.vocabulary else {}

@@ -68,7 +68,7 @@ def jobs(start: Sequence[str], arguments: Sequence[str], directory: str | None =
 
 
 def printed_jobs(text: str) -> list[Job]:
-    """Those in what the driver prints for -###, or logs for CC_PRINT_OPTIONS."""
+    """The jobs that the driver prints for -###, or logs for CC_PRINT_OPTIONS."""
     parsed = []
     for line in _JOB.finditer(text):
         words = [re.sub(r"\\(.)", r"\1", word, flags=re.S) for word in _WORD.findall(line[0])]

@@ -35,7 +35,7 @@ class Definition(NamedTuple):
 
 
 class Module(NamedTuple):
-    """`features` are the processor's, if all of its functions have the same."""
+    """Facts about a module. `features` are the processor's, if all its functions agree on them."""
 
     triple: str = ""
     features: str = ""
@@ -53,7 +53,7 @@ def names_frame_register(triple: str, assembly: bytes) -> bool:
 
 
 def definitions(text: bytes) -> dict[str, Definition]:
-    """By symbol."""
+    """The functions that a module defines, by symbol."""
     found = {}
     for head in _FUNCTION.finditer(text):
         body = text[head.end() : text.find(b"\n}", head.end())]

@@ -22,24 +22,23 @@ _ASSIGNED = re.compile(r"(?:\w+ ?\( ?)?([A-Za-z_][\w.$]*) ?= ?(?:\.|ABSOLUTE|ALI
 
 
 class InputSection(NamedTuple):
-    """`file` is a path or ARCHIVE(MEMBER). `after` is the last symbol that the script set in the
-    output section before it, if any."""
+    """Where one section of one input went."""
 
-    file: str
+    file: str  # A path, or ARCHIVE(MEMBER).
     name: str
     address: int
     size: int
     output: str
-    after: str
+    after: str  # The last symbol that the script set before it in `output`, if any.
 
 
 def input_sections(text: str) -> list[InputSection]:
-    """In the map's order. Empty for a map in another linker's format."""
+    """A map's input sections, in its order. Empty for another linker's format."""
     return list(_of_lld(text) if _LLD_HEAD.match(text) else _of_gnu(text))
 
 
 def output_sections(text: str) -> set[tuple[int, int]]:
-    """The address and size of each."""
+    """The address and size of each of a map's output sections."""
     if _LLD_HEAD.match(text):
         rows = [(at, size) for at, size, indent, _ in _LLD_ROW.findall(text) if not indent]
     else:

@@ -14,7 +14,7 @@ PROMOTED = r"\.llvm\.\d+"
 
 
 def flags(directory: str, passes: str = remarks.PASSES) -> list[str]:
-    """For lld. A backend that a cache answers for would write no records."""
+    """Makes lld leave both in `directory`. Its cache is off, as a hit writes no records."""
     return [
         f"--lto-obj-path={directory}/code",
         *("--opt-remarks-passes", passes, "--opt-remarks-filename", f"{directory}/records"),
@@ -23,22 +23,20 @@ def flags(directory: str, passes: str = remarks.PASSES) -> list[str]:
 
 
 def _paths(directory: str, prefix: str) -> list[str]:
-    """In the order of the backends' numbers."""
+    """The files whose names start with `prefix`, in the order of the backends' numbers."""
     names = (name for name in os.listdir(directory) if name.startswith(prefix))
     return [os.path.join(directory, name) for name in sorted(names, key=lambda n: (len(n), n))]
 
 
 def kind(directory: str) -> str:
     """Whether the link did "full" or "thin" LTO. Empty if it did none."""
-    return (
-        "thin"
-        if _paths(directory, "records.thin.")
-        else ("full" if _paths(directory, "records") else "")
-    )
+    if _paths(directory, "records.thin."):
+        return "thin"
+    return "full" if _paths(directory, "records") else ""
 
 
 def records(directory: str) -> bytes:
-    """Those of every backend, with each function under its own name."""
+    """The records of every backend, with each function under its own name."""
     content = b"".join(map(files.read_bytes, _paths(directory, "records")))
     return re.sub(PROMOTED.encode(), b"", content)
 
@@ -49,7 +47,7 @@ def object_paths(directory: str) -> list[str]:
 
 
 def pieces(directory: str) -> dict[str, Piece]:
-    """Those of every object, likewise."""
+    """The pieces of every object, with each function under its own name."""
     merged: dict[str, Piece] = {}
     for path in object_paths(directory):
         for name, piece in objects.all_pieces(path).items():

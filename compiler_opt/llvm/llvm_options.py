@@ -65,7 +65,7 @@ def supported(compiler: toolchain.Compiler) -> list[str]:
 
 
 def for_target(names: list[str], triple: str) -> list[str]:
-    """Less those that do nothing there."""
+    """Leaves out the options that do nothing for a target."""
     is_arm = triple.startswith(("arm", "thumb", "aarch64"))
     return [name for name in names if is_arm or not name.startswith(_ARM_ONLY)]
 

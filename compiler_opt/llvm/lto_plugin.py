@@ -26,7 +26,7 @@ def advice(release: object) -> str:
 
 
 def for_inputs(paths: Iterable[str]) -> str | None:
-    """That of the clang that compiled a link's inputs. None if they have no bitcode."""
+    """The plugin of the clang that compiled a link's inputs. None if they have no bitcode."""
     fat = (content for content in map(files.read_bytes, paths) if FAT_SECTION in content)
     if not (named := re.search(rb"clang version (\d+)\.[\d.]+", next(fat, b""))):
         return None

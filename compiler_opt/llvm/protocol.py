@@ -68,7 +68,7 @@ class TensorSpec(collections.namedtuple("TensorSpec", "name type shape")):
 
     @property
     def format(self) -> str:
-        """For `struct`."""
+        """The tensor's format, as `struct` takes it."""
         return f"={self.size}{_STRUCT_CODES[self.dtype]}"
 
     @property
@@ -132,7 +132,7 @@ class Reader:
         self._position = 0
 
     def observations(self, data: bytes) -> Iterable[bytes]:
-        """Those that `data` completes."""
+        """Takes more bytes, and returns the observations that they complete."""
         header = self.header
         # Nearly every read is exactly one observation, and this runs for each decision.
         if header is not None and self._position == len(self._buffer):
@@ -143,7 +143,7 @@ class Reader:
         return list(iter(self._next_observation, None))
 
     def _next_observation(self) -> bytes | None:
-        """None if more bytes are needed."""
+        """The next observation in the buffer, or None if more bytes are needed."""
         buffer = self._buffer
         while self._position < len(buffer):
             start = self._position
@@ -172,7 +172,7 @@ class Reader:
             raise errors.ProtocolError("the output ends in the middle of a record")
 
     def _read_line(self, line: bytes) -> None:
-        """For a header or a context."""
+        """Takes in a line that holds a header or a context."""
         try:
             value = json.loads(line.decode(errors="replace"))
         except (ValueError, RecursionError):

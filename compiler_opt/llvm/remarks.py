@@ -82,7 +82,7 @@ def name_decisions(text: bytes, episode: session.Episode) -> list[tuple[str, str
 
 
 def call_sites(text: bytes, episode: session.Episode) -> list[tuple[str, str, str]]:
-    """As `name_decisions`, with FILE:LINE:COLUMN. That is empty where the module does not say."""
+    """(caller, callee, FILE:LINE:COLUMN) for each decision. The last may be empty."""
 
     def location(record: bytes) -> str:
         if not (found := _LOCATION.search(record)):

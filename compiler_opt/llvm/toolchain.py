@@ -23,7 +23,7 @@ _PROBE_VERSION = 2
 
 
 class Compiler(collections.namedtuple("Compiler", "path version release")):
-    """`version` is the line that names a compiler, and `release` its number, if it is clang."""
+    """An installed compiler. `version` is the line that names it, and `release` clang's number."""
 
     @property
     def name(self) -> str:
@@ -141,7 +141,7 @@ def inspected() -> list[str]:
     paths = []
     for cache in sorted(glob.glob(glob.escape(files.cache_dir("compilers")) + "/*-version.json")):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            paths.append(json.loads(files.read_bytes(cache))["key"][1] + "")
+            paths.append(os.fspath(json.loads(files.read_bytes(cache))["key"][1]))
     return paths
 
 

@@ -56,7 +56,7 @@ def is_compiler_proper(entry: Entry) -> bool:
 def find(
     entry: Entry, recogniser: compilers.Recogniser, substitute: foreign.Substitute | None
 ) -> SourceJob:
-    """Raises CorpusError or ToolError with the reason, if the entry compiles no module."""
+    """The job that compiles an entry's source. Raises CorpusError or ToolError if it has none."""
     if not os.path.isfile(entry.source):
         raise errors.CorpusError("its source is missing; if it is generated, build first")
     if is_compiler_proper(entry):

@@ -97,7 +97,7 @@ class LinkDirectory:
         return place
 
     def _more_search_paths(self) -> list[str]:
-        """For what a script names from the link's own directory, or finds with SEARCH_DIR."""
+        """Where to find what a script names from the link's directory, or with SEARCH_DIR."""
         start = f"{ROOT}/{_packed_name(self._link.directory)}"
         # So that a path with .. can pass through it, even after a copy that drops empty ones.
         files.write_atomically(self._at(f"{start}/.keep"), b"")
@@ -133,9 +133,8 @@ class LinkDirectory:
                 yield from ((word,) for word in words)
 
     def _library(self, name: str, is_static: bool) -> str | None:
-        names = (
-            [name[1:]] if name.startswith(":") else [f"lib{name}.so", f"lib{name}.a"][is_static:]
-        )
+        suffixes = [".a"] if is_static else [".so", ".a"]
+        names = [name[1:]] if name.startswith(":") else [f"lib{name}{end}" for end in suffixes]
         paths = (f"{place}/{name}" for place in self._search for name in names)
         return next((path for path in paths if os.path.isfile(self._at(path))), None)
 

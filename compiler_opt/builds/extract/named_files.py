@@ -44,8 +44,8 @@ def in_flags(arguments: Sequence[str], directory: str) -> tuple[list[str], dict[
     by_word: dict[str, str] = {}
     for previous, argument in itertools.pairwise(["", *arguments]):
         if previous not in _NAMES_WITH_VALUE and not _NAMES.match(argument):
-            starts = [0] * (argument[:1] != "-") + [m.end() for m in re.finditer("=", argument)]
-            for start in starts:
+            # A path is a whole word that is no flag, or follows an equals sign.
+            for start in (match.end() for match in re.finditer(r"\A(?!-)|=", argument)):
                 name = argument[start:]
                 if os.path.isfile(path := os.path.join(directory, name)):
                     if "/" in name:

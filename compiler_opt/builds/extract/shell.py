@@ -53,7 +53,8 @@ def _commands(words: list[str], directory: str, depth: int) -> list[tuple[str, l
             inner = _commands(split(command[2]), directory, depth - 1)
             commands += [(place, [*exported, *rest]) for place, rest in inner]
         elif command:
-            commands.append((directory, [*exported, *command[command[0] == "exec" :]]))
+            program = command[1:] if command[0] == "exec" else command
+            commands.append((directory, [*exported, *program]))
     return commands
 
 

@@ -6,6 +6,7 @@ import collections
 import re
 from collections.abc import Iterator
 
+from compiler_opt.base import graphs
 from compiler_opt.binary.image import Atom
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 
@@ -51,12 +52,7 @@ def _footprint(side: Side, start: Atom) -> set[Atom] | None:
 
 
 def _reachable(side: Side, start: Atom) -> set[Atom]:
-    reached, seen = [start], {start}
-    for atom in reached:
-        new = {target for target in side.uses[atom] if isinstance(target, Atom)} - seen
-        seen |= new
-        reached += new
-    return seen
+    return graphs.reachable([start], lambda a: (t for t in side.uses[a] if isinstance(t, Atom)))
 
 
 def _independent(side: Side, entries: list[_Entry]) -> set[Atom]:
