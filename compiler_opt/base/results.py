@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import os
 import re
@@ -140,12 +141,23 @@ class RepairRound(Struct):
     cost: int = 0
 
 
+class Outcome(str, enum.Enum):
+    """What came of a trial of build flags."""
+
+    USED = "used"
+    NO_GAIN = "no gain"
+    BROKE = "broke"  # The build or its tests failed.
+    REFUSED = "refused"  # By a guard, or by the limit on speed.
+    NOT_ALLOWED = "not allowed"
+    NOT_TRIED = "not tried"
+
+
 class FlagTrial(Struct):
     """What came of adding some build flags to the best so far. `saved` is in text and data."""
 
     names: list[str]
     flags: str
-    outcome: Literal["used", "no gain", "broke", "refused", "not allowed", "not tried"]
+    outcome: Outcome
     reason: str = ""
     saved: int | None = None
     repairs: list[RepairRound] = []

@@ -47,6 +47,9 @@ class Atom:
     is_writable: bool = False
     has_own_section: bool = False
     has_jump_table: bool = False
+    # A script that names `.text` alone leaves each `.text.f` to the linker, which makes an output
+    # section of it. No one placed it there, so all such of one kind count as one zone.
+    is_orphan: bool = False
     names: set[str] = dataclasses.field(default_factory=set)  # With aliases, and what was folded.
     takes: set[Atom] = dataclasses.field(default_factory=set)  # Functions whose addresses it has.
     # By the address of each relocation: an atom, a symbol from outside, or a kind of constant.
@@ -68,7 +71,9 @@ class Atom:
     @property
     def zone(self) -> tuple[str, str]:
         """Its output section, and the last symbol that a script set there before it."""
-        return self.source.output, self.source.after
+        return (
+            (f".{self.kind}.*", "") if self.is_orphan else (self.source.output, self.source.after)
+        )
 
     @functools.cached_property
     def kind(self) -> str:

@@ -58,6 +58,12 @@ class Image:
             self._record = LinkAtoms(inputs, file, self.outputs, self.symbols)
             self.inputs, self.link, self.atoms = inputs, inputs.link, self._record.atoms
             self.wrapped, self.externals = self._record.wrapped, self._record.externals
+            named = self.script.outputs if self.script else self.outputs
+            for atom in self.atoms:
+                is_unnamed = (
+                    atom.source.output == atom.source.name and atom.source.name not in named
+                )
+                atom.is_orphan = is_unnamed and not atom.has_own_section
         else:
             self.atoms = [atom for name in self.outputs for atom in self._cut_at_symbols(name)]
         self.named: dict[str, list[Atom]] = {}

@@ -30,6 +30,8 @@ class Script:
     def __init__(self, texts: Iterable[str]) -> None:
         self.text = _COMMENT.sub(" ", "\n".join(texts))
         self.is_whole = not re.search(r"\bINSERT\s+(AFTER|BEFORE)\b", self.text)
+        # Its words outside brackets, among which are the names of its output sections.
+        self.outputs = set(re.findall(r"[\w.$]+", re.sub(r"\([^()]*\)", " ", self.text)))
         text, count = _EXCLUSION.sub(" ", self.text), 1
         while count:
             text, count = _WRAPPER.subn(r" \1 ", text)

@@ -46,7 +46,7 @@ def passes_for(link: links.StoredLink) -> str:
 def without_plan(link: links.StoredLink) -> links.StoredLink:
     """Takes out the flags that a plan added, if the link was recorded under one."""
     options = tuple(filter(lambda option: not _is_a_plans(" ".join(option)), link.options))
-    if any(word.endswith(":noinline") for option in options for word in option):
+    if any(word.endswith((":noinline", ":noprofile")) for option in options for word in option):
         options += ((f"--lto-newpm-passes={passes_for(link)}",),)  # A repair needs them.
     words = link.arguments()
     has_plan = any(llvm_options.MARK in word or _HAS_ENDING.search(word) for word in words)

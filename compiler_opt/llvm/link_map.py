@@ -9,7 +9,8 @@ from typing import NamedTuple
 _LLD_HEAD = re.compile(r" *VMA +LMA +Size +Align +Out +In +Symbol")
 _LLD_ROW = re.compile(r"^ *([0-9a-f]+) +[0-9a-f]+ +([0-9a-f]+) +\d+ ( *)(.*)$", re.M)
 _LLD_INDENT = 8
-_GNU_HEAD = re.compile(r"^(Linker script and memory map|Memory map)$", re.M)
+# Headings are translated. GNU ld's sections follow its table of memory, which ends with this row.
+_GNU_HEAD = re.compile(r"^\*default\* .*", re.M)
 # A long name has a line to itself.
 _GNU_ROW = re.compile(
     r"^(?P<output>[^\s(]+)(?=\n? +0x|$)"
@@ -17,7 +18,7 @@ _GNU_ROW = re.compile(
     r"|^ +0x[0-9a-f]+ {8,}(?P<statement>.*=.*)$",
     re.M,
 )
-_GNU_MEMBER = re.compile(r"^(\S.*?\([^()\n]+\))(?:\s|$)", re.M)
+_GNU_MEMBER = re.compile(r"^(\S.*?(?<! )\([^()\n]+\))(?:\s|$)", re.M)
 _ASSIGNED = re.compile(r"(?:\w+ ?\( ?)?([A-Za-z_][\w.$]*) ?= ?(?:\.|ABSOLUTE|ALIGN)")
 
 
@@ -48,9 +49,8 @@ def output_sections(text: str) -> set[tuple[int, int]]:
 
 def extracted_members(text: str) -> list[str]:
     """What a map of GNU's says that the link took from archives, if only to discard it."""
-    if not text.startswith("Archive member included"):
-        return []
-    return _GNU_MEMBER.findall(text.split("\n\n")[1])
+    after_first_heading = text.partition("\n\n")[2].partition("\n\n")[0]
+    return _GNU_MEMBER.findall(after_first_heading)
 
 
 def _assigned(statement: str) -> str:
@@ -73,11 +73,11 @@ def _of_lld(text: str) -> Iterator[InputSection]:
 def _of_gnu(text: str) -> Iterator[InputSection]:
     output = after = ""
     head = _GNU_HEAD.search(text)
-    for row in _GNU_ROW.finditer(text, head.end() if head else len(text)):
+    for row in _GNU_ROW.finditer(text, head.end() if head else 0):
         if row["output"]:
             output, after = row["output"], ""
         elif row["statement"]:
             after = _assigned(row["statement"]) or after
-        elif output != "/DISCARD/":
+        elif output not in ("", "/DISCARD/"):
             address, size = int(row["address"], 16), int(row["size"], 16)
             yield InputSection(row["file"], row["name"], address, size, output, after)

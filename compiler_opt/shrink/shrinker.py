@@ -19,8 +19,8 @@ from compiler_opt.shrink.flags import build_unit, flag_search, speed_terms, tria
 from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.flags.reach import Reach, describe_choices, repairs_of
-from compiler_opt.shrink.guards import comparison
 from compiler_opt.shrink.guards.guarded_build import Built
+from compiler_opt.shrink.guards.repair import Fix
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import build_flags, index, placement, plan
 from compiler_opt.shrink.plan.scope import ALL
@@ -269,8 +269,10 @@ class _Shrinker:
         ):
             return "its hot list is not that of today's code."
         made = repairs_of(scope, self._builds.shipped.run.compiles)
+        groups = {ALL, "level", *map(build_flags.group_of, flags)}
         for choice, reason in reach.choices.items():
-            applies = choice.kind == comparison.WITHOUT or scope and scope.binary(choice.target)
+            applies = choice.kind is Fix.WITHOUT or scope and scope.binary(choice.target)
+            applies = applies and choice.what in groups
             if applies and not {choice, choice._replace(what=ALL)} & made:
                 return f"it gives flags to {os.path.basename(choice.target)}, though {reason}."
         return verification.objection_to(earlier, new, self._request.tuning)

@@ -31,7 +31,8 @@ _OPERATORS = {
 
 def of_map(text: str) -> list[views.Region]:
     """GNU ld lists them, and lld does not."""
-    table = text.partition("\nMemory Configuration")[2].partition("\nLinker script and")[0]
+    before, last_row, _ = text.partition("\n*default* ")  # Its heading may be in any language.
+    table = before.rpartition("\n\n")[2] if last_row else ""
     return [views.Region(name, int(a, 16), int(b, 16)) for name, a, b in _IN_MAP.findall(table)]
 
 

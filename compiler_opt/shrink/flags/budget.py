@@ -16,7 +16,10 @@ _SHARE_FOR_CREDIT = 0.1
 
 
 class Budget:
-    """`step` and `saved` are for the lines of progress."""
+    """The clock of one run of `shrink`, and what it knows of how long each step takes.
+
+    `step` and `saved` are for the lines of progress.
+    """
 
     def __init__(self, builds: trial_builds.TrialBuilds, seconds: float, for_extras: float) -> None:
         self._builds, self._seconds, self._started = builds, seconds, time.monotonic()
@@ -31,7 +34,8 @@ class Budget:
     @property
     def _checked_build(self) -> float:
         benchmarked = self.limit.last_seconds if self.limit else 0
-        return self._builds.full_seconds + self._builds.test_seconds + benchmarked
+        builds = self._builds
+        return builds.full_seconds + builds.guard_seconds + builds.test_seconds + benchmarked
 
     @property
     def has_time_for_credit(self) -> bool:
@@ -59,7 +63,8 @@ class Budget:
             end = self.deadline - self._least_for_search()
             end = min(end, self._started + self._for_extras * self._seconds)
             end -= self._builds.full_seconds
-        return time.monotonic() + builds * self._builds.full_seconds <= end
+        each = self._builds.full_seconds + self._builds.guard_seconds
+        return time.monotonic() + builds * each <= end
 
     def for_search(self) -> float:
         """The seconds that are left, less those of the steps after it."""

@@ -18,10 +18,11 @@ from compiler_opt.compiling.kinds import BuildFlag
 from compiler_opt.compiling.setting import ON, Scope, Setting, Settings
 from compiler_opt.llvm import process
 from compiler_opt.shrink.flags import reach as reaches
-from compiler_opt.shrink.flags import speed_terms, terms, trial_builds
+from compiler_opt.shrink.flags import repairs, speed_terms, terms, trial_builds
 from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.guards import guarded_build
-from compiler_opt.shrink.guards.comparison import Repair, Violation
+from compiler_opt.shrink.guards.comparison import Violation
+from compiler_opt.shrink.guards.repair import Repair
 from compiler_opt.shrink.plan import build_flags, index
 from compiler_opt.shrink.plan import scope as scopes
 from compiler_opt.shrink.search import climb
@@ -29,14 +30,14 @@ from compiler_opt.shrink.speed import benchmark
 
 TESTS, RISK = "tests", "risk"  # As guards.
 # Raise it when a guard or a repair changes, so that no earlier verdict is taken for a new one.
-_FORMAT_VERSION = 6
+_FORMAT_VERSION = 7
 
 
 class _Repaired(Setting):
     kind = "repair"
 
     def __init__(self, repair: Repair) -> None:
-        super().__init__(ascii(tuple(repair)), Scope.BUILD)
+        super().__init__(f"{repair.kind.name} {repair.target} {repair.what}", Scope.BUILD)
         self.repair = repair
 
 
@@ -101,15 +102,16 @@ class BuildUnit:
 
     def repairs(self, chosen: BuildSettings) -> Set[Repair]:
         """With those that the hot list brings."""
-        speed = self.speed
-        return speed.repairs(chosen.flags, chosen.repairs, chosen.rung) if speed else chosen.repairs
+        made = chosen.repairs
+        every = self.speed.repairs(chosen.flags, made, chosen.rung) if self.speed else made
+        return repairs.buildable(every, self._reach)
 
     def scope(self, chosen: BuildSettings) -> scopes.Scope:
         scope = self._reach.scope(self.repairs(chosen), chosen.accepted)
         return scope._replace(hot=self.speed.patterns) if self.speed else scope
 
     def _path(self, chosen: BuildSettings) -> str:
-        name = identity.fingerprint(chosen.flags, sorted(map(tuple, self.repairs(chosen))))[:24]
+        name = identity.fingerprint(chosen.flags, sorted(map(str, self.repairs(chosen))))[:24]
         return os.path.join(self._directory, f"{name}.json")
 
     def stored(self, chosen: BuildSettings) -> BuildMeasurement | None:

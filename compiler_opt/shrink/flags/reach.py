@@ -14,8 +14,8 @@ from compiler_opt.base import files
 from compiler_opt.builds import link_inputs
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.shrink.flags import lto_limits
-from compiler_opt.shrink.guards import comparison, guarded_build, sources
-from compiler_opt.shrink.guards.comparison import LINK_WITHOUT, WITHOUT, Repair
+from compiler_opt.shrink.guards import guarded_build, sources
+from compiler_opt.shrink.guards.repair import Fix, Repair
 from compiler_opt.shrink.plan import index, placement
 from compiler_opt.shrink.plan import scope as scopes
 
@@ -34,6 +34,7 @@ class Reach:
 
     def __init__(self, build: guarded_build.GuardedBuild, leave: Sequence[str]) -> None:
         shipped, self._leave = build.shipped, list(leave)
+        self.has_headers = bool(shipped.run.headers)  # Precompiled ones.
         self._run, self.links, self.sources = shipped.run, shipped.links, build.sources
         self.named = [output for output in dict.fromkeys(build.named.values()) if output]
         self.units = {output: link_inputs.units_of(self.links, output) for output in self.links}
@@ -83,34 +84,37 @@ class Reach:
             source = self.sources.get(key) or sources.Source("")
             is_fixed = any(key in self.units[output] for output in self._linked_fixed)
             if (level := scopes.level(step.words)) != self.level:
-                yield Repair(WITHOUT, key, "level"), f"it is built with {level}"
-                yield Repair(WITHOUT, key, "lto"), f"it is built with {level}"
+                yield Repair(Fix.WITHOUT, key, "level"), f"it is built with {level}"
+                yield Repair(Fix.WITHOUT, key, "lto"), f"it is built with {level}"
             elif step.lto:
                 pass
             elif has_lto or "-fno-lto" in step.words:
-                yield Repair(WITHOUT, key, "lto"), "it is built with -fno-lto"
+                yield Repair(Fix.WITHOUT, key, "lto"), "it is built with -fno-lto"
             elif flag := lto_limits.forgotten_flag(step, source, is_linked_fixed=is_fixed):
-                yield Repair(WITHOUT, key, "lto"), f"LTO would forget its {flag}"
+                yield Repair(Fix.WITHOUT, key, "lto"), f"LTO would forget its {flag}"
             elif source.processor not in ([*dict(processors.most_common(1))][0], frozenset()):
-                yield Repair(WITHOUT, key, "lto"), "it is built for another processor than most"
+                yield Repair(Fix.WITHOUT, key, "lto"), "it is built for another processor than most"
             for name, is_exposed in lto_limits.named_by_assembly(source, contents.get(key, b"")):
                 for group in ("lto", "level") if is_exposed else ("lto",):
-                    yield Repair(WITHOUT, key, group), f"its assembly names {name}"
+                    yield Repair(Fix.WITHOUT, key, group), f"its assembly names {name}"
             if "-mno-save-restore" in step.words:
-                yield Repair(WITHOUT, key, "save-restore"), "it is built with -mno-save-restore"
+                yield Repair(Fix.WITHOUT, key, "save-restore"), "it is built with -mno-save-restore"
             if {"-fno-function-sections", "-fno-data-sections"} & {*step.words}:
-                yield Repair(WITHOUT, key, "sections"), "it asks for no sections of its own"
+                yield Repair(Fix.WITHOUT, key, "sections"), "it asks for no sections of its own"
 
     def _of_links(self) -> Iterator[tuple[Repair, str]]:
         for output, each in self.links.items():
             name, words = os.path.basename(output), each.link.command
             for flag, refusal in (("gc-sections", "--no-gc-sections"), ("icf", "--icf=none")):
                 if {refusal, refusal[1:]} & {*words}:
-                    yield Repair(LINK_WITHOUT, name, flag), f"it is linked with {refusal}"
+                    yield Repair(Fix.LINK_WITHOUT, name, flag), f"it is linked with {refusal}"
             takes_bitcode = each.link.is_lld or name in self._by_clang and not each.script
             if output not in self.named and (each.link.is_partial or not takes_bitcode):
                 for unit in self.units[output] & self.compiles.keys():
-                    yield Repair(WITHOUT, unit, "lto"), f"the link of {name} cannot take bitcode"
+                    yield (
+                        Repair(Fix.WITHOUT, unit, "lto"),
+                        f"the link of {name} cannot take bitcode",
+                    )
 
     def _left(self) -> Iterator[tuple[Repair, str]]:
         holders = collections.defaultdict(set)  # By unit, the names of its archives and binaries.
@@ -132,15 +136,15 @@ class Reach:
                     "or take it out of `leave` in the plan's plan.json."
                 )
             reason = f"--leave {pattern} names it"
-            yield from ((Repair(LINK_WITHOUT, name, scopes.ALL), reason) for name in links)
-            yield from ((Repair(WITHOUT, step.key, scopes.ALL), reason) for step in steps)
+            yield from ((Repair(Fix.LINK_WITHOUT, name, scopes.ALL), reason) for name in links)
+            yield from ((Repair(Fix.WITHOUT, step.key, scopes.ALL), reason) for step in steps)
 
     def open_to(self, group: str) -> list[Compile]:
         """The compiles that may get the flags of a group."""
         return [
             step
             for key, step in self.compiles.items()
-            if not {Repair(WITHOUT, key, group), Repair(WITHOUT, key, scopes.ALL)}
+            if not {Repair(Fix.WITHOUT, key, group), Repair(Fix.WITHOUT, key, scopes.ALL)}
             & self.choices.keys()
         ]
 
@@ -150,7 +154,7 @@ class Reach:
             self.links[output]
             for output in self.named
             if all(
-                Repair(LINK_WITHOUT, os.path.basename(output), each) not in self.choices
+                Repair(Fix.LINK_WITHOUT, os.path.basename(output), each) not in self.choices
                 for each in (group, scopes.ALL)
             )
         ]
@@ -181,21 +185,17 @@ class Reach:
                 places[name].entry.source,
                 places[name].entry.is_loose,
                 _configuration(step),
-                tuple(named[WITHOUT, step.key]) if step.key in self.compiles else (scopes.ALL,),
-                tuple(named[comparison.NOINLINE, step.key]),
-                bool(named[comparison.INTERPOSABLE, step.key]),
-                tuple(named[comparison.INLINE, step.key]),
-                tuple(named[comparison.HOT, step.key]),
-                any(step.key in self.units[output] for output in self.gnu),
+                tuple(named[Fix.WITHOUT, step.key]) if step.key in self.compiles else (scopes.ALL,),
+                noinline=tuple(named[Fix.NOINLINE, step.key]),
+                is_interposable=bool(named[Fix.INTERPOSABLE, step.key]),
+                inline=tuple(named[Fix.INLINE, step.key]),
+                hot=tuple(named[Fix.HOT, step.key]),
+                held=tuple(named[Fix.HOLD, step.key]),
+                is_fat=any(step.key in self.units[output] for output in self.gnu),
             )
             for name, step in by_name.items()
         ]
-        kinds = (
-            LINK_WITHOUT,
-            comparison.KEEP_SECTION,
-            comparison.KEEP_SYMBOL,
-            comparison.LINK_NOINLINE,
-        )
+        kinds = Fix.LINK_WITHOUT, Fix.KEEP_SECTION, Fix.KEEP_SYMBOL, Fix.LINK_NOINLINE, Fix.WALL
         binaries = [
             scopes.Binary(name, *(tuple(named[kind, name]) for kind in kinds))._replace(
                 linker=self.gnu.get(output, "")
@@ -248,15 +248,18 @@ def repairs_of(scope: scopes.Scope | None, compiles: Iterable[Compile]) -> set[R
     """Those that a stored plan makes in a build, with its choices."""
     if scope is None:
         return set()
-    made = {Repair(LINK_WITHOUT, each.name, g) for each in scope.binaries for g in each.without}
+    made = {Repair(Fix.LINK_WITHOUT, each.name, g) for each in scope.binaries for g in each.without}
     for step in compiles:
         source = index.look_up(scope.sources, step.source, step.output)
-        made |= {Repair(WITHOUT, step.key, g) for g in (source.without if source else [scopes.ALL])}
+        made |= {
+            Repair(Fix.WITHOUT, step.key, g) for g in (source.without if source else [scopes.ALL])
+        }
         if source:
-            made |= {Repair(comparison.NOINLINE, step.key, name) for name in source.noinline}
-            made |= {Repair(comparison.INLINE, step.key, name) for name in source.inline}
+            made |= {Repair(Fix.NOINLINE, step.key, name) for name in source.noinline}
+            made |= {Repair(Fix.INLINE, step.key, name) for name in source.inline}
+            made |= {Repair(Fix.HOLD, step.key, name) for name in source.held}
             if source.is_interposable:
-                made.add(Repair(comparison.INTERPOSABLE, step.key))
+                made.add(Repair(Fix.INTERPOSABLE, step.key))
     return made
 
 

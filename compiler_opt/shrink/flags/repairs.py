@@ -1,7 +1,9 @@
-"""Chooses the least that will mend some violations, so that the rest of a flag's saving stays."""
+"""Chooses what will mend some violations, so that the rest of a flag's saving stays."""
 
 from __future__ import annotations
 
+import collections
+import enum
 import functools
 import os
 import re
@@ -9,41 +11,34 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from compiler_opt.base import results
 from compiler_opt.llvm import demangle
-from compiler_opt.shrink.flags import reach as reaches
-from compiler_opt.shrink.guards import comparison, guarded_build, roots, stack, turns
-from compiler_opt.shrink.guards.comparison import HOT, LINK_WITHOUT, WITHOUT, Repair, Violation
+from compiler_opt.shrink.flags.reach import Reach
+from compiler_opt.shrink.guards import guarded_build, roots
+from compiler_opt.shrink.guards.comparison import Violation
+from compiler_opt.shrink.guards.repair import Fix, Remedies, Repair
 from compiler_opt.shrink.plan import build_flags
-from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.plan.scope import ALL
 
-_OF_LINKS = (
-    LINK_WITHOUT,
-    comparison.KEEP_SECTION,
-    comparison.KEEP_SYMBOL,
-    comparison.LINK_NOINLINE,
-)
-_OF_FUNCTIONS = (comparison.NOINLINE, comparison.INLINE, comparison.LINK_NOINLINE, HOT)
 # When nothing nearer helps, a binary goes without these, one after another.
 _LAST_RESORTS = ("icf", "gc-sections", "lld")
 _NEEDS_OWN_PASSES = re.compile(r"-fsanitize=.*cfi|-fwhole-program-vtables|--?lto-(newpm|O)")
 _WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in its own sections"}
+# make and ninja give a shell the whole command as one argument, of at most 128 KB.
+_MOST_BYTES_OF_NAMES, _BYTES_OF_A_FLAG = 90_000, 45
+
+
+class Pace(enum.Enum):
+    """Each round of repairs takes a build. The fewer are left, the more each must mend."""
+
+    CAREFUL = enum.auto()  # Guesses at single callees come first.
+    FIRM = enum.auto()  # The functions at fault are held.
+    BROAD = enum.auto()  # So is every function on the way.
+    LAST = enum.auto()  # Their files stay as they are shipped.
 
 
 class Repairer:
-    """For a trial of some flags. `fixed` are the groups of those that no link may go without.
+    """For a trial of some flags. `fixed` are the groups of those that no link may go without."""
 
-    If there is a hot list, `units` has the compiles that define each function.
-    """
-
-    def __init__(
-        self,
-        reach: reaches.Reach,
-        flags: Sequence[str],
-        fixed: Collection[str],
-        units: Mapping[str, Sequence[str]] | None = None,
-        hot: Set[str] = frozenset(),
-    ) -> None:
-        self._units = units if units and build_flags.SIZE_ATTRIBUTES.keys() & {*flags} else {}
-        self._hot = hot
+    def __init__(self, reach: Reach, flags: Sequence[str], fixed: Collection[str]) -> None:
         self._reach, self._flags, self._fixed = reach, flags, fixed
         self._groups = set(map(build_flags.group_of, flags))
         self._groups |= {"level"} if build_flags.WITH_LEVEL & {*flags} else set()
@@ -51,60 +46,50 @@ class Repairer:
     @functools.cached_property
     def _can_spell_out_passes(self) -> bool:
         reach = self._reach
-        commands = [step.words for step in reach.compiles.values()]
-        commands += [tuple(reach.links[output].link.command) for output in reach.named]
+        commands: list[Sequence[str]] = [step.words for step in reach.compiles.values()]
+        commands += [reach.links[output].link.command for output in reach.named]
         is_free = not any(_NEEDS_OWN_PASSES.match(word) for words in commands for word in words)
         is_free &= "virtual-function-elimination" not in self._flags
-        return is_free and not {"lto", "thin-lto"}.isdisjoint(self._flags)
+        return is_free and not build_flags.LTO.isdisjoint(self._flags)
 
     def foreseen(self, made: Set[Repair]) -> dict[Repair, Violation]:
         """lld would collect a table that only its start and stop symbols lead to, and then fail."""
         needed = {}
         for output, symbols in self._reach.outside_symbols.items():
-            has_gc = (
-                "gc-sections" in self._flags
-                or "--gc-sections" in self._reach.links[output].link.command
-            )
-            for symbol in (
-                sorted(symbols) if has_gc and {"lld", "gc-sections"} & {*self._flags} else ()
-            ):
-                section = symbol.removeprefix("__start_")
-                repair = _by_name(Repair(comparison.KEEP_SECTION, output, section))
-                if section != symbol and self._helps(repair, {*made, *self._reach.choices}):
-                    needed[repair] = Violation(roots.GUARD, symbol, "would lose its table")
+            had_gc = "--gc-sections" in self._reach.links[output].link.command
+            if "gc-sections" in self._flags or had_gc and "lld" in self._flags:
+                for symbol in sorted(each for each in symbols if each.startswith("__start_")):
+                    section = symbol.removeprefix("__start_")
+                    repair = _by_name(Repair(Fix.KEEP_SECTION, output, section))
+                    if self._helps(repair, {*made, *self._reach.choices}):
+                        needed[repair] = Violation(roots.GUARD, symbol, "would lose its table")
         return needed
 
     def choose(
-        self, violations: Iterable[Violation], made: Set[Repair], *, is_hurried: bool
+        self, violations: Iterable[Violation], made: Set[Repair], pace: Pace
     ) -> tuple[dict[Repair, Violation], list[Violation]]:
-        """New repairs, each with what it is for, and the violations that have none left.
-
-        In a hurry, a whole file is left alone where single functions would be tried first.
-        """
+        """New repairs, each with what it is for, and the violations that have none left."""
         chosen, hopeless = dict[Repair, Violation](), []
         made = {*made, *self._reach.choices}
         for violation in violations:
-            last = [{Repair(LINK_WITHOUT, violation.binary, flag)} for flag in _LAST_RESORTS]
-            # One image that cannot be mended must not cost the others their saving.
-            if violation.guard == guarded_build.CANNOT_SEE or len(self._reach.named) > 1:
-                units = self._reach.units.get(violation.binary, ())
-                last[:0] = [{Repair(WITHOUT, u, g) for u in units} for g in ("lto", "level")]
-            remedies = [*violation.remedies, *last]
-            if is_hurried and violation.guard in (stack.GUARD, turns.GUARD):
-                every = set[Repair]().union(*violation.remedies)
-                on_the_way = (
-                    u for r in every if r.kind == HOT for u in self._units.get(r.what, ())
-                )
-                remedies.insert(0, every | {Repair(WITHOUT, unit, "level") for unit in on_the_way})
-            for remedy in remedies:
-                repairs = {each for each in map(_by_name, remedy) if self._helps(each, made)}
-                repairs = {r for r in repairs if not is_hurried or r.kind not in _OF_FUNCTIONS}
-                if repairs:
-                    chosen = dict.fromkeys(self._with_needs(repairs, made), violation) | chosen
+            for remedy in (*_at_pace(violation.remedies, pace), *self._last_resorts(violation)):
+                if repairs := {r for r in map(_by_name, remedy) if self._helps(r, made)}:
+                    for repair in self._with_needs(repairs, made):
+                        chosen.setdefault(repair, violation)
                     break
             else:
                 hopeless.append(violation)
         return chosen, hopeless
+
+    def _last_resorts(self, violation: Violation) -> Remedies:
+        resorts: Remedies = []
+        # One image that cannot be mended must not cost the others their saving.
+        if violation.guard == guarded_build.CANNOT_SEE or len(self._reach.named) > 1:
+            units = self._reach.units.get(violation.binary, ())
+            resorts += [
+                {Repair(Fix.WITHOUT, u, group) for u in units} for group in ("lto", "level")
+            ]
+        return resorts + [{Repair(Fix.LINK_WITHOUT, violation.binary, f)} for f in _LAST_RESORTS]
 
     def share_out_of_lto(self, made: Set[Repair]) -> float:
         """A search under LTO reaches only what is in it. With none, it reaches every file."""
@@ -112,70 +97,95 @@ class Repairer:
         sizes = {
             each.unit: len(each.content) for each in loaded if each.unit in self._reach.compiles
         }
-        left = sum(size for unit, size in sizes.items() if Repair(WITHOUT, unit, "lto") in made)
+        left = sum(size for unit, size in sizes.items() if Repair(Fix.WITHOUT, unit, "lto") in made)
         return left / (sum(sizes.values()) or 1)
 
     def _helps(self, repair: Repair, made: Set[Repair]) -> bool:
-        reach, kind = self._reach, LINK_WITHOUT if repair.kind in _OF_LINKS else WITHOUT
-        if repair in made or Repair(kind, repair.target, scopes.ALL) in made:
+        """Whether a repair is new, and would change this trial's build."""
+        without = Fix.LINK_WITHOUT if repair.kind.is_of_link else Fix.WITHOUT
+        if repair in made or Repair(without, repair.target, ALL) in made:
             return False
-        if repair.kind == HOT:
-            return repair.what in self._units and repair.what not in self._hot
-        if kind == WITHOUT:
-            if repair.target not in reach.compiles:
-                return False
-            return (
-                repair.what in self._groups
-                if repair.kind == WITHOUT
-                else bool(self._groups & {"level", "lto"})
-            )
-        links = [reach.links[o].link for o in reach.named if os.path.basename(o) == repair.target]
-        if not links:
+        if repair.kind.is_of_link:
+            return self._helps_link(repair, made)
+        if repair.target not in self._reach.compiles:
             return False
-        if repair.kind == LINK_WITHOUT:
+        if repair.kind is Fix.HOLD:
+            same = (repair._replace(kind=Fix.HOT), Repair(Fix.WITHOUT, repair.target, "level"))
+            has_level = not build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(self._flags)
+            return has_level and made.isdisjoint(same)
+        if repair.kind is Fix.WITHOUT:
+            return repair.what in self._groups
+        return bool(self._groups & {"level", "lto"})
+
+    def _helps_link(self, repair: Repair, made: Set[Repair]) -> bool:
+        reach = self._reach
+        output = next((o for o in reach.named if os.path.basename(o) == repair.target), None)
+        if output is None:
+            return False
+        if repair.kind is Fix.LINK_WITHOUT:
             return repair.what in self._groups and repair.what not in self._fixed
-        if links[0].output in reach.gnu:
-            return repair.kind == comparison.KEEP_SYMBOL
-        has_lld = "lld" in self._flags and Repair(kind, repair.target, "lld") not in made
-        if repair.kind == comparison.LINK_NOINLINE:
-            return self._can_spell_out_passes
-        return repair.kind == comparison.KEEP_SYMBOL or has_lld or links[0].is_lld
+        if repair.kind is Fix.KEEP_SYMBOL or output in reach.gnu:
+            return repair.kind is Fix.KEEP_SYMBOL
+        if repair.kind.steers_lto:
+            earlier = (r for r in made if r.kind.steers_lto and r.target == repair.target)
+            return self._can_spell_out_passes and _fits_a_command(earlier)
+        gets_lld = (
+            "lld" in self._flags and Repair(Fix.LINK_WITHOUT, repair.target, "lld") not in made
+        )
+        return gets_lld or reach.links[output].link.is_lld
 
     def _with_needs(self, repairs: Set[Repair], made: Set[Repair]) -> list[Repair]:
         """Without lld, a link can take no bitcode."""
         complete = set(repairs)
         for output in self._reach.named:
-            if Repair(LINK_WITHOUT, os.path.basename(output), "lld") in repairs:
-                units = self._reach.units[output]
-                complete |= {r for u in units if self._helps(r := Repair(WITHOUT, u, "lto"), made)}
+            if Repair(Fix.LINK_WITHOUT, os.path.basename(output), "lld") in repairs:
+                needs = (Repair(Fix.WITHOUT, unit, "lto") for unit in self._reach.units[output])
+                complete |= {need for need in needs if self._helps(need, made)}
         return sorted(complete)
 
-    def describe(self, chosen: dict[Repair, Violation]) -> list[results.RepairMade]:
-        """An inline function is forbidden in each file that has it, and listed once."""
+    def describe(self, chosen: Mapping[Repair, Violation]) -> list[results.RepairMade]:
+        """An inline function is repaired in each file that has it, and listed once."""
         rows = {self._words(repair): violation for repair, violation in chosen.items()}
         return [results.RepairMade(what, v.guard, str(v)) for what, v in rows.items()]
 
     def _words(self, repair: Repair) -> str:
-        step, what = self._reach.compiles.get(repair.target), demangle.demangle(repair.what)
-        name = os.path.basename(step.source) if step else repair.target
-        return {
-            WITHOUT: f"left {name} {_WITHOUT.get(what)}",
-            comparison.NOINLINE: f"forbade inlining {what}",
-            HOT: f"left {what} at its own level",
-            comparison.INLINE: f"inlined {what} as shipped",
-            comparison.INTERPOSABLE: f"kept the exports of {name} replaceable",
-            comparison.LINK_NOINLINE: f"kept LTO from inlining {what}",
-            LINK_WITHOUT: f"linked {name} without {what}",
-            comparison.KEEP_SECTION: f"kept the section {what}",
-            comparison.KEEP_SYMBOL: f"kept {what}",
-        }[repair.kind]
+        step = self._reach.compiles.get(repair.target)
+        what = _WITHOUT[repair.what] if repair.kind is Fix.WITHOUT else repair.what
+        target = os.path.basename(step.source) if step else repair.target
+        return repair.kind.value.format(target=target, what=demangle.demangle(what))
 
 
-def of_functions(repairs: Set[Repair]) -> set[Repair]:
-    return {repair for repair in repairs if repair.kind in _OF_FUNCTIONS}
+def _at_pace(remedies: Sequence[Set[Repair]], pace: Pace) -> list[Set[Repair]]:
+    """In the order in which to try them."""
+    holds = [each for each in remedies if any(repair.kind.holds_function for repair in each)]
+    if pace is Pace.CAREFUL or not holds:
+        return list(remedies)
+    if pace is Pace.FIRM:
+        return [*holds, *remedies]
+    if pace is Pace.BROAD:
+        return [set[Repair]().union(*holds), *remedies]
+    return [{r for each in remedies for r in each if r.kind is Fix.WITHOUT}, *remedies]
+
+
+def _fits_a_command(repairs: Iterable[Repair]) -> bool:
+    return sum(len(each.what) + _BYTES_OF_A_FLAG for each in repairs) < _MOST_BYTES_OF_NAMES
+
+
+def buildable(repairs: Set[Repair], reach: Reach) -> set[Repair]:
+    """With what it takes to keep single functions at their level in this build."""
+    by_unit = collections.defaultdict(list)
+    for repair in (each for each in repairs if each.kind in (Fix.HOLD, Fix.HOT)):
+        by_unit[repair.target].append(repair)
+    crowded = (unit for unit, own in by_unit.items() if not _fits_a_command(own))
+    needs = {Repair(Fix.WITHOUT, unit, "level") for unit in crowded}
+    if by_unit and reach.has_headers:  # A precompiled header and its users must have one level.
+        any_one = min(min(by_unit.values(), key=min))
+        needs |= {any_one._replace(target=unit) for unit in reach.compiles.keys() - by_unit.keys()}
+    return {*repairs, *needs}
 
 
 def _by_name(repair: Repair) -> Repair:
     """A plan knows a link by the base name of its binary."""
-    is_of_link = repair.kind in _OF_LINKS
-    return repair._replace(target=os.path.basename(repair.target)) if is_of_link else repair
+    if repair.kind.is_of_link:
+        return repair._replace(target=os.path.basename(repair.target))
+    return repair

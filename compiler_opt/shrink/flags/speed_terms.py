@@ -9,8 +9,7 @@ from compiler_opt import errors
 from compiler_opt.base import progress, results
 from compiler_opt.shrink.flags import reach as reaches
 from compiler_opt.shrink.flags import trial_builds
-from compiler_opt.shrink.guards import comparison
-from compiler_opt.shrink.guards.comparison import HOT, Repair
+from compiler_opt.shrink.guards.repair import Fix, Repair
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.plan import scope as scopes
 from compiler_opt.shrink.screen import screen
@@ -24,8 +23,6 @@ GUARD = screen.SPEED
 CAUTIOUS = -3
 _COLD_OVER_LIMIT, _STEP = 0.5, 3
 _SHARE_FOR_A_RUN, _LEAST_SECONDS, _SHARE_FOR_A_MEASUREMENT = 0.1, 20, 0.05
-# make and ninja give a shell the whole command as one argument, of at most 128 KB.
-_MOST_BYTES_OF_NAMES, _BYTES_OF_A_FLAG = 90_000, 45
 
 
 class Wanted(NamedTuple):
@@ -107,24 +104,15 @@ class SpeedTerms:
     def repairs(self, flags: Collection[str], made: Set[Repair], rung: int) -> set[Repair]:
         """With the hot list, which is given to each compile that defines one of its functions."""
         hot, units = self.functions(rung), self.hot.units
-        names = self.hot.listed(hot) | {repair.what for repair in made if repair.kind == HOT}
-        every = {repair for repair in made if repair.kind != HOT}
-        lengths = dict.fromkeys(self.hot.unreadable, _MOST_BYTES_OF_NAMES)
-        for name in names:
-            for unit in units[name]:
-                every.add(Repair(HOT, unit, name))
-                lengths[unit] = lengths.get(unit, 0) + len(name) + _BYTES_OF_A_FLAG
-        if names and self._builds.shipped.run.headers:  # All must have their precompiled level.
-            every |= {Repair(HOT, unit, min(names)) for unit in self._reach.compiles}
-        left = (unit for unit, length in lengths.items() if length >= _MOST_BYTES_OF_NAMES)
-        every |= {Repair(comparison.WITHOUT, unit, "level") for unit in left}
+        every = {Repair(Fix.HOT, u, name) for name in self.hot.listed(hot) for u in units[name]}
+        every |= {Repair(Fix.WITHOUT, unit, "level") for unit in self.hot.unreadable} | made
         if not build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(flags):
             at_level = {r.target for r in every if r.what in ("level", scopes.ALL)}
             every |= {
-                Repair(comparison.NOINLINE, unit, name)
+                Repair(Fix.NOINLINE, unit, name)
                 for name in self.hot.entries(hot)
                 for unit in units[name]
-                if unit not in at_level and Repair(comparison.INLINE, unit, name) not in made
+                if unit not in at_level and Repair(Fix.INLINE, unit, name) not in made
             }
         return every
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence, Set
 
 from compiler_opt.shrink.flags import reach
 from compiler_opt.shrink.guards import guarded_build, meaning
-from compiler_opt.shrink.guards.comparison import Repair
+from compiler_opt.shrink.guards.repair import Repair
 from compiler_opt.shrink.plan import build_flags, index
 
 

@@ -16,6 +16,7 @@ from compiler_opt.binary import image, linked
 from compiler_opt.builds import build_run, interposer, object_cache, user_build
 from compiler_opt.llvm import lld, llvm_options, objects, toolchain
 from compiler_opt.shrink.guards import guarded_build
+from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import build_flags, index, plan, probe
 from compiler_opt.shrink.plan import scope as scopes
@@ -39,7 +40,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
         super().__init__(user, scratch, limits, keep)
         self.binaries, self._plans = user.binaries, itertools.count()
         self._objects = os.path.join(scratch, "objects")
-        self.tree = ""
+        self.tree, self.guard_seconds = "", 0.0
         self.is_tested = False  # Whether the tests run every named binary.
         self.allowed: Sequence[str] = ()
         self.full_seconds = self.busy_seconds = self.trial_seconds = self.test_seconds = 0.0
@@ -184,6 +185,12 @@ class TrialBuilds(guarded_build.GuardedBuild):
             share = min(_SLOWEST_OVER_MEAN / max(len(built.run.compiles), 1), 1)
             self.trial_seconds = max([share * self.busy_seconds, *links])
         return built
+
+    def violations(self, trial: guarded_build.Built, terms: guarded_build.Terms) -> list[Violation]:
+        started = time.monotonic()
+        violations = super().violations(trial, terms)
+        self.guard_seconds = time.monotonic() - started
+        return violations
 
     def relinked(
         self, built: guarded_build.Built, flags: Mapping[str, Sequence[str]]

@@ -8,30 +8,15 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from compiler_opt.base import graphs
 from compiler_opt.binary import call_graph
 from compiler_opt.binary.call_graph import CallGraph, Function
 from compiler_opt.binary.image import Atom, Image
 from compiler_opt.llvm import demangle
 from compiler_opt.shrink.guards import settings
+from compiler_opt.shrink.guards.repair import Fix, Remedies, Repair
 from compiler_opt.shrink.guards.sources import Source
 from compiler_opt.shrink.plan import scope
-
-# What a repair does. The first four are to a unit, and the others to a link.
-WITHOUT, NOINLINE, INLINE, INTERPOSABLE = "without", "noinline", "inline", "interposable"
-LINK_WITHOUT, KEEP_SECTION, KEEP_SYMBOL = "link without", "keep section", "keep symbol"
-HOT = "hot"  # A function stays at the level that is shipped. As a remedy, it has no target.
-LINK_NOINLINE = "link noinline"  # What the compiles inlined stays inlined.
-
-
-class Repair(NamedTuple):
-    """`what` is a group of build flags, a symbol or a section."""
-
-    kind: str
-    target: str
-    what: str = ""
-
-
-Remedies = list[set[Repair]]  # The cheapest first.
 
 
 class Violation(NamedTuple):
@@ -71,14 +56,13 @@ class Side:
             self._instructions[function] = [f"{row[2]} {row[3]}" for row in rows]
         return self._instructions[function]
 
+    def below(self, start: Atom) -> set[Atom]:
+        """An atom, and all that it uses in any number of steps."""
+        return graphs.reachable([start], lambda a: (t for t in self.uses[a] if isinstance(t, Atom)))
+
     def above(self, functions: Iterable[Function]) -> set[Function]:
         """Some functions, and all that lead to one by direct calls."""
-        reached = set(pending := list(functions))
-        for function in pending:
-            callers = {*self.graph.callers.get(function, ())} - reached
-            reached |= callers
-            pending += callers
-        return reached
+        return graphs.reachable(functions, lambda function: self.graph.callers.get(function, ()))
 
     @functools.cached_property
     def functions(self) -> dict[Atom, Function]:
@@ -209,11 +193,11 @@ class Comparison:
             if now := self.counterpart(user):
                 if not target or self.new.uses[now][target] < self.old.uses[user][atom]:
                     lost.append(user)
-            elif any(not self._reaches(host, target) for host in self._hosts(user)):
+            elif any(not self._reaches(host, target) for host in self.hosts(user)):
                 lost.append(user)
         return lost
 
-    def _hosts(self, gone: Atom) -> set[Atom]:
+    def hosts(self, gone: Atom) -> set[Atom]:
         """The new functions into which an old one that is gone may have been inlined."""
         hosts, seen = set(), [gone]
         for atom in seen:
@@ -236,48 +220,63 @@ class Comparison:
 
     def units(self, *atoms: Atom) -> set[str]:
         """The compiles that define some atoms, of either side."""
-        keys = set[str]()
         for atom in atoms:
-            if atom.unit and not atom.is_shared:
-                keys.add(atom.unit)
-                continue
-            sides = (self.old.image, self.new.image)
-            defining = {d[0].unit for side in sides for d in side.definitions.get(atom.name, ())}
-            if not (defining := defining - {""}) or atom.is_shared:
-                # Bitcode has its symbols' names as plain text, whether it defines or uses them.
-                name = (atom.name if atom.symbol else atom.source.name).encode()
-                loaded = (e for side in sides for e in side.inputs.loaded if e.is_bitcode)
-                defining |= {each.unit for each in loaded if name in each.content}
-            keys |= defining
-        return keys
+            if atom not in self._units:
+                self._units[atom] = self._find_units(atom)
+        return {unit for atom in atoms for unit in self._units[atom]}
+
+    @functools.cached_property
+    def _units(self) -> dict[Atom, set[str]]:
+        return {}
+
+    def _find_units(self, atom: Atom) -> set[str]:
+        if atom.unit and not atom.is_shared:
+            return {atom.unit}
+        sides = (self.old.image, self.new.image)
+        defining = {d[0].unit for side in sides for d in side.definitions.get(atom.name, ())} - {""}
+        is_inline = any(each.is_shared for each in (atom, *self.old.image.named.get(atom.name, ())))
+        if not defining or is_inline:
+            # Bitcode has its symbols' names as plain text, whether it defines or uses them.
+            name = (atom.name if atom.symbol else atom.source.name).encode()
+            loaded = (each for side in sides for each in side.inputs.loaded if each.is_bitcode)
+            defining |= {each.unit for each in loaded if name in each.content}
+        return defining
 
     def leaving(self, *atoms: Atom, groups: Sequence[str] = ("lto", "level")) -> Remedies:
         """Compiling some atoms' files as shipped, in one respect after another."""
         units = self.units(*atoms)
-        return [{Repair(WITHOUT, unit, group) for unit in units} for group in groups]
+        return [{Repair(Fix.WITHOUT, unit, group) for unit in units} for group in groups]
+
+    def _in_compiles(self, kind: Fix, atoms: Iterable[Atom]) -> set[Repair]:
+        return {Repair(kind, unit, a.name) for a in _nameable(atoms) for unit in self.units(a)}
+
+    def _in_link(self, kind: Fix, atoms: Iterable[Atom]) -> set[Repair]:
+        return {Repair(kind, self.old.image.path, atom.name) for atom in _nameable(atoms)}
 
     def noinline(self, *atoms: Atom) -> set[Repair]:
-        return {
-            Repair(NOINLINE, unit, a.name)
-            for a in atoms
-            if scope.is_safe_name(a.symbol) and not a.is_outlined
-            for unit in self.units(a)
-        }
+        return self._in_compiles(Fix.NOINLINE, atoms)
+
+    def link_noinline(self, *atoms: Atom) -> set[Repair]:
+        return self._in_link(Fix.LINK_NOINLINE, atoms)
+
+    def wall(self, *atoms: Atom) -> set[Repair]:
+        """For new functions. Only those that LTO made can have had anything inlined by it."""
+        return self._in_link(Fix.WALL, (atom for atom in atoms if not atom.unit))
+
+    def hold(self, *atoms: Atom) -> set[Repair]:
+        """For new functions: both their own level and a wall."""
+        return self._in_compiles(Fix.HOLD, atoms) | self.wall(*atoms)
 
     def inline_again(self, *atoms: Atom) -> set[Repair]:
         """For new functions. The shipped build inlined every call to them, so that is legal."""
         new = (a for a in atoms if a.symbol == a.name and a.name not in self.old.image.named)
-        return {repair._replace(kind=INLINE) for repair in self.noinline(*new)}
-
-    def link_noinline(self, *atoms: Atom) -> set[Repair]:
-        names = filter(scope.is_safe_name, (atom.name for atom in atoms))
-        return {Repair(LINK_NOINLINE, self.old.image.path, name) for name in names}
+        return self._in_compiles(Fix.INLINE, new)
 
     def is_noinline(self, atom: Atom) -> bool:
         return bool(repairs := self.noinline(atom)) and repairs <= self.repairs
 
     def link_without(self, flag: str) -> set[Repair]:
-        return {Repair(LINK_WITHOUT, self.old.image.path, flag)}
+        return {Repair(Fix.LINK_WITHOUT, self.old.image.path, flag)}
 
     def violation(
         self, guard: str, atom: Atom, detail: str, remedies: Remedies, *more: Atom
@@ -292,13 +291,17 @@ class Comparison:
         """At a function whose own code is at fault, maybe since it absorbed a `harmful` one."""
         inlined = (c for c in self.inlined(old) if not harmful.isdisjoint(self.absorbed(c)))
         callees = [callee.atom for callee in inlined if callee.atom]
-        helpers = [f.atom for f in self.with_new_helpers(self.successors[old])[1:] if f.atom]
+        now, *helpers = (f.atom for f in self.with_new_helpers(self.successors[old]) if f.atom)
         assert old.atom
-        remedies = [self.link_noinline(*callees), self.noinline(*callees)]
-        remedies += [self.inline_again(*helpers), {Repair(HOT, "", old.name)}]
+        remedies: Remedies = [self.link_noinline(*callees), self.noinline(*callees)]
+        remedies += [self.inline_again(*helpers), self.hold(now), self.hold(*helpers)]
         groups = ("lto", "level") if callees else ("level", "lto")
         remedies += self.leaving(old.atom, groups=groups)
         return self.violation(guard, old.atom, detail, remedies, *callees, *helpers)
+
+
+def _nameable(atoms: Iterable[Atom]) -> list[Atom]:
+    return [atom for atom in atoms if scope.is_safe_name(atom.symbol) and not atom.is_outlined]
 
 
 def _names(targets: Iterable[Atom | str]) -> set[str]:

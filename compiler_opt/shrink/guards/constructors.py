@@ -6,7 +6,6 @@ import collections
 import re
 from collections.abc import Iterator
 
-from compiler_opt.base import graphs
 from compiler_opt.binary.image import Atom
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 
@@ -51,10 +50,6 @@ def _footprint(side: Side, start: Atom) -> set[Atom] | None:
     return {a for a in reached if a.is_writable and a.kind != "data.rel.ro" and not a.is_code}
 
 
-def _reachable(side: Side, start: Atom) -> set[Atom]:
-    return graphs.reachable([start], lambda a: (t for t in side.uses[a] if isinstance(t, Atom)))
-
-
 def _independent(side: Side, entries: list[_Entry]) -> set[Atom]:
     """Those whose order cannot matter, as each sets up variables that no other one reaches.
 
@@ -63,7 +58,7 @@ def _independent(side: Side, entries: list[_Entry]) -> set[Atom]:
     """
     if not side.image.is_hosted:
         return set()
-    counts = collections.Counter(a for _, start in entries for a in _reachable(side, start))
+    counts = collections.Counter(a for _, start in entries for a in side.below(start))
     legacy = {
         target
         for table in side.image.atoms

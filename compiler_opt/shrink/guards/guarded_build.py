@@ -34,7 +34,8 @@ from compiler_opt.shrink.guards import (
     start_up,
     turns,
 )
-from compiler_opt.shrink.guards.comparison import Comparison, Repair, Side, Violation
+from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
+from compiler_opt.shrink.guards.repair import Repair
 from compiler_opt.shrink.screen import screen
 
 CANNOT_SEE = "sight"

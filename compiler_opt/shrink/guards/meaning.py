@@ -8,14 +8,8 @@ from collections.abc import Iterator
 
 from compiler_opt.binary import versions
 from compiler_opt.binary.image import Atom, Image
-from compiler_opt.shrink.guards.comparison import (
-    INTERPOSABLE,
-    KEEP_SYMBOL,
-    WITHOUT,
-    Comparison,
-    Repair,
-    Violation,
-)
+from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
+from compiler_opt.shrink.guards.repair import Fix, Repair
 from compiler_opt.shrink.plan import scope
 
 GUARD = "meaning"
@@ -24,6 +18,8 @@ _START_UP = frozenset(("_init", "_fini", "_start", "_IO_stdin_used", "data_start
 _BINDS_LOCALLY = re.compile(r"--?Bsymbolic")
 # Loading one of these does nothing that a program which takes no symbol from it could notice.
 _RUNTIMES = re.compile(r"lib(m|c|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+(abi)?|unwind)\.so.*|ld-.*")
+# LLVM removes an allocation that nothing reads, though a wrapper may count it or make it fail.
+_ALLOCATES = re.compile(r"\w*alloc|free|strn?dup|\w*memalign|_Z(nw|na|dl|da).*")
 
 
 def check(pair: Comparison) -> Iterator[Violation]:
@@ -55,7 +51,7 @@ def _definitions(pair: Comparison) -> Iterator[Violation]:
         elif atom.is_weak and not is_same_linker and pair.enters_lto(atom):
             # The first that is loaded wins, and LTO does not say which that was.
             if len(rivals := {d[0].unit for d in _rivals(old, atom)}) > 1:
-                remedies = [{Repair(WITHOUT, unit, "lto") for unit in rivals}]
+                remedies = [{Repair(Fix.WITHOUT, unit, "lto") for unit in rivals}]
                 yield pair.violation(GUARD, atom, "might have another weak definition", remedies)
     for now in filter(lambda atom: atom.symbol in old.externals and atom.is_global, new.atoms):
         if not now.is_shared:
@@ -78,7 +74,7 @@ def _members(pair: Comparison) -> Iterator[Violation]:
     before = {each.unit for each in pair.old.image.inputs.loaded}
     after = {each.unit: each for each in pair.new.image.inputs.loaded}
     for unit in sorted(pair.new.bitcode_units - before):
-        remedies = [{Repair(WITHOUT, unit, "lto")}]
+        remedies = [{Repair(Fix.WITHOUT, unit, "lto")}]
         detail = "would be linked, and was not"
         yield Violation(GUARD, _short(after[unit].name), detail, {unit}, remedies)
     for atom in pair.old.image.atoms:
@@ -114,7 +110,7 @@ def _exports(pair: Comparison) -> Iterator[Violation]:
             and name not in _START_UP
             and _is_relied_on(pair, atoms[0], symbol.binding)
         ):
-            keep = {Repair(KEEP_SYMBOL, old.path, name)} if scope.is_safe_name(name) else set()
+            keep = {Repair(Fix.KEEP_SYMBOL, old.path, name)} if scope.is_safe_name(name) else set()
             remedies = [keep, *pair.leaving(atoms[0])]
             yield Violation(GUARD, name, NOT_EXPORTED, pair.units(*atoms), remedies)
 
@@ -158,7 +154,7 @@ def interposable(image: Image) -> list[Atom]:
 def _interposition(pair: Comparison) -> Iterator[Violation]:
     for atom in interposable(pair.old.image):
         users = [user for user in pair.old.users.get(atom, ()) if user.is_code]
-        repairs = {Repair(INTERPOSABLE, unit) for unit in pair.units(atom)}
+        repairs = {Repair(Fix.INTERPOSABLE, unit) for unit in pair.units(atom)}
         # LTO draws conclusions from a body, such as what it returns, even where the call stays.
         seen_by = [u for u in users if u.unit != atom.unit and pair.enters_lto(u)]
         if pair.enters_lto(atom) and seen_by and not repairs <= pair.repairs:
@@ -176,7 +172,7 @@ def _interposition(pair: Comparison) -> Iterator[Violation]:
 def _is_bypassing(pair: Comparison, user: Atom, callee: Atom) -> bool:
     """A caller that may be replaced itself is left out, as are calls that were only merged."""
     now, target = pair.counterpart(user), pair.counterpart(callee)
-    is_protected = Repair(INTERPOSABLE, callee.unit) in pair.repairs and pair.enters_lto(callee)
+    is_protected = Repair(Fix.INTERPOSABLE, callee.unit) in pair.repairs and pair.enters_lto(callee)
     return not (is_protected and now and target in pair.new.uses[now])
 
 
@@ -214,13 +210,36 @@ def _wraps(pair: Comparison) -> Iterator[Violation]:
                 detail = "has a wrapper, which would not catch the same calls from its own file"
                 yield pair.violation(GUARD, atom, detail, remedies)
         for wrapper in old.named.get(f"__wrap_{name}", ()):
-            if lost := pair.lost_users(wrapper):
+            if lost := [u for u in pair.lost_users(wrapper) if _may_go_round(pair, u, name)]:
                 detail = f"would no longer catch a call from {lost[0].name}"
                 yield pair.violation(GUARD, wrapper, detail, pair.leaving(*lost), *lost)
             elif gained := _new_users(pair, wrapper):
                 detail = f"would come to catch a call from {gained[0].name}"
                 remedies = [*pair.leaving(*gained), pair.link_without("lld")]
                 yield pair.violation(GUARD, wrapper, detail, remedies, *gained)
+
+
+def _may_go_round(pair: Comparison, user: Atom, name: str) -> bool:
+    """Whether a lost call went elsewhere, as printf's does to puts, and not just away."""
+    may_be_inlined = any(a.unit in pair.changed_units for a in pair.old.image.named.get(name, ()))
+    if may_be_inlined or _ALLOCATES.fullmatch(name):
+        return True
+    known = {target for atom in pair.old.below(user) for target in _outside(pair, pair.old, atom)}
+    now = pair.counterpart(user)
+    for host in [now] if now else pair.hosts(user):
+        earlier = (below for old in pair.old.counterparts(host) for below in pair.old.below(old))
+        before = known.union(*(_outside(pair, pair.old, atom) for atom in earlier))
+        if _outside(pair, pair.new, host) - (before - {name}) - {".rodata"}:
+            return True
+    return False
+
+
+def _outside(pair: Comparison, side: Side, atom: Atom) -> set[str]:
+    """What an atom uses that the build does not compile."""
+    foreign = (
+        t for t in side.uses[atom] if isinstance(t, str) or t.unit and t.unit not in pair.sources
+    )
+    return {target if isinstance(target, str) else target.name for target in foreign}
 
 
 def _calls_wrapper(pair: Comparison, user: Atom, name: str) -> bool:

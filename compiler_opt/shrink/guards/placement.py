@@ -70,8 +70,13 @@ def placed(side: Side) -> list[Atom]:
         if not atom.is_outlined
         if _is_picked(image, atom)
         or atom in heads
-        or (image.script and atom.kind in _KINDS and atom.zone != usual[atom.kind])
+        or (image.script and atom.kind in _KINDS and _is_elsewhere(atom, usual[atom.kind]))
     ]
+
+
+def _is_elsewhere(atom: Atom, usual: _Zone) -> bool:
+    """Than the others of its kind. Where most were left to the linker, that shows no purpose."""
+    return atom.zone != usual and not atom.is_orphan and usual != (f".{atom.kind}.*", "")
 
 
 def check(pair: Comparison) -> Iterator[Violation]:
@@ -140,15 +145,20 @@ def _strays(pair: Comparison, atoms: set[Atom]) -> Iterator[Violation]:
     """Flags rename sections, and the script may then put them elsewhere, or not know them."""
     old, usual = pair.old.image, usual_zones(pair.old.image)
     for atom in filter(lambda atom: atom not in atoms and atom.symbol, old.atoms):
-        if (now := pair.counterpart(atom)) and now.zone not in (atom.zone, usual.get(now.kind)):
+        if (now := pair.counterpart(atom)) is None or now.zone == atom.zone:
+            continue
+        # Start-up code sets up only the variables that the script has gathered.
+        if now.zone != usual.get(now.kind) or now.is_orphan and now.is_writable:
             if now.kind == atom.kind or now.kind in usual:
                 detail = f"would move from {_where(atom.zone)} to {_where(now.zone)}"
                 remedies = [*pair.leaving(atom, groups=_GROUPS), pair.link_without("icf")]
                 yield pair.violation(GUARD, atom, detail, remedies)
     if not (old.script and old.script.is_whole):
         return
-    named = {*re.findall(r"([\w.$]+)[^\n;{}:]*:", old.script.text), *old.outputs}
-    for now in filter(lambda atom: atom.source.output not in named, pair.new.image.atoms):
+    named, zones = {*old.script.outputs, *old.outputs}, {atom.zone for atom in old.atoms}
+    for now in pair.new.image.atoms:
+        if now.source.output in named or now.zone in zones:
+            continue
         detail = f"would be in {now.source.output}, which the linker script does not place"
         users = [] if now.symbol else pair.new.users.get(now, [])
         yield pair.violation(GUARD, now, detail, pair.leaving(now, *users, groups=_GROUPS), *users)

@@ -7,13 +7,8 @@ from collections.abc import Iterator
 
 from compiler_opt.binary.binary_match import SECURE_ENTRY
 from compiler_opt.binary.image import Atom
-from compiler_opt.shrink.guards.comparison import (
-    KEEP_SECTION,
-    KEEP_SYMBOL,
-    Comparison,
-    Repair,
-    Violation,
-)
+from compiler_opt.shrink.guards.comparison import Comparison, Violation
+from compiler_opt.shrink.guards.repair import Fix, Repair
 from compiler_opt.shrink.plan import scope
 
 GUARD = "roots"
@@ -47,7 +42,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
     for section, atoms in before.items():
         if sum(a.size for a in after[section]) < sum(a.size for a in atoms):
             if all(map(pair.counterpart, atoms)):
-                keep = {Repair(KEEP_SECTION, old.path, section)}
+                keep = {Repair(Fix.KEEP_SECTION, old.path, section)}
                 remedies = [keep, *pair.leaving(*atoms)]
                 yield pair.violation(
                     GUARD, atoms[0], f"is in {section}, which would shrink", remedies
@@ -79,11 +74,11 @@ def lost(pair: Comparison, atom: Atom, guard: str, detail: str) -> Violation:
     ]
     for section, symbol in discarded:
         if symbol.binding and scope.is_safe_name(symbol.name):
-            keep.add(Repair(KEEP_SYMBOL, path, symbol.name))
+            keep.add(Repair(Fix.KEEP_SYMBOL, path, symbol.name))
         elif scope.is_safe_name(section):
-            keep.add(Repair(KEEP_SECTION, path, section))
+            keep.add(Repair(Fix.KEEP_SECTION, path, section))
     if not atom.symbol and scope.is_safe_name(atom.source.name):
-        keep.add(Repair(KEEP_SECTION, path, atom.source.name))
+        keep.add(Repair(Fix.KEEP_SECTION, path, atom.source.name))
     if discarded:
         remedies = [keep, pair.link_without("gc-sections")]
     else:

@@ -6,15 +6,8 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping
 
 from compiler_opt.binary.call_graph import CallGraph, Depth, Function
-from compiler_opt.shrink.guards.comparison import (
-    HOT,
-    LINK_NOINLINE,
-    Comparison,
-    Remedies,
-    Repair,
-    Violation,
-)
-from compiler_opt.shrink.plan import scope
+from compiler_opt.shrink.guards.comparison import Comparison, Violation
+from compiler_opt.shrink.guards.repair import Fix, Remedies
 
 GUARD = "stack"
 _AT_UNKNOWN = Depth._fields.index("at_unknown")
@@ -126,18 +119,16 @@ def blame(
     )
     hosts = [host.atom for host in (*suspects, *callers) if host.atom]
     callees = [callee.atom for callee in inlined if callee.atom]
-    in_link = {Repair(LINK_NOINLINE, pair.old.image.path, atom.name) for atom in callees}
-    in_link = {repair for repair in in_link if scope.is_safe_name(repair.what)}
     # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
     groups = ("lto", "level") if callees else ("level", "lto")
-    remedies: Remedies = [in_link, pair.noinline(*callees)]
+    remedies: Remedies = [pair.link_noinline(*callees), pair.noinline(*callees)]
     # A lower level leaves calls that were inlined, and each adds a frame.
     if again := pair.inline_again(
         *(f.atom for f in counts if f.atom and (f.calls or f.at_pointer))
     ):
         remedies.insert(0 if not callees else 2, again)
     on_the_way = [function.atom for function in counts if function.atom]
-    remedies += [{Repair(HOT, "", atom.name) for atom in atoms} for atoms in (hosts, on_the_way)]
+    remedies += [pair.wall(*hosts) if callees else set(), pair.hold(*hosts), pair.hold(*on_the_way)]
     remedies += pair.leaving(*hosts, groups=groups)
     if guard != GUARD:  # A turn is short, where the ways down from a root may be the whole program.
         remedies += pair.leaving(*(a for a in on_the_way if not a.is_outlined), groups=groups)
@@ -164,7 +155,7 @@ def _heaviest(pair: Comparison, function: Function) -> list[Function]:
     for callee in pair.inlined(old):
         if callee.atom and not pair.is_noinline(callee.atom):
             weights[callee] = max(each.frame for each in pair.absorbed(callee))
-    forbidden = {repair.what for repair in pair.repairs if repair.kind == LINK_NOINLINE}
+    forbidden = {repair.what for repair in pair.repairs if repair.kind == Fix.LINK_NOINLINE}
     weights = {c: weight for c, weight in weights.items() if c.name not in forbidden} or weights
     most = max(weights.values(), default=0)
     return [

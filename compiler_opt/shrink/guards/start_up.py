@@ -49,7 +49,7 @@ def _copiers(side: Side, output: str) -> set[Function]:
     return {side.functions[user] for user in users if user.is_code}
 
 
-def _early(side: Side, entry: Function, output: str) -> list[Function]:
+def _early(side: Side, entry: Function, output: str) -> set[Function]:
     """The functions that may run before a section is copied.
 
     `main` runs after that, and so must whatever leads into the section, unless it leads to the
@@ -58,12 +58,8 @@ def _early(side: Side, entry: Function, output: str) -> list[Function]:
     inside = {f for atom, f in side.functions.items() if atom.source.output == output}
     copying = side.above(_copiers(side, output))
     late = side.above(inside) | {*side.graph.named.get("main", ())} if copying else inside
-    early, seen = [entry], {entry} | late - copying | inside
-    for function in early:
-        callees = [callee for callee in function.calls if callee not in seen]
-        seen.update(callees)
-        early += callees
-    return early
+    beyond = late - copying | inside
+    return graphs.reachable([entry], lambda function: function.calls.keys() - beyond)
 
 
 def _early_uses(pair: Comparison, entry: Function, output: str) -> Iterator[Violation]:
@@ -71,8 +67,8 @@ def _early_uses(pair: Comparison, entry: Function, output: str) -> Iterator[Viol
     if all(atom.is_writable and not atom.is_code for atom in atoms):
         return
     early = _early(pair.old, entry, output)
-    late = set(pair.old.graph.functions) - {*early}
-    for old in filter(pair.successors.__contains__, early):
+    late = set(pair.old.graph.functions) - early
+    for old in filter(early.__contains__, pair.successors):
         helpers = [
             f
             for f in pair.with_new_helpers(pair.successors[old])

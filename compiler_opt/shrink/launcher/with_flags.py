@@ -48,9 +48,9 @@ def apply(
             needs_lld = not is_compile and not is_linker and _has_our_bitcode(names, words)
             lld = build_flags.for_link(["lld"]) if needs_lld else []
             return command.with_flags(lld), not is_known
-    if not is_compile and binary.noinline:
+    if not is_compile and (binary.noinline or binary.walled):
         if command.asks_for_cfi or input_files.has_cfi(input_files.named_by(words)):
-            binary = binary._replace(noinline=())
+            binary = binary._replace(noinline=(), walled=())
     if is_compile:
         flags = scopes.for_compile(names, sources)
     elif is_linker:

@@ -25,13 +25,13 @@ _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
     "_SOURCE",
-    "object source is_loose built without noinline is_interposable inline hot is_fat",
-    defaults=((), (), False),
+    "object source is_loose built without noinline is_interposable inline hot is_fat held",
+    defaults=((), (), False, ()),
 )
 _BINARY = collections.namedtuple(
     "_BINARY",
-    "name without keep_sections keep_symbols noinline linker",
-    defaults=((), (), (), (), ""),
+    "name without keep_sections keep_symbols noinline walled linker",
+    defaults=((), (), (), (), (), ""),
 )
 _SCOPE = collections.namedtuple(
     "_SCOPE", "sources binaries cmake leave accepted hot", defaults=((),)
@@ -83,14 +83,15 @@ class Source(_SOURCE):
     """A compile, known as an `index.Entry` is, and the configuration that it was `built` in.
 
     It gets the plan's flags, `without` some groups of them. Its `hot` functions stay at the level
-    that it was built with. Under LTO, an object that `is_fat` has code beside its bitcode, so
-    that any `ar` can index it for a GNU linker. The rest are repairs.
+    that it was built with, for their speed, and its `held` ones for a guard. Under LTO, an object
+    that `is_fat` has code beside its bitcode, so that any `ar` can index it for a GNU linker. The
+    rest are repairs.
     """
 
     @property
     def effect(self) -> tuple[object, ...]:
         """Equal for those that get the same flags."""
-        return self.without, self.noinline, self.is_interposable, self.inline, self.hot, self.is_fat
+        return tuple(self[self._fields.index("without") :])
 
     @property
     def repairs(self) -> list[str]:
@@ -102,7 +103,7 @@ class Source(_SOURCE):
         record = {"source": self.source, "object": self.object, "loose": self.is_loose}
         record |= {"built": self.built, "without": self.without, "noinline": self.noinline}
         record |= {"interposable": self.is_interposable, "inline": self.inline, "hot": self.hot}
-        record |= {"fat": self.is_fat}
+        record |= {"held": self.held, "fat": self.is_fat}
         return {key: value for key, value in record.items() if value}
 
     @classmethod
@@ -110,12 +111,20 @@ class Source(_SOURCE):
         place = row["object"] + "", row["source"] + "", bool(row.get("loose")), row["built"] + ""
         repairs = _names(row, "without"), _names(row, "noinline"), bool(row.get("interposable"))
         return cls(
-            *place, *repairs, _names(row, "inline"), _names(row, "hot"), bool(row.get("fat"))
+            *place,
+            *repairs,
+            _names(row, "inline"),
+            _names(row, "hot"),
+            bool(row.get("fat")),
+            _names(row, "held"),
         )
 
 
 class Binary(_BINARY):
-    """A link, known by the base name of what it makes. One that has a `linker` keeps GNU's."""
+    """A link, known by the base name of what it makes. One that has a `linker` keeps GNU's.
+
+    Its LTO inlines no `noinline` function, and nothing into a `walled` one.
+    """
 
     @property
     def script(self) -> str:
@@ -141,12 +150,15 @@ class Binary(_BINARY):
         return [n for n in kept if "lld" not in self.without or n not in build_flags.NEED_LLD]
 
     def repairs(self, names: Sequence[str], plan_path: str) -> list[str]:
-        """For the linker itself. `noinline` needs LTO's passes to be spelled out."""
+        """For the linker itself. An attribute needs LTO's passes to be spelled out."""
         words = [f"--undefined={name}" for name in self.keep_symbols]
         kinds = [_PIPELINES[name] for name in self.flags(names) if name in _PIPELINES]
-        if self.noinline and kinds:
+        # LLVM inlines only between functions that agree on `noprofile`, which does nothing else.
+        attributes = [f"{name}:noinline" for name in self.noinline]
+        attributes += [f"{name}:noprofile" for name in self.walled]
+        if attributes and kinds:
             words.append(f"--lto-newpm-passes=forceattrs,{kinds[0]}")
-            words += [f"--mllvm=-force-attribute={name}:noinline" for name in self.noinline]
+            words += [f"--mllvm=-force-attribute={each}" for each in attributes]
         mark = marks.script(marks.FLAGS, self.name) if self.mark(names) else ""
         return [*words, *(f"{plan_path}/{script}" for script in (self.script, mark) if script)]
 
@@ -161,7 +173,12 @@ class Binary(_BINARY):
         linking = [n for n in self.flags(names) if n not in _NOT_FOR_LINKS]
         return (
             marks.symbol(
-                marks.FLAGS, *linking, *self.keep_sections, *self.keep_symbols, *self.noinline
+                marks.FLAGS,
+                *linking,
+                *self.keep_sections,
+                *self.keep_symbols,
+                *self.noinline,
+                *self.walled,
             )
             if linking and self.name
             else ""
@@ -208,12 +225,12 @@ class Scope(_SCOPE):
         )
 
 
-def _around_hot(names: list[str], sources: Sequence[Source]) -> tuple[list[str], list[str]]:
-    """A level for size would also change the passes that hot functions go through.
+def _around_held(names: list[str], sources: Sequence[Source]) -> tuple[list[str], list[str]]:
+    """A level for size would also change the passes that hot and held functions go through.
 
     So their file gets its attribute instead, on every other function.
     """
-    hot = dict.fromkeys(name for source in sources for name in source.hot)
+    hot = dict.fromkeys(name for source in sources for name in (*source.hot, *source.held))
     if not hot or not (levels := build_flags.SIZE_ATTRIBUTES.keys() & names):
         return names, []
     attribute = build_flags.SIZE_ATTRIBUTES[min(levels)]
@@ -223,7 +240,7 @@ def _around_hot(names: list[str], sources: Sequence[Source]) -> tuple[list[str],
 
 def _of_sources(names: list[str], sources: Sequence[Source]) -> tuple[list[str], list[str]]:
     """The flags that stay, and the words that follow them."""
-    names, words = _around_hot(names, sources)
+    names, words = _around_held(names, sources)
     if _PIPELINES.keys() & names and any(source.is_fat for source in sources):
         words.append("-ffat-lto-objects")
     return names, words + [word for source in sources for word in source.repairs]

@@ -5,7 +5,8 @@ import pytest
 from compiler_opt.base import results
 from compiler_opt.shrink.flags import budget, build_unit, configuration, flag_search
 from compiler_opt.shrink.flags.consent import Consent
-from compiler_opt.shrink.guards.comparison import WITHOUT, Repair, Violation
+from compiler_opt.shrink.guards.comparison import Violation
+from compiler_opt.shrink.guards.repair import Fix, Repair
 from compiler_opt.shrink.plan import build_flags
 
 RISKY = {name for name, flag in build_flags.CATALOGUE.items() if flag.risk and flag.group != "lto"}
@@ -14,7 +15,7 @@ RISKY = {name for name, flag in build_flags.CATALOGUE.items() if flag.risk and f
 class Builds:
     """A build at -Os, whose size depends on its level and its LTO."""
 
-    full_seconds = busy_seconds = trial_seconds = test_seconds = 0
+    full_seconds = busy_seconds = trial_seconds = test_seconds = guard_seconds = 0
     user = types.SimpleNamespace(confirmed_failure=lambda plan: None, test_command="true")
     shipped = types.SimpleNamespace(discard=lambda: None)
 
@@ -32,6 +33,9 @@ class Builds:
     def violations(self, built, terms):
         return self.broken(self.flags, terms.repairs)
 
+    def has_recursion(self):
+        return False
+
     def footprint(self):
         chosen = tuple(name for name in self.flags if name in ("Oz", "lto", "thin-lto"))
         return results.Footprint(self.sizes.get(chosen, 102), 0, None)
@@ -47,6 +51,7 @@ def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
         outside_symbols={},
         choices={},
         gnu={},
+        has_headers=False,
         scope=lambda repairs, accepted: None,
         compiles={name: types.SimpleNamespace(source=name, words=()) for name in "ab"},
         named=["app"],
@@ -76,19 +81,48 @@ def test_a_trial_that_seldom_wins_does_not_take_the_time_of_the_search(tmp_path,
         assert search(tmp_path / str(busy), monkeypatch, builds, seconds=1000).flags == expected
 
 
-@pytest.mark.parametrize(("unit", "expected"), [("a", ("Oz", "lto")), ("b", ("Oz",))])
-def test_many_deeper_recursions_leave_their_files_as_shipped(tmp_path, monkeypatch, unit, expected):
-    """LTO goes altogether if little would be left in it."""
-    remedies = [{Repair(WITHOUT, unit, group)} for group in ("lto", "level")]
+def test_flags_that_fail_the_tests_are_dropped(tmp_path, monkeypatch):
+    builds = Builds({(): 100, ("Oz", "lto"): 90, ("lto",): 92, ("Oz",): 97})
+    builds.user = types.SimpleNamespace(
+        confirmed_failure=lambda plan: "It failed." if "lto" in builds.flags else None
+    )
+    assert search(tmp_path, monkeypatch, builds, extras=0).flags == ("Oz",)
+
+
+def deeper_recursions(mended_by):
+    """Thirty functions of one file, each with the remedies that the guard would give."""
+
+    def remedies(name):
+        wall, hold = Repair(Fix.WALL, "app", name), Repair(Fix.HOLD, "a", name)
+        files = [{Repair(Fix.WITHOUT, "a", group)} for group in ("lto", "level")]
+        return [{Repair(Fix.LINK_NOINLINE, "app", f"{name}_callee")}, {wall}, {wall, hold}, *files]
 
     def broken(flags, repairs):
-        is_mended = Repair(WITHOUT, unit, "level") in repairs
-        return [Violation("recursion", f"f{n}", "", remedies=remedies) for n in range(30)] * (
-            not is_mended
-        )
+        names = [f"f{n}" for n in range(30)] if flags else []
+        return [
+            Violation("recursion", name, "", remedies=remedies(name))
+            for name in names
+            if not any(r.kind is mended_by and r.what in (name, "level") for r in repairs)
+        ]
 
-    builds = Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 98}, broken)
-    best = search(tmp_path, monkeypatch, builds, extras=0)
-    assert best.flags == expected
-    assert Repair(WITHOUT, unit, "level") in best.repairs
-    assert len(builds.built) <= 3
+    return Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 98}, broken)
+
+
+@pytest.mark.parametrize(
+    ("build_seconds", "rounds", "kinds"),
+    [
+        (1, 3, {Fix.LINK_NOINLINE, Fix.WALL, Fix.HOLD}),
+        (100, 2, {Fix.WALL, Fix.HOLD}),
+        (220, 1, {Fix.WALL, Fix.HOLD}),
+        (300, 1, {Fix.WITHOUT}),
+    ],
+)
+def test_the_best_guess_is_repaired_in_as_few_rounds_as_the_time_needs(
+    tmp_path, monkeypatch, build_seconds, rounds, kinds
+):
+    builds = deeper_recursions(Fix.HOLD if Fix.HOLD in kinds else Fix.WITHOUT)
+    builds.full_seconds = build_seconds
+    best = search(tmp_path, monkeypatch, builds, seconds=1000, extras=0)
+    assert best.flags == ("Oz", "lto")
+    assert {repair.kind for repair in best.repairs} == kinds
+    assert len(builds.built) == 1 + rounds

@@ -32,7 +32,8 @@ _QEMU = """qemu-system-arm -machine mps2-an386 -nodefaults -display none -charde
 
 def script(sections, entry="reset"):
     return (
-        "MEMORY { FLASH : ORIGIN = 0, LENGTH = 64K  RAM : ORIGIN = 0x20000000, LENGTH = 64K }\n"
+        "MEMORY { FLASH (rx) : ORIGIN = 0, LENGTH = 64K"
+        " RAM (w) : ORIGIN = 0x20000000, LENGTH = 64K }\n"
         f"ENTRY({entry})\nSECTIONS {{ {sections} /DISCARD/ : {{ *(.ARM.exidx*) }} }}\n"
     )
 
@@ -111,11 +112,11 @@ class Trial:
         built = self.builds.with_flags(self.flags, self.plan)
         return self.builds.violations(built, terms.of(self.flags, self.made, ()))
 
-    def repair(self, violations):
+    def repair(self, violations, pace=repairs.Pace.CAREFUL):
         """Until none is left. Returns what was done, in words."""
         repairer, done = repairs.Repairer(self.reach, self.flags, ()), []
         while violations:
-            chosen, hopeless = repairer.choose(violations, self.made, is_hurried=False)
+            chosen, hopeless = repairer.choose(violations, self.made, pace)
             assert not hopeless
             self.made |= chosen.keys()
             done += [row.repair for row in repairer.describe(chosen)]

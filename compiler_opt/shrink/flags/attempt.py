@@ -1,0 +1,145 @@
+"""One attempt to add some flags: it builds, and repairs and builds again, until the guards hold."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from compiler_opt.base import progress
+from compiler_opt.base.results import FlagTrial, Outcome, RepairRound
+from compiler_opt.shrink.flags import build_unit, repairs, rows, speed_terms
+from compiler_opt.shrink.flags.budget import Budget
+from compiler_opt.shrink.flags.build_unit import BuildSettings
+from compiler_opt.shrink.flags.reach import Reach
+from compiler_opt.shrink.flags.repairs import Pace
+from compiler_opt.shrink.plan import build_flags
+from compiler_opt.shrink.search.climb import Proposals, Trial
+
+_MOST_OUT_OF_LTO = 0.85  # With more, the search does better on single files.
+_CAREFUL_ROUNDS, _CAREFUL_BUILDS = 3, 12
+_FIRM_ROUNDS, _FIRM_BUILDS = 7, 4
+_BROAD_ROUNDS, _BROAD_BUILDS = 14, 3
+
+
+class Attempt:
+    """At `flags`, which are the best so far with those of `names`.
+
+    An attempt that `is_extra` seldom wins, and so may not take the search's time.
+    """
+
+    def __init__(
+        self,
+        climb: build_unit.BuildClimb,
+        reach: Reach,
+        budget: Budget,
+        names: Sequence[str],
+        flags: tuple[str, ...],
+        *,
+        is_extra: bool,
+    ) -> None:
+        self._climb, self._budget, self._names, self._is_extra = climb, budget, names, is_extra
+        self._overrules = climb.consent.overrules_guards(names)
+        fixed = set(map(build_flags.group_of, names)) if self._overrules else set()
+        self._repairer = repairs.Repairer(reach, flags, fixed)
+        best, foreseen = climb.best, self._repairer.foreseen(climb.best.repairs)
+        self._chosen = best._replace(flags=flags, repairs=best.repairs.union(foreseen))
+        self._rounds = [RepairRound(self._repairer.describe(foreseen))] if foreseen else []
+        self._refusal: list[str] = []  # What the first build broke.
+        self._is_late = False
+
+    def run(self, *, may_repair: bool) -> Proposals[FlagTrial]:
+        names, objection = self._names, self._climb.consent.objection(self._chosen.flags)
+        if not self._has_time_for(self._chosen):
+            needs = objection and f"It needs {rows.allowing(names)}. {objection}"
+            return rows.make(names, Outcome.NOT_TRIED, f"there was no time. {needs}")
+        first = trial = yield self._chosen.settings()
+        if objection and not trial.error:
+            return rows.make(names, Outcome.NOT_ALLOWED, objection, trial.gain)
+        while trial.gain > 0 and trial.violations:
+            if trial.violations[0].guard == build_unit.TESTS:
+                return rows.make(
+                    names, Outcome.BROKE, _cause(trial.violations[0].detail), trial.gain
+                )
+            is_slow = trial.violations[0].guard == speed_terms.GUARD
+            mended = yield from self._widen(trial) if is_slow else self._repair(trial, may_repair)
+            if mended is None:
+                return self._refused(first)
+            trial = mended
+        if trial.error:
+            return rows.make(names, Outcome.BROKE, f"{_cause(trial.error)} {objection}")
+        if trial.gain > 0:
+            return rows.make(names, Outcome.USED, "", trial.gain, self._rounds)
+        return (
+            self._refused(first)
+            if self._refusal
+            else rows.make(names, Outcome.NO_GAIN, "", trial.gain)
+        )
+
+    def _refused(self, first: Trial[Any]) -> FlagTrial:
+        cause, *others = self._refusal
+        more = f", and {len(others)} more" if others else ""
+        late = " There was no time to mend that." if self._is_late else ""
+        return rows.make(self._names, Outcome.REFUSED, f"{cause}{more}.{late}", first.gain)
+
+    def _widen(self, trial: Trial[Any]) -> Proposals[Trial[Any] | None]:
+        """Tries a longer hot list."""
+        self._refusal, unit = [str(trial.violations[0])], self._climb.unit
+        assert unit.speed
+        rung = unit.speed.wider(self._chosen.rung, unit.speeds[self._chosen])
+        return None if rung is None else (yield from self._build(self._chosen._replace(rung=rung)))
+
+    def _repair(self, trial: Trial[Any], may_repair: bool) -> Proposals[Trial[Any] | None]:
+        """One round, for all of a trial's violations at once."""
+        chosen, repairer = self._chosen, self._repairer
+        made = self._climb.unit.repairs(chosen)
+        mends, hopeless = repairer.choose(trial.violations, made, self._pace())
+        accepted = chosen.accepted.union(map(str, hopeless) if self._overrules else ())
+        self._refusal = self._refusal or list(dict.fromkeys(map(str, trial.violations)))
+        chosen = chosen._replace(repairs=chosen.repairs.union(mends), accepted=accepted)
+        if not (may_repair if mends else self._overrules):
+            return None
+        if "lto" in self._names and repairer.share_out_of_lto(chosen.repairs) > _MOST_OUT_OF_LTO:
+            return None
+        changes = repairer.describe(mends)
+        progress.say(f"  {len(trial.violations)} violations call for {len(changes)} repairs.")
+        mended = yield from self._build(chosen)
+        if mended and changes:
+            self._rounds.append(RepairRound(changes, mended.cost - trial.cost))
+        return mended
+
+    def _pace(self) -> Pace:
+        done, budget = len(self._rounds), self._budget
+        if done < _CAREFUL_ROUNDS and budget.is_ample(_CAREFUL_BUILDS - done):
+            return Pace.CAREFUL
+        if done < _FIRM_ROUNDS and budget.fits_flags(_FIRM_BUILDS, is_extra=False):
+            return Pace.FIRM
+        if done < _BROAD_ROUNDS and budget.fits_flags(_BROAD_BUILDS, is_extra=False):
+            return Pace.BROAD
+        return Pace.LAST
+
+    def _build(self, chosen: BuildSettings) -> Proposals[Trial[Any] | None]:
+        if not self._has_time_for(chosen):
+            self._is_late = True
+            return None
+        self._chosen = chosen
+        return (yield chosen.settings())
+
+    def _has_time_for(self, chosen: BuildSettings) -> bool:
+        return has_time_for(chosen, self._climb.unit, self._budget, is_extra=self._is_extra)
+
+
+def has_time_for(
+    chosen: BuildSettings, unit: build_unit.BuildUnit, budget: Budget, *, is_extra: bool
+) -> bool:
+    """A trial that an earlier run stored takes none, and one that only links takes little."""
+    builds = 1 if unit.needs_build(chosen) or not is_extra else 0
+    return bool(unit.stored(chosen)) or budget.fits_flags(builds, is_extra=is_extra)
+
+
+def _cause(failure: str) -> str:
+    """A failed command's status, and the first error that it printed."""
+    first, *lines = failure.splitlines()
+    error = next((line for line in lines if re.search(r"\berror\b", line, re.I)), "")
+    status = first.partition(". ")[0].rstrip(":.")
+    return f"{status}: {error.strip()[:300]}" if error else f"{status}."

@@ -1,0 +1,102 @@
+"""What is safe is not refused, and a repair costs a function and not its file."""
+
+import pytest
+
+from compiler_opt.shrink.flags import repairs
+from compiler_opt.shrink.guards.repair import Fix
+from tests import helpers
+from tests.shrink.guards import cases, projects
+from tests.shrink.projects import linux_only
+
+pytestmark = linux_only
+STEPS = {
+    "main.c": "unsigned step(unsigned, int);"
+    "void reset(void) { for (;;) PORT(0) = step(PORT(1), 0); }",
+    "step.c": "unsigned step(unsigned x, int n) { while (n--) x = x * 7 / (n + 3); return x + 1; }",
+}
+
+
+def test_functions_that_a_script_leaves_to_the_linker_are_not_placed(tmp_path):
+    sources = STEPS | {"link.ld": projects.script(".text : { *(.text) } > FLASH")}
+    project = projects.Project(tmp_path / "src", sources, "-Os -ffunction-sections")
+    assert not projects.Trial(project, tmp_path, f"Oz {cases.LTO}").build()
+    assert project.address("step") is None
+
+
+def test_a_variable_may_not_leave_what_start_up_code_copies(tmp_path):
+    sources = {
+        "main.c": "volatile int own = 5; extern volatile int a, b, c;"
+        "void reset(void) { for (;;) own += a + b + c; }",
+        "others.c": "volatile int a = 1, b = 2, c = 3;",
+        "link.ld": projects.script(f"{cases.TEXT} .data : {{ *(.data) }} > RAM AT> FLASH"),
+    }
+    more = "others.o: CFLAGS += -fdata-sections"
+    project = projects.Project(tmp_path / "src", sources, more=more)
+    violations = projects.Trial(project, tmp_path, "sections").build()
+    assert "own would move from .data to .data.*" in map(str, violations)
+
+
+def test_a_wrapped_call_may_be_worked_out_at_build_time(tmp_path):
+    sources = {
+        "main.c": "unsigned ratio(unsigned, unsigned);void reset(void) { PORT(0) = ratio(96, 8); }",
+        "ratio.c": "unsigned ratio(unsigned a, unsigned b) { return a / b; }",
+        "divide.S": ".globl __wrap___aeabi_uidiv\n.thumb_func\n__wrap___aeabi_uidiv: bx lr\n",
+        "link.ld": projects.script(cases.TEXT),
+    }
+    flags, link = "-Os --target=thumbv6m-none-eabi -mcpu=cortex-m0", "-Wl,--wrap=__aeabi_uidiv"
+    project = projects.Project(tmp_path / "src", sources, flags, link)
+    assert not projects.Trial(project, tmp_path, cases.LTO).build()
+    assert "bl\t" not in project.disassembly("--disassemble-symbols=reset")
+
+
+def test_a_wrapped_call_may_not_become_one_to_another_function(tmp_path):
+    sources = {
+        "main.c": 'int printf(const char *, ...); int main(void) { printf("hello\\n"); }',
+        "wrap.c": "int __wrap_printf(const char *format, ...) { return 0; }",
+    }
+    project = projects.Project(tmp_path / "src", sources, "-O0", "-Wl,--wrap=printf")
+    violations = projects.Trial(project, tmp_path, "Oz").build()
+    assert project.output() == "hello\n"
+    assert "__wrap_printf would no longer catch a call from main" in map(str, violations)
+
+
+def test_the_linkers_language_does_not_matter(tmp_path, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    monkeypatch.setenv("LANGUAGE", "fr")
+    sources = {
+        "main.c": "int part(void); int main(void) { return part(); }",
+        "part.c": "int part(void) { return 0; }",
+    }
+    more = "libpart.a: part.o ; ar rcs $@ $^"
+    project = projects.Project(
+        tmp_path / "src", sources, link="-Wl,-Map=map", inputs="main.o libpart.a", more=more
+    )
+    trial = projects.Trial(project, tmp_path, "sections gc-sections")
+    if "Linker script and memory map" in (project.root / "map").read_text():
+        pytest.skip("this ld has no translations")
+    assert not trial.build()
+    loaded = trial.reach.links[str(project.binary)].loaded
+    assert any(each.name.endswith("libpart.a(part.o)") for each in loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("a recursion", Fix.WALL),
+        ("a recursion whose helper a lower level no longer inlines", Fix.HOLD),
+    ],
+)
+def test_holding_the_function_at_fault_mends_it_and_spares_its_file(tmp_path, name, kind):
+    case = cases.CASES[name]
+    project = projects.Project(tmp_path / "src", case.sources)
+    trial = projects.Trial(project, tmp_path, case.flags)
+    shipped = project.output()
+    trial.repair(trial.build(), repairs.Pace.FIRM)
+    assert {repair.kind for repair in trial.made} == {kind}
+    assert project.output() == shipped
+    binary = project.binary.read_bytes()
+    project.make(trial.plan)
+    assert (
+        helpers.run([project.binary]).stdout == shipped
+        and len(binary) == project.binary.stat().st_size
+    )
