@@ -254,7 +254,7 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
                 row["reason"] = row["reason"].partition(": ")[0]
         for row in record["failures"]:
             row["message"] = row["message"].partition("\n")[0]
-        return f"{json.dumps(_without_paths(record), indent=1)}\n".encode()
+        return f"{json.dumps(without_paths(record), indent=1)}\n".encode()
 
     @classmethod
     def read(cls, plan_path: str) -> PlanResult:
@@ -284,11 +284,12 @@ class Evaluation(_Common, _Spills):
     modules: list[ModuleSizes]
 
 
-def _without_paths(value: Any) -> Any:
+def without_paths(value: Any) -> Any:
+    """A record or a text, with each absolute path cut to its last part."""
     if isinstance(value, dict):
-        return {key: _without_paths(each) for key, each in value.items()}
+        return {key: without_paths(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_without_paths, value))
+        return list(map(without_paths, value))
     return _DIRECTORIES.sub("", value) if isinstance(value, str) else value
 
 

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import gin
@@ -83,6 +83,12 @@ def groups() -> list[Any]:
 def configured(cls: type[_T], **overrides: Any) -> _T:
     """A group as gin has it. Commands call this once, and pass the record down."""
     return gin.get_configurable(cls)(**overrides)
+
+
+def with_defaults(cls: type[_T], defaults: Mapping[str, Any]) -> _T:
+    """As `configured`, with other defaults for what gin does not set."""
+    known = {name: value for name, value in defaults.items() if name in vars(cls())}
+    return cls(**known | gin.get_bindings(cls))
 
 
 def check_all() -> None:

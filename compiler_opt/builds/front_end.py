@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
+import tempfile
 
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import cc1, process
 
-PREPROCESSED = ("-E", "-P")
 IR = ("-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes")
 _WRITES_WITH_VALUE = frozenset(("-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics"))
 _WRITES = re.compile(
@@ -21,3 +22,13 @@ def run(step: Compile, flags: tuple[str, ...]) -> bytes:
     words = cc1.without(step.words, _WRITES_WITH_VALUE, _WRITES)
     command = [*words, "-w", *_NEED_LTO, *flags, "-o", "-"]
     return bytes(process.run(command, process.Limits(None, None), cwd=step.directory).stdout)
+
+
+def preprocess(step: Compile) -> tuple[bytes, list[str]]:
+    """The preprocessed text, and the files that went into it. Raises process.ToolError."""
+    with tempfile.NamedTemporaryFile(prefix="compiler-opt-") as listing:
+        text = run(step, ("-E", "-P", "-MD", "-MT", "all", "-MF", listing.name))
+        # It is a rule for make, after "all:".
+        words = re.findall(r"(?:\\[ #]|[^\s\\])+", os.fsdecode(listing.read()))[1:]
+    names = (re.sub(r"\\(.)|\$(\$)", r"\1\2", word) for word in words)
+    return text, [os.path.join(step.directory, name) for name in names]

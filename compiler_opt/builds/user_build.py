@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from compiler_opt import errors
+from compiler_opt.base import files, identity
 from compiler_opt.builds import shell, swapping
 from compiler_opt.llvm import objects
 
@@ -27,7 +29,7 @@ class ControlError(errors.Error):
     def __init__(self, failure: str) -> None:
         super().__init__(
             f"with only what had passed before, {failure}\nSo no flag or rule is to blame. Make "
-            "--build_command and --test_command give the same result each time, and run again."
+            "that command give the same result each time, and run again."
         )
 
 
@@ -41,6 +43,25 @@ class UserBuild:
     seconds: float
     test_seconds: float | None = None  # If tests have a deadline of their own.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def claim_tree(self) -> Iterator[None]:
+        """Keeps out any run that has the same build, or a binary in the same directory."""
+        places = {os.path.dirname(os.path.realpath(path)) for path in self.binaries}
+        with contextlib.ExitStack() as stack:
+            for place, *more in [*([each] for each in sorted(places)), [os.getcwd(), self.command]]:
+                lock = files.cache_dir("trees", identity.fingerprint(place, *more)[:24])
+                try:
+                    os.makedirs(lock, exist_ok=True)
+                except OSError:
+                    break  # With no cache, there is nowhere for two runs to meet.
+                if (descriptor := files.try_lock(lock)) is None:
+                    raise errors.Error(
+                        f"another run is building in {place}. Wait for it, or give each run a "
+                        "build directory of its own."
+                    )
+                stack.callback(os.close, descriptor)
+            yield
 
     def test(self, plan_path: str | None) -> str | None:
         if not self.test_command:

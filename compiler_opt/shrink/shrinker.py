@@ -27,7 +27,7 @@ from compiler_opt.shrink.plan.scope import ALL
 from compiler_opt.shrink.screen import kept_names
 from compiler_opt.shrink.search import plan_parts, program, rule_search, search
 from compiler_opt.shrink.search.settings import Tune
-from compiler_opt.shrink.speed import benchmark
+from compiler_opt.shrink.speed import benchmark, hot_list
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,11 @@ def shrink(request: Request, tools: Tools) -> Shrunk:
     user = user_build.UserBuild(
         request.build_command, request.test_command, binaries, request.tuning.build_deadline_seconds
     )
-    with publishing.claim(request.output_path), build_run.scratch_directory() as scratch:
+    with (
+        publishing.claim(request.output_path),
+        user.claim_tree(),
+        build_run.scratch_directory() as scratch,
+    ):
         output = publishing.Output(request.output_path, plan.read(request.output_path))
         earlier = output.earlier.head
         keep = list(dict.fromkeys([*earlier.keep, *request.keep]))
@@ -261,14 +265,11 @@ class _Shrinker:
             return f"it needs --allow {barred[-1]}. {self._consent.objection(barred)}"
         if scope.accepted and not self._consent.allowed if scope else flags:
             return "the guards did not have the last word on its flags."
-        if (
-            {*self._request.hot} - {*(scope.hot if scope else ())}
-            or self._speed
-            and scope
-            and (not self._speed.hot.named <= scope.hot_functions <= self._speed.hot.units.keys())
-        ):
+        compiles = self._builds.shipped.run.compiles
+        new_patterns = {*self._request.hot} - {*(scope.hot if scope else ())}
+        if new_patterns or hot_list.stale(scope, compiles):
             return "its hot list is not that of today's code."
-        made = repairs_of(scope, self._builds.shipped.run.compiles)
+        made = repairs_of(scope, compiles)
         groups = {ALL, "level", *map(build_flags.group_of, flags)}
         for choice, reason in reach.choices.items():
             applies = choice.kind is Fix.WITHOUT or scope and scope.binary(choice.target)

@@ -52,6 +52,7 @@ def tune(
         keep = list(dict.fromkeys([*output.earlier.head.keep, *keep]))
         has_marks = request.tuning.marks and _takes_marks(found)
         if user:
+            stack.enter_context(user.claim_tree())
             scratch = stack.enter_context(build_run.scratch_directory())
             stack.enter_context(output.reassuring())
             build = _build_plainly(GuardedBuild(user, scratch, request.guarding, keep))

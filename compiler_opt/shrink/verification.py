@@ -72,8 +72,7 @@ class Verifier:
                     return None
                 self.require(new)  # If this fails too, the earlier plan was not at fault.
             self._output.set_aside(f"is {gap:,} bytes smaller, but {objection}")
-        unseen = applied.unseen_parts(self._path, binaries)
-        self._in_tree = Plan(new.head._replace(unseen=unseen), new.parts)
+        self._in_tree = Plan(new.head._replace(**applied.observe(self._path, binaries)), new.parts)
         return self._in_tree
 
     def _mend(

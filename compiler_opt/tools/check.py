@@ -8,9 +8,9 @@ large, 2 if it could not be checked, and 3 if the plan was not used or breaks a 
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
+import subprocess
 import sys
 from typing import Any
 
@@ -19,7 +19,7 @@ from compiler_opt.base import files, progress, settings
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.shrink import built_corpus
 from compiler_opt.shrink.check import audit, markdown
-from compiler_opt.shrink.check import findings as verdicts
+from compiler_opt.shrink.check.findings import COULD_NOT_CHECK, Findings
 from compiler_opt.shrink.explain import explanation
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.settings import Guards
@@ -27,11 +27,12 @@ from compiler_opt.shrink.plan import index
 from compiler_opt.shrink.plan import plan as plan_files
 from compiler_opt.shrink.screen import kept_names
 from compiler_opt.shrink.search.settings import Tune
+from compiler_opt.shrink.speed import hot_list
 from compiler_opt.tools import cli, setup
 
 _ROWS_SHOWN = 20
 
-COMMAND = cli.Command("check", __doc__, error_status=verdicts.COULD_NOT_CHECK)
+COMMAND = cli.Command("check", __doc__, error_status=COULD_NOT_CHECK)
 COMMAND.text("binary", "The program, shared library or firmware, as ELF.", required=True)
 COMMAND.count("max_size", None, "Fail above this many bytes.", lowest=0)
 COMMAND.count("max_stack", None, "Fail if any root may need more bytes of stack.", lowest=0)
@@ -48,15 +49,14 @@ COMMAND.gin()
 
 
 def main(flags: Any) -> None:
-    findings = verdicts.Findings(flags.binary)
+    findings = Findings(flags.binary)
     for path in filter(None, (flags.binary, flags.baseline)) if flags.markdown else ():
         if files.is_same_file(path, flags.markdown):
             raise errors.Error(f"--markdown is {path}. Name a new file, such as size.md.")
     try:
-        with build_run.scratch_directory() as scratch:
-            _check(flags, findings, scratch)
-    except (errors.Error, OSError) as error:
-        findings.fail(verdicts.COULD_NOT_CHECK, str(error))
+        _check(flags, findings)
+    except (errors.Error, OSError, subprocess.CalledProcessError) as error:
+        findings.fail(COULD_NOT_CHECK, str(error))
     if flags.markdown:  # In place, since a CI's summary may be a file that is already open.
         with open(flags.markdown, "w", encoding="utf-8", errors="replace") as file:
             file.write(markdown.render(findings.record, findings.explained))
@@ -70,15 +70,35 @@ def main(flags: Any) -> None:
         sys.exit(findings.status)
 
 
-def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
+def _check(flags: Any, findings: Findings) -> None:
     if flags.build_command and not flags.plan_path:
         raise errors.Error("--build_command is for checking a plan. Give --plan_path too.")
-    if flags.build_command:
-        plan, binaries = _plan(flags.plan_path), [os.path.abspath(flags.binary)]
-        seconds, how = settings.configured(Tune).build_deadline_seconds, _guards(plan)
-        user = user_build.UserBuild(flags.build_command, None, binaries, seconds)
+    if not flags.build_command:
+        _read_binary(flags, findings)
+        return
+    plan, binaries = _plan(flags.plan_path), [os.path.abspath(flags.binary)]
+    # A plan sets the guards' allowances, but cannot turn them off.
+    how = settings.with_defaults(Guards, plan.guards | {"enabled": True})
+    seconds = settings.configured(Tune).build_deadline_seconds
+    user = user_build.UserBuild(flags.build_command, None, binaries, seconds)
+    with user.claim_tree(), build_run.scratch_directory() as scratch:
         build = guarded_build.GuardedBuild(user, scratch, how, plan.keep)
-        built, violations, known = verdicts.build_both_ways(build, plan)
+        built, violations, known = audit.build_both_ways(build, plan)
+        _read_binary(flags, findings)
+        findings.add_lost_hot(hot_list.stale(plan.scope, build.shipped.run.compiles))
+        findings.add_guards(how, violations)
+        if not plan.has_rules:
+            findings.add_audit(audit.Audit(set(), set(), []))
+        elif findings.record["plan"]["used"] is not False:  # Else its flags are not the rules' own.
+            path = built_corpus.write(build, built, scratch, flags.num_workers)
+            with setup.executor(flags) as executor:
+                workspace = setup.open_corpus(path)
+                findings.add_audit(
+                    audit.audit(workspace, executor, flags.plan_path, binaries, how, known)
+                )
+
+
+def _read_binary(flags: Any, findings: Findings) -> None:
     findings.weigh(flags.max_size)
     if flags.baseline:
         findings.compare(flags.baseline)
@@ -89,32 +109,15 @@ def _check(flags: Any, findings: verdicts.Findings, scratch: str) -> None:
         if flags.max_stack is not None:
             findings.measure_stack(found, flags.max_stack)
     if flags.plan_path:
-        findings.look_for_plan(_plan(flags.plan_path), flags.plan_path)
-    if not flags.build_command:
-        return
-    findings.add_violations(violations)
-    if not plan.has_rules:
-        findings.add_audit(audit.Audit(set(), set(), []))
-    elif findings.record["plan"]["used"] is not False:  # Else its flags are not the rules' own.
-        path = built_corpus.write(build, built, scratch, flags.num_workers)
-        with setup.executor(flags) as executor:
-            workspace = setup.open_corpus(path)
-            findings.add_audit(
-                audit.audit(workspace, executor, flags.plan_path, binaries, how, known)
-            )
+        lost_hot = findings.look_for_plan(_plan(flags.plan_path), flags.plan_path)
+        if not flags.build_command:  # The sources tell better, since they show what was inlined.
+            findings.add_lost_hot(lost_hot)
 
 
 def _plan(path: str) -> index.Index:
     plan_files.read(path)  # Refuses damaged rules.
-    kept_names.check_patterns((plan := index.read(path)).keep, "In plan.json, the pattern to keep")
-    return plan
-
-
-def _guards(plan: index.Index) -> Guards:
-    """As the plan was made with."""
-    how = settings.configured(Guards)
-    stored = {name: value for name, value in plan.guards.items() if name in vars(how)}
-    return dataclasses.replace(how, **stored)
+    kept_names.check_patterns((head := index.read(path)).keep, "In plan.json, the pattern to keep")
+    return head
 
 
 def _print(record: dict[str, Any]) -> None:
@@ -150,13 +153,13 @@ def _print_plan(plan: dict[str, Any]) -> None:
     for part in plan["not_applied"][:_ROWS_SHOWN]:
         print(f"  not applied: {part}")
     if plan["rules"] is None:
-        print("Its rules and guards were not checked: that needs --build_command, with the plan.")
-        return
-    stale = plan["stale_rules"]
-    print(f"The rules for {plan['rules'] - len(stale)} of {plan['rules']} functions still apply.")
-    for name in stale[:_ROWS_SHOWN]:
-        print(f"  no longer called: {name}")
-    print(f"Broken guards: {len(plan['broken_guards']) or 'none'}.")
+        print("Its rules were not checked: that needs --build_command, with the plan.")
+    else:
+        stale, count = plan["stale_rules"], plan["rules"]
+        print(f"The rules for {count - len(stale)} of {count} functions still apply.")
+        for name in stale[:_ROWS_SHOWN]:
+            print(f"  no longer called: {name}")
+    print(markdown.describe_guards(plan))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,20 @@
-"""Compiles today's code under a plan, to see which rules still apply and which guards break."""
+"""Builds today's code under a plan, to see which rules still apply and which guards break."""
 
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
+from compiler_opt.builds import interposer
 from compiler_opt.compiling.setting import Settings
 from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.compiling.workspace import Workspace
+from compiler_opt.shrink import verification
+from compiler_opt.shrink.flags import terms
+from compiler_opt.shrink.guards import comparison, guarded_build
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import index
 from compiler_opt.shrink.plan.plan import Plan, read
@@ -23,6 +28,21 @@ class Audit(NamedTuple):
     applying: set[str]
     stale: set[str]
     violations: list[screen.Violation]
+
+
+def build_both_ways(
+    build: guarded_build.GuardedBuild, plan: index.Index
+) -> tuple[guarded_build.Built, list[comparison.Violation], screen.Known]:
+    """Runs a build with its plan taken out, and then as it is given."""
+    build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
+    build.read_shipped()
+    given = {
+        name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")
+    }
+    built = build.build(None, "with the plan", given | verification.FOR_THE_TREE)
+    violations = build.violations(built, terms.stored(plan, build))
+    is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
+    return built, violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
 
 
 def audit(

@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from compiler_opt import errors
-from compiler_opt.base import records, results, views
+from compiler_opt.base import files, records, results, views
 from compiler_opt.binary import linked
-from compiler_opt.builds import interposer
-from compiler_opt.llvm import demangle
-from compiler_opt.shrink import verification
+from compiler_opt.llvm import demangle, objects
+from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.check import audit
-from compiler_opt.shrink.flags import terms
 from compiler_opt.shrink.guards import comparison, guarded_build
+from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import applied, index
 from compiler_opt.shrink.screen import screen
 
@@ -25,7 +24,7 @@ OK, TOO_LARGE, COULD_NOT_CHECK, PLAN_BROKEN = range(4)
 
 
 class Findings:
-    """`record` is the JSON, and `status` the verdict so far."""
+    """All that is known of one binary. `record` is the JSON, and `status` the verdict so far."""
 
     def __init__(self, binary: str) -> None:
         self._binary, self._statuses = binary, set[int]()
@@ -77,9 +76,12 @@ class Findings:
             why = ", and ".join(root.reasons)
             self.fail(COULD_NOT_CHECK, f"the stack from {root.name} {bound}, since {why}.")
 
-    def look_for_plan(self, plan: index.Index, path: str) -> None:
-        """Tells from the binary's marks which parts of a plan it was built with."""
-        present, missing = applied.compare(plan, path, self._binary)
+    def look_for_plan(self, plan: index.Index, path: str) -> set[str]:
+        """Tells from the binary's marks which parts of a plan it was built with.
+
+        Returns the hot functions that it should have a symbol for, and has not.
+        """
+        name, present, missing, lost_hot = applied.compare(plan, path, self._binary)
         is_empty = not (plan.flags or plan.has_rules)
         used = not missing if present or missing or is_empty else self._by_size(path)
         self.record["plan"] = {"path": path, "used": used, "applied": len(present)}
@@ -93,12 +95,30 @@ class Findings:
             )
         elif missing and not present:
             self.fail(PLAN_BROKEN, f"{self._binary} was not built with the plan in {path}.")
+        elif missing and name != index.binary_name(self._binary):
+            self.fail(
+                PLAN_BROKEN,
+                f"{self._binary} was built without {missing[0]}, and the plan is for {name}. If "
+                "that was renamed, shrink or tune again.",
+            )
         elif missing:
             more = f", and {len(missing) - 1} more of its parts" if missing[1:] else ""
             self.fail(
                 PLAN_BROKEN,
                 f"{self._binary} was built without {missing[0]}{more}. Rebuild from clean, with "
                 "the plan in every compile and in the link.",
+            )
+        return lost_hot if used else set()
+
+    def add_lost_hot(self, symbols: Iterable[str]) -> None:
+        """Follows `look_for_plan`. Such a function may now be many times slower."""
+        names = self.record["plan"]["stale_hot"] = sorted(map(demangle.demangle, symbols))
+        if names:
+            more = f", and {len(names) - 1} more" if names[1:] else ""
+            self.fail(
+                PLAN_BROKEN,
+                f"the plan's hot list no longer fits the code, at {names[0]}{more}. So code that "
+                "must be fast may be built for size. Shrink again.",
             )
 
     def _by_size(self, path: str) -> bool | None:
@@ -112,13 +132,24 @@ class Findings:
         """Follows `look_for_plan`."""
         stale = sorted(map(demangle.demangle, audited.stale))
         self.record["plan"] |= {"rules": len(audited.applying) + len(stale), "stale_rules": stale}
-        self.add_violations(audited.violations)
+        self._add_violations(audited.violations)
 
-    def add_violations(self, violations: Iterable[screen.Violation | comparison.Violation]) -> None:
-        """Likewise."""
-        broken = self.record["plan"]["broken_guards"] = self.record["plan"]["broken_guards"] or []
+    def add_guards(self, how: Guards, violations: Iterable[comparison.Violation]) -> None:
+        """Follows `look_for_plan`. With the guards off, what they would find is unknown."""
+        self.record["plan"] |= {
+            "guards": how.changes(),
+            "broken_guards": [] if how.enabled else None,
+        }
+        self._add_violations(violations)
+
+    def _add_violations(
+        self, violations: Iterable[screen.Violation | comparison.Violation]
+    ) -> None:
         for each in violations:
             name = demangle.demangle(each.name)
+            broken = self.record["plan"]["broken_guards"] = (
+                self.record["plan"]["broken_guards"] or []
+            )
             broken.append({"guard": each.guard, "function": name, "reason": each.detail})
             if each.guard == guarded_build.CANNOT_SEE:
                 self.fail(COULD_NOT_CHECK, f"{name} {each.detail}.")
@@ -127,23 +158,15 @@ class Findings:
                 self.fail(PLAN_BROKEN, f"{problem} Shrink or tune again.")
 
 
-def build_both_ways(
-    build: guarded_build.GuardedBuild, plan: index.Index
-) -> tuple[guarded_build.Built, list[comparison.Violation], screen.Known]:
-    """Runs a build with its plan taken out, and then as it is given."""
-    build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
-    build.read_shipped()
-    given = {
-        name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")
-    }
-    built = build.build(None, "with the plan", given | verification.FOR_THE_TREE)
-    violations = build.violations(built, terms.stored(plan, build))
-    is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
-    return built, violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
-
-
 def _size(path: str) -> dict[str, int]:
     if not os.path.isfile(path):
         raise errors.Error(f"{path} is not a file. Build first, or correct the path.")
     size = linked.footprint([path])
+    with objects.parsing(path):
+        headers = elf_file.ElfFile(files.read_bytes(path)).headers
+    if not any(each.flags & elf_file.ALLOC and each.type == elf_file.PROGBITS for each in headers):
+        raise errors.Error(
+            f"{path} has no section of code or data, so it cannot be weighed. Name the linker's "
+            "own output, and not a copy without its section table or with only debug information."
+        )
     return {"size": size.flashed, "text": size.text, "data": size.data}

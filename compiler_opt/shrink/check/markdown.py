@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from compiler_opt.base import views
+from compiler_opt.base import results, views
 
 _ROWS_SHOWN, _LONGEST = 15, 300
 
 
 def render(record: Mapping[str, Any], found: views.Explanation | None) -> str:
     """`found` is None if the binary could not be read."""
-    lines = [f"### {_code(record['binary'])}: {record['verdict']}", ""]
-    lines += [f"- {_code(problem)}" for problem in record["problems"]]
+    lines = [f"### {_code(_for_anyone(record['binary']))}: {record['verdict']}", ""]
+    problems = record["problems"]
+    lines += [f"- {_code(_for_anyone(problem))}" for problem in problems[:_ROWS_SHOWN]]
+    if rest := problems[_ROWS_SHOWN:]:
+        lines.append(f"- and {len(rest):,} more, which the log has")
+    lines += ["", describe_guards(record["plan"])] if "plan" in record else []
     lines += [*_totals(record, found), *_grew(found)] if found else []
     return "\n".join(lines).replace("\n\n\n", "\n\n") + "\n"
+
+
+def describe_guards(plan: Mapping[str, Any]) -> str:
+    """What the guards found, or why they did not run."""
+    if "guards" not in plan:
+        return "The guards did not run: that needs --build_command."
+    if not plan["guards"].get("enabled", True):
+        return "The guards did not run, since Guards.enabled is False."
+    changed = "".join(f", with Guards.{name} = {value}" for name, value in plan["guards"].items())
+    return f"Broken guards: {len(plan['broken_guards']) or 'none'}{changed}."
+
+
+def _for_anyone(problem: str) -> str:
+    """Without this machine's paths, or what a command printed. Nothing masks a token here."""
+    line = problem.partition("\n")[0].partition(" Make it succeed when run from ")[0]
+    return str(results.without_paths(" " + line.replace(os.getcwd() + "/", ""))).strip()
 
 
 def _code(text: str, *, in_table: bool = False) -> str:
@@ -28,10 +49,11 @@ def _code(text: str, *, in_table: bool = False) -> str:
 
 
 def _totals(record: Mapping[str, Any], found: views.Explanation) -> Iterator[str]:
+    regions = found.regions[:_ROWS_SHOWN]
     rows = [
         ("flash", found.flash, found.flash_change, record.get("max_size")),
         ("RAM", found.ram, found.ram_change, None),
-        *((_code(r.name, in_table=True), r.used, r.change, r.size) for r in found.regions),
+        *((_code(r.name, in_table=True), r.used, r.change, r.size) for r in regions),
     ]
     if found.stack:
         name = "stack" if all(root.bounded for root in found.stack) else "stack, at least"

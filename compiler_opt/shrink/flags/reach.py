@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.builds import link_inputs
+from compiler_opt.builds import libraries, link_inputs
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.shrink.flags import lto_limits
 from compiler_opt.shrink.guards import guarded_build, sources
@@ -58,6 +58,9 @@ class Reach:
         if self._run.headers:
             users = (s for s in steps if any(word.startswith("-include") for word in s.words))
             self.compiles |= {step.key: step for step in (*self._run.headers, *users)}
+        # Under our LTO, a library of the user's must still link without it.
+        own_lto = {key for key, step in self.compiles.items() if step.lto}
+        self._archived = libraries.archived(self._run) - own_lto
         self.choices = dict([*self._of_sources(), *self._of_links(), *self._left()])
 
     @property
@@ -191,14 +194,16 @@ class Reach:
                 inline=tuple(named[Fix.INLINE, step.key]),
                 hot=tuple(named[Fix.HOT, step.key]),
                 held=tuple(named[Fix.HOLD, step.key]),
-                is_fat=any(step.key in self.units[output] for output in self.gnu),
+                is_fat=step.key in self._archived
+                or any(step.key in self.units[o] for o in self.gnu),
             )
             for name, step in by_name.items()
         ]
         kinds = Fix.LINK_WITHOUT, Fix.KEEP_SECTION, Fix.KEEP_SYMBOL, Fix.LINK_NOINLINE, Fix.WALL
         binaries = [
             scopes.Binary(name, *(tuple(named[kind, name]) for kind in kinds))._replace(
-                linker=self.gnu.get(output, "")
+                linker=self.gnu.get(output, ""),
+                takes_fat=output not in self.gnu and bool(self._archived & self.units[output]),
             )
             for name, output in sorted(
                 {os.path.basename(each): each for each in self.named}.items()

@@ -89,7 +89,8 @@ class SpeedTerms:
             )
 
     def functions(self, rung: int) -> set[str]:
-        return self.hot.functions(self._share * _COLD_OVER_LIMIT * _STEP**rung)
+        """Cold code never does more of the work than the limit, since a count is not a time."""
+        return self.hot.functions(self._share * min(_COLD_OVER_LIMIT * _STEP**rung, 1))
 
     def next_rung(self, rung: int, direction: int) -> int | None:
         """The nearest that has other functions."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -16,7 +17,7 @@ from typing import NamedTuple
 from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, results
 from compiler_opt.binary.image import CannotSeeError, Image
-from compiler_opt.builds import build_run, interposer, link_inputs, user_build
+from compiler_opt.builds import build_run, interposer, link_inputs, source_watch, user_build
 from compiler_opt.llvm import objects, toolchain
 from compiler_opt.llvm.objects import archive
 from compiler_opt.shrink.guards import (
@@ -109,6 +110,9 @@ class GuardedBuild:
         self.seconds, self.wants_marks = 0.0, True
         self.status: Callable[[], str] = str  # For the end of a line of progress.
         self._compiles: Sequence[build_run.Compile] = ()
+        files.write_atomically(started := os.path.join(scratch, "started"), b"")
+        self._watching = functools.partial(source_watch.SourceWatch, started=started)
+        self._watch = self._watching([], [])
 
     def start(self, variables: Mapping[str, str] | None = None) -> Built:
         """Builds with no plan. Raises BuildError."""
@@ -138,6 +142,13 @@ class GuardedBuild:
                 if self.limits.enabled:
                     raise errors.Error(f"{path} cannot be guarded, since {error}.") from None
         self.sources = self._read_sources()
+        run = self.shipped.run
+        paths = [path for source in self.sources.values() for path in source.paths]
+        paths += [path for link in run.links for path in link.inputs]
+        places = {
+            p for step in run.compiles for p in (step.directory, os.path.dirname(step.source))
+        }
+        self._watch = self._watching(paths, {os.getcwd(), *places})
 
     @property
     def takes_marks(self) -> bool:
@@ -159,9 +170,12 @@ class GuardedBuild:
         user, started = self.user, time.monotonic()
         environment = {**self.environment(plan_path), **(variables or {})}
         directory = os.path.join(self._scratch, f"build{next(self._numbers)}")
-        run = build_run.run(
-            user.command, user.binaries, directory, environment, seconds=user.seconds
-        )
+        try:
+            run = build_run.run(
+                user.command, user.binaries, directory, environment, seconds=user.seconds
+            )
+        finally:
+            self._watch.check()
         self.seconds = time.monotonic() - started
         return Built(run, directory, [*self._compiles, *run.compiles])
 

@@ -39,6 +39,7 @@ class Source(NamedTuple):
     assembly_words: frozenset[str] = frozenset()  # What its inline assembly might mean as symbols.
     may_use_frame_register: bool = True
     reads_frames: bool = True
+    paths: Sequence[str] = ()  # The source and its headers.
 
 
 def read(compiles: Sequence[Compile]) -> dict[str, Source]:
@@ -49,7 +50,7 @@ def read(compiles: Sequence[Compile]) -> dict[str, Source]:
 
 def _read(step: Compile) -> Source:
     try:
-        text = front_end.run(step, front_end.PREPROCESSED)
+        text, paths = front_end.preprocess(step)
         jobs = driver.jobs(step.words[:1], step.words[1:], step.directory)
         used = _used(step, text)
     except process.ToolError:
@@ -66,6 +67,7 @@ def _read(step: Compile) -> Source:
         frozenset(word for statement in statements for word in _words(statement)),
         takes_frame,
         takes_frame or bool(_READS_FRAMES.search(text)),
+        paths,
     )
 
 

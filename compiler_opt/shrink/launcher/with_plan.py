@@ -29,6 +29,8 @@ def apply(
 
         if flags := at_link.flags(command, plan, path):
             return _with_flags(command, flags), ()
+    if "-c" not in command.expanded:
+        _note_other_name(command, plan)
     if (entry := _entry(command, plan)) is None:
         return None, plan.keep
     if not any(entry.effect) or (compiler := command.compiler()) is None:
@@ -50,6 +52,22 @@ def apply(
     if plan.marks and command.can_be_marked:
         flags += marks.for_compile(marks.of_rules(entry.source, entry.option_names, content))
     return _with_flags(command, flags + compile_command.colour_flags(command.expanded)), ()
+
+
+def _note_other_name(command: compile_command.CompileCommand, plan: index.Index) -> None:
+    """Tests and tools have code of their own. A link of nothing but the plan's is its binary."""
+    name, words = os.path.basename(command.named_output), command.expanded
+    if not plan.binary_names or index.unversioned(name) in plan.binary_names:
+        return
+    entries = plan.scope.sources if plan.scope else plan.entries
+    known = {path.rpartition("/")[2] for entry in entries for path in (entry.object, entry.source)}
+    inputs = (word for word in words if word.endswith(".o") or command_line.is_source(word))
+    given = {word.rpartition("/")[2] for word in inputs if word[:1] != "-"} - {name}
+    if given and given <= known and with_flags.MAKES_NO_CODE.isdisjoint(words):
+        compile_command.say(
+            f"note: the plan is for {', '.join(plan.binary_names)}, so the link of {name} gets "
+            "none of it. If that binary was renamed, shrink or tune again."
+        )
 
 
 def _require_features(command: compile_command.CompileCommand, features: set[str]) -> None:

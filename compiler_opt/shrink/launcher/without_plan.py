@@ -11,7 +11,7 @@ from compiler_opt.shrink.plan import build_flags
 _FLAGS = {word for flag in build_flags.CATALOGUE.values() for word in flag.words.split()}
 _REPAIR = re.compile(
     r"--?mllvm=-force-(remove-)?attribute=.*"
-    r"|-fsemantic-interposition|-ffat-lto-objects|-Xlinker|--undefined=.*|.*/(keep|marks)/.*\.ld"
+    r"|-fsemantic-interposition|-[f-]fat-lto-objects|-Xlinker|--undefined=.*|.*/(keep|marks)/.*\.ld"
 )
 _MARK = re.compile(rf"-Xclang=({marks.OPTION}|\+[0-9a-f]{{7}})")
 _OF_LLVM = [f"{llvm_options.MARK}.*", "-forceattrs-csv-path=.*", "-inline-cost-full"]

@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 class Marked:
-    """A binary's marks, and the base names of the sources that it was compiled from."""
+    """A binary's marks, its functions, and the base names of the sources that it came from."""
 
     def __init__(self, path: str) -> None:
         objects.symbol_table(path).require_symbols(path)
@@ -40,12 +40,12 @@ class Marked:
             strings = b"".join(map(file.content, sections)).decode(errors="replace").split("\0")
             symbols = file.symbols(elf_file.SYMTAB)
         self.marks = {*strings, *(s.name for s in symbols if s.name.startswith(marks.SYMBOL))}
+        self.functions = {s.name.partition(".")[0] for s in symbols if s.type == elf_file.FUNCTION}
         self.files = {os.path.basename(s.name) for s in symbols if s.type == elf_file.FILE}
 
 
-def parts(plan: index.Index, path: str, binary: str) -> Iterator[Part]:
-    """Those that may reach a binary."""
-    name = index.binary_name(binary)
+def parts(plan: index.Index, path: str, name: str) -> Iterator[Part]:
+    """Those that may reach the binary of a name."""
     link = plan.link(name)
     scoped = plan.scope.binary(name) if plan.scope else None
     for kind, known_as in (
@@ -80,24 +80,41 @@ def parts(plan: index.Index, path: str, binary: str) -> Iterator[Part]:
     yield from (Part(marks.FLAGS, source, frozenset(each)) for source, each in flagged.items())
 
 
-def unseen_parts(path: str, binaries: Sequence[str]) -> dict[str, list[str]]:
-    """For binaries that a plan has just built, those of its parts that left no mark in each."""
-    plan, unseen = index.read(path), dict[str, list[str]]()
+def observe(path: str, binaries: Sequence[str]) -> dict[str, dict[str, list[str]]]:
+    """A plan's `unseen` and `seen_hot`, from the binaries that it has just built."""
+    plan, unseen, seen_hot = index.read(path), {}, {}
     for binary in filter(objects.is_elf, binaries):
-        shown = Marked(binary).marks
-        absent = [str(part) for part in parts(plan, path, binary) if shown.isdisjoint(part.marks)]
-        unseen |= {index.binary_name(binary): sorted(absent)} if absent else {}
-    return unseen
+        marked, name = Marked(binary), index.binary_name(binary)
+        if absent := [str(p) for p in parts(plan, path, name) if marked.marks.isdisjoint(p.marks)]:
+            unseen[name] = sorted(absent)
+        if plan.scope and (hot := plan.scope.hot_functions & marked.functions):
+            seen_hot[name] = sorted(hot)
+    return {"unseen": unseen, "seen_hot": seen_hot}
 
 
-def compare(plan: index.Index, path: str, binary: str) -> tuple[list[Part], list[Part]]:
-    """The parts that a binary has, and those that it should have and lacks."""
+class Applied(NamedTuple):
+    """What a binary shows of a plan. `name` is that of the plan's binary that it stands for."""
+
+    name: str
+    present: list[Part]
+    missing: list[Part]
+    lost_hot: set[str]  # The hot functions that had a symbol in the tested binary, and have none.
+
+
+def compare(plan: index.Index, path: str, binary: str) -> Applied:
+    """A binary that the plan does not name is held against the one whose link it has most of."""
     marked, present, missing = Marked(binary), list[Part](), list[Part]()
-    unseen = set(plan.unseen.get(index.binary_name(binary), ()))
+
+    def link_marks(name: str) -> int:
+        return sum(len(p.marks & marked.marks) for p in parts(plan, path, name) if not p.source)
+
+    if (name := index.binary_name(binary)) not in plan.binary_names:
+        name = max(plan.binary_names, key=link_marks, default=name)
+    unseen = set(plan.unseen.get(name, ()))
     # Where the build has LTO of its own, its symbols do not say which sources went into it.
     is_blind = _LTO_OBJECT in marked.files and not {"lto", "thin-lto"} & {*plan.flags}
     root = _root(plan, path, binary) if is_blind else None
-    for part in parts(plan, path, binary):
+    for part in parts(plan, path, name):
         if not marked.marks.isdisjoint(part.marks):
             present.append(part)
         elif str(part) in unseen:
@@ -106,7 +123,7 @@ def compare(plan: index.Index, path: str, binary: str) -> tuple[list[Part], list
             missing.append(part)
         elif is_blind and (root is None or (root / part.source).exists()):
             missing.append(part)
-    return present, missing
+    return Applied(name, present, missing, {*plan.seen_hot.get(name, ())} - marked.functions)
 
 
 def _root(plan: index.Index, path: str, binary: str) -> pathlib.Path | None:

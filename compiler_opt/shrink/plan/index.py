@@ -10,6 +10,7 @@ from compiler_opt.base import files, transaction
 from compiler_opt.llvm import llvm_options, toolchain
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.plan.fields import items, need, take
 from compiler_opt.shrink.plan.scope import unversioned
 
 TYPE_CHECKING = False
@@ -34,8 +35,8 @@ _ENTRY = collections.namedtuple(
 )
 _INDEX = collections.namedtuple(
     "_INDEX",
-    "compiler entries keep dropped links flags scope marks guards unseen allowed",
-    defaults=((), (), (), (), None, False, {}, {}, ()),
+    "compiler entries keep dropped links flags scope marks guards unseen allowed seen_hot",
+    defaults=((), (), (), (), None, False, {}, {}, (), {}),
 )
 
 
@@ -71,26 +72,20 @@ class Entry(_ENTRY):
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Entry:
-        options = tuple((name, int(saved)) for name, saved in row.get("options", {}).items())
-        rules, passes = row.get("rules", "") + "", row.get("passes", "")
+        saved = take(row, "options", dict)
+        options = tuple((name, take(saved, name, int)) for name in saved)
+        rules, passes = take(row, "rules", str), take(row, "passes", str)
         if rules and not files.is_inside(rules) or passes and passes not in _PASSES:
             raise ValueError("it names a file outside the plan, or unknown passes")
         known = {*llvm_options.REASONS, *(llvm_options.ENDINGS if passes else [])}
         if unknown := dict(options).keys() - known:
             raise ValueError(f"{min(unknown)} is not an option that a plan may set")
         if "binary" in row:
-            name = row["binary"] + ""
-            return cls(
-                name,
-                name,
-                rules,
-                True,
-                options,
-                row["lto"] + "",
-                passes,
-                row.get("linker", "") + "",
-            )
-        return cls(row["object"] + "", row["source"] + "", rules, bool(row.get("loose")), options)
+            name, lto = need(row, "binary"), need(row, "lto")
+            return cls(name, name, rules, True, options, lto, passes, take(row, "linker", str))
+        return cls(
+            need(row, "object"), need(row, "source"), rules, take(row, "loose", bool), options
+        )
 
 
 class Index(_INDEX):
@@ -100,7 +95,7 @@ class Index(_INDEX):
     `flags` are the names of build flags, and `scope` says where they apply. With `marks`, each
     compile leaves one. `guards` has the settings that it was guarded with, and `unseen` has for
     each binary the parts that the tested one showed no mark of. `allowed` has the names that
-    --allow was given.
+    --allow was given. `seen_hot` has for each binary the hot functions that had a symbol in it.
     """
 
     @property
@@ -112,6 +107,12 @@ class Index(_INDEX):
     def release(self) -> str:
         """The compiler's."""
         return toolchain.release_name(self.compiler)
+
+    @property
+    def binary_names(self) -> list[str]:
+        """Those whose links get anything."""
+        scoped = (each.name for each in self.scope.binaries) if self.scope else ()
+        return sorted(set(map(unversioned, [*scoped, *(link.object for link in self.links)])))
 
     def link(self, name: str) -> Entry | None:
         """The one that makes a binary, of whatever version."""
@@ -185,25 +186,32 @@ def read(directory: str) -> Index:
             f"{directory} is a version 1 plan. Carry it forward with `compiler-opt tune`."
         )
     try:
-        entries, links = (
-            list(map(Entry.from_json, record.get(key, ()))) for key in ("modules", "links")
-        )
-        keep, dropped = ([text + "" for text in [] + record[key]] for key in ("keep", "dropped"))
-        flags = [] + record.get("flags", [])
-        # Earlier plans did not say what was allowed, but their flags show it.
-        risky = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk]
-        allowed = [] + record.get("allowed", [])
-        allowed += [name for name in flags if name in risky and record["format_version"] < 4]
-        if unknown := {*flags, *allowed} - build_flags.CATALOGUE.keys():
-            raise ValueError(f"{min(unknown)} is not a build flag that a plan may set")
-        scope = scopes.Scope.from_json(record["scope"]) if "scope" in record else None
-        unseen = {name: [] + parts for name, parts in record.get("unseen", {}).items()}
-        checking = bool(record.get("marks")), {**record.get("guards", {})}, unseen, allowed
-        return Index(
-            record["compiler"] + "", entries, keep, dropped, links, flags, scope, *checking
-        )
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        return _from_json(record)
+    except ValueError as error:
         raise errors.PlanError(f"{path} is damaged: {error}.") from None
+
+
+def _from_json(record: dict[str, Any]) -> Index:
+    flags, allowed = items(record, "flags"), items(record, "allowed")
+    if unknown := {*flags, *allowed} - build_flags.CATALOGUE.keys():
+        raise ValueError(f"{min(unknown)} is not a build flag that a plan may set")
+    if record["format_version"] < 4:  # It does not say what was allowed, but its flags show that.
+        allowed += [name for name in flags if build_flags.CATALOGUE[name].risk]
+    unseen, seen_hot = (take(record, key, dict) for key in ("unseen", "seen_hot"))
+    return Index(
+        compiler=need(record, "compiler"),
+        entries=[Entry.from_json(row) for row in items(record, "modules", dict)],
+        links=[Entry.from_json(row) for row in items(record, "links", dict)],
+        keep=items(record, "keep"),
+        dropped=items(record, "dropped"),
+        flags=flags,
+        allowed=allowed,
+        scope=scopes.Scope.from_json(take(record, "scope", dict)) if "scope" in record else None,
+        marks=take(record, "marks", bool),
+        guards=take(record, "guards", dict),
+        unseen={name: items(unseen, name) for name in unseen},
+        seen_hot={name: items(seen_hot, name) for name in seen_hot},
+    )
 
 
 def read_or_empty(directory: str) -> Index:

@@ -181,7 +181,10 @@ def _index_text(plan: index.Index) -> str:
         "keep": plan.keep,
         "dropped": plan.dropped,
     }
-    more = {key: getattr(plan, key) for key in ("flags", "allowed", "marks", "guards", "unseen")}
+    more = {
+        key: getattr(plan, key)
+        for key in ("flags", "allowed", "marks", "guards", "unseen", "seen_hot")
+    }
     head |= {key: value for key, value in more.items() if value}
     parts = _fields(head, " ")
     if scope := plan.scope:

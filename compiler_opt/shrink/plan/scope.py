@@ -11,6 +11,7 @@ import re
 
 from compiler_opt.compiling import marks
 from compiler_opt.shrink.plan import build_flags
+from compiler_opt.shrink.plan.fields import items, need, take
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,8 +31,8 @@ _SOURCE = collections.namedtuple(
 )
 _BINARY = collections.namedtuple(
     "_BINARY",
-    "name without keep_sections keep_symbols noinline walled linker",
-    defaults=((), (), (), (), (), ""),
+    "name without keep_sections keep_symbols noinline walled linker takes_fat",
+    defaults=((), (), (), (), (), "", False),
 )
 _SCOPE = collections.namedtuple(
     "_SCOPE", "sources binaries cmake leave accepted hot", defaults=((),)
@@ -64,7 +65,7 @@ def is_safe_name(name: str) -> bool:
 
 
 def _names(row: dict[str, Any], key: str) -> tuple[str, ...]:
-    names = tuple([] + row.get(key, []))
+    names = tuple(items(row, key))
     known = {ALL, *map(build_flags.group_of, build_flags.CATALOGUE)}
     if wrong := [n for n in names if not is_safe_name(n) or key == "without" and n not in known]:
         raise ValueError(f"{wrong[0]!r} cannot be in {key}")
@@ -84,7 +85,7 @@ class Source(_SOURCE):
 
     It gets the plan's flags, `without` some groups of them. Its `hot` functions stay at the level
     that it was built with, for their speed, and its `held` ones for a guard. Under LTO, an object
-    that `is_fat` has code beside its bitcode, so that any `ar` can index it for a GNU linker. The
+    that `is_fat` has code beside its bitcode, so that any `ar` and any link can take it. The
     rest are repairs.
     """
 
@@ -108,14 +109,19 @@ class Source(_SOURCE):
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Source:
-        place = row["object"] + "", row["source"] + "", bool(row.get("loose")), row["built"] + ""
-        repairs = _names(row, "without"), _names(row, "noinline"), bool(row.get("interposable"))
+        place = (
+            need(row, "object"),
+            need(row, "source"),
+            take(row, "loose", bool),
+            need(row, "built"),
+        )
+        repairs = _names(row, "without"), _names(row, "noinline"), take(row, "interposable", bool)
         return cls(
             *place,
             *repairs,
             _names(row, "inline"),
             _names(row, "hot"),
-            bool(row.get("fat")),
+            take(row, "fat", bool),
             _names(row, "held"),
         )
 
@@ -123,7 +129,8 @@ class Source(_SOURCE):
 class Binary(_BINARY):
     """A link, known by the base name of what it makes. One that has a `linker` keeps GNU's.
 
-    Its LTO inlines no `noinline` function, and nothing into a `walled` one.
+    Its LTO inlines no `noinline` function, and nothing into a `walled` one. With `takes_fat`, lld
+    reads the bitcode of fat objects, and not their code.
     """
 
     @property
@@ -153,6 +160,7 @@ class Binary(_BINARY):
         """For the linker itself. An attribute needs LTO's passes to be spelled out."""
         words = [f"--undefined={name}" for name in self.keep_symbols]
         kinds = [_PIPELINES[name] for name in self.flags(names) if name in _PIPELINES]
+        words += ["--fat-lto-objects"] if self.takes_fat and kinds else []
         # LLVM inlines only between functions that agree on `noprofile`, which does nothing else.
         attributes = [f"{name}:noinline" for name in self.noinline]
         attributes += [f"{name}:noprofile" for name in self.walled]
@@ -190,11 +198,10 @@ class Binary(_BINARY):
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Binary:
-        if (linker := row.get("linker", "")) not in ("", CLANG, GCC, LD):
+        if (linker := take(row, "linker", str)) not in ("", CLANG, GCC, LD):
             raise ValueError(f"{linker!r} cannot be a linker")
-        return cls(row["binary"] + "", *(_names(row, key) for key in cls._fields[1:-1]))._replace(
-            linker=linker
-        )
+        lists = (_names(row, key) for key in cls._fields[1:-2])
+        return cls._make([need(row, "binary"), *lists, linker, take(row, "takes_fat", bool)])
 
 
 class Scope(_SCOPE):
@@ -214,14 +221,12 @@ class Scope(_SCOPE):
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Scope:
+        cmake = need(record, "cmake", dict)
         return cls(
-            list(map(Source.from_json, record["sources"])),
-            list(map(Binary.from_json, record["binaries"])),
-            {key: value + "" for key, value in record["cmake"].items()},
-            *(
-                [text + "" for text in [] + record.get(key, [])]
-                for key in ("leave", "accepted", "hot")
-            ),
+            list(map(Source.from_json, items(record, "sources", dict))),
+            list(map(Binary.from_json, items(record, "binaries", dict))),
+            {key: need(cmake, key) for key in cmake},
+            *(items(record, key) for key in ("leave", "accepted", "hot")),
         )
 
 

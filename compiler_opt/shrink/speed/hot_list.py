@@ -11,7 +11,7 @@ from compiler_opt import errors
 from compiler_opt.builds import front_end
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import ir, process
-from compiler_opt.shrink.plan import scope
+from compiler_opt.shrink.plan import index, scope
 from compiler_opt.shrink.screen import kept_names
 
 # In lines of unoptimised IR. A hot caller inlines a smaller function, however that is built.
@@ -86,6 +86,22 @@ class HotList:
             if self._functions[name].lines >= _SMALL
             if "alwaysinline" not in self._functions[name].attributes
         }
+
+
+def stale(planned: scope.Scope | None, compiles: Sequence[Compile]) -> set[str]:
+    """The functions that a plan means to keep fast, and that are gone or now built for size."""
+    if not planned or not planned.hot_functions:
+        return set()
+    found = ((step, index.look_up(planned.sources, step.source, step.output)) for step in compiles)
+    sources = {step: source for step, source in found if source and scope.ALL not in source.without}
+    today, by_key = HotList(list(sources), []), {step.key: each for step, each in sources.items()}
+    listed = {n for key, each in by_key.items() if key not in today.unreadable for n in each.hot}
+    return listed - today.units.keys() | {
+        name
+        for name, units in today.units.items()
+        if name in listed or kept_names.matches(name, planned.hot)
+        if any(name not in by_key[u].hot and "level" not in by_key[u].without for u in units)
+    }
 
 
 def _definitions(step: Compile) -> dict[str, ir.Definition] | None:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from compiler_opt import errors
 from compiler_opt.base import files, progress, results
 from compiler_opt.base.results import Ratio
+from compiler_opt.builds import user_build
 from compiler_opt.shrink.speed import benchmark, ratios
 
 OWN, INSTRUCTIONS, TIME = "cost", "instructions", "CPU time"
@@ -126,7 +127,11 @@ class Limit:
             return results.SpeedTrial(name, size, "met", Ratio(1, 1, 1))
         if digest not in self.trials:
             started = time.monotonic()
-            cost, cpu_time = self._ratios()
+            try:
+                cost, cpu_time = self._ratios()
+            except benchmark.BenchmarkError:
+                self._require_control()
+                raise
             self.sees_binaries |= self._is_steady and not cost.low <= 1 <= cost.high
             self.trials[digest] = results.SpeedTrial(name, size, "unknown", cost, cpu_time)
             if max(cost.low, cpu_time.low if cpu_time else 0) > 1 + self.share:
@@ -135,6 +140,16 @@ class Limit:
                 self.trials[digest].verdict = "met"
             self.last_seconds = time.monotonic() - started
         return self.trials[digest]
+
+    def _require_control(self) -> None:
+        """A failure is a trial's fault only if the shipped binaries still pass."""
+        with benchmark.borrowed(self._binaries, self._scratch):
+            benchmark.put(self._shipped)
+            try:
+                if self._can_swap:
+                    self._cost(self.benchmark.run(), self.measure)
+            except benchmark.BenchmarkError as error:
+                raise user_build.ControlError(str(error)) from None
 
     def _ratios(self) -> tuple[Ratio, Ratio | None]:
         """That of the costs, and that of the times where those confirm a count."""

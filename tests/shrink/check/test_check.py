@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from compiler_opt.shrink.check import markdown
 from tests import helpers
 from tests.shrink import projects
 
@@ -138,3 +139,46 @@ def test_a_plan_with_no_marks_is_known_only_by_its_very_size(shrunk, copied):
     assert check(copied.root, binary=shrunk.binary, plan_path="plan")[0] == 0
     status, found = check(copied.root, binary=shrunk.root / "shipped", plan_path="plan")
     assert (status, found["plan"]["used"]) == (2, None)
+
+
+@pytest.mark.parametrize("how", ["--strip-sections", "--only-keep-debug"])
+def test_a_copy_that_cannot_be_weighed_passes_no_limit(shrunk, tmp_path, how):
+    helpers.run([helpers.need("llvm-objcopy-22"), how, shrunk.binary, tmp_path / "copy"])
+    assert check(tmp_path, binary="copy", max_size=1000)[0] == 2
+
+
+def test_a_renamed_binary_is_noted_by_its_link_and_fails_but_a_copy_passes(copied):
+    copied.make(copied.plan)
+    shutil.copy(copied.binary, copied.root / "copy")
+    assert check(copied.root, binary="copy", plan_path="plan")[0] == 0
+    helpers.edit(copied.root / "Makefile", "app:", "renamed:")
+    words = ["make", f"CXX={helpers.LAUNCHER} clang++-22"]
+    done = helpers.run(words, cwd=copied.root, env={"COMPILER_OPT_PLAN": copied.plan})
+    assert "the plan is for app, so the link of renamed gets none of it" in done.stderr
+    status, found = check(copied.root, binary="renamed", plan_path="plan")
+    assert (status, "the plan is for app" in found["problems"][0]) == (3, True)
+
+
+def test_only_check_itself_can_turn_its_guards_off_and_it_builds_twice(copied):
+    helpers.edit(copied.plan / "plan.json", '"keep"', '"guards": {"enabled": false}, "keep"')
+    flags = {"binary": "app", "plan_path": "plan", "cwd": copied.root}
+    flags["build_command"] = f"echo >>builds; make -B 'CXX={helpers.LAUNCHER} clang++-22'"
+    flags["env"] = {"COMPILER_OPT_PLAN": copied.plan}
+    assert "Broken guards: none.\n" in helpers.tool("check", **flags).stdout
+    assert (copied.root / "builds").read_text() == "\n\n"
+    printed = helpers.tool("check", gin=["Guards.enabled=False"], **flags).stdout
+    assert "The guards did not run" in printed and "Broken" not in printed
+
+
+def test_the_markdown_has_no_output_or_path_of_the_build(copied):
+    flags = {"binary": copied.binary, "plan_path": "plan", "markdown": "size.md"}
+    _, found = check(copied.root, build_command="echo TOKEN=7c2e; false", **flags)
+    assert "7c2e" in found["problems"][0]
+    assert (copied.root / "size.md").read_text() == (
+        "### `app`: could not check\n\n- `--build_command exited with status 1.`\n"
+    )
+
+
+def test_the_markdown_fits_a_comment():
+    record = {"binary": "app", "verdict": "plan broken", "problems": ["x" * 5000] * 5000}
+    assert len(markdown.render(record, None)) < 10_000

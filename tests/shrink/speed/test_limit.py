@@ -4,10 +4,10 @@ import sys
 import pytest
 
 from compiler_opt import errors
+from compiler_opt.builds import user_build
 from compiler_opt.shrink.speed import benchmark, counters, limit, ratios
 
 TASK_CLOCK = 1, 1  # Stands in for a counter of instructions, which few virtual machines have.
-NOISY = "echo cost: $(({} + $(wc -l <runs) % 3 / 2 * 100))"  # Every third run is dearer.
 
 
 @pytest.mark.parametrize(
@@ -79,11 +79,13 @@ def test_a_limit_is_met_only_if_the_interval_shows_it(tmp_path, old, new, noise,
     assert (trial.cpu_time is None) == old.endswith(" 0")
 
 
-def test_a_median_within_the_limit_does_not_meet_it(tmp_path):
-    binary, held = limit_for(tmp_path, "echo >>runs; sh app", NOISY.format(1000))
-    binary.write_text(NOISY.format(1001))
+@pytest.mark.parametrize(("usual", "rare"), [(1000, 1100), (1100, 1000)])
+def test_the_median_neither_meets_nor_exceeds_the_limit(tmp_path, usual, rare):
+    shipped = "echo >>old; echo cost: $(($(wc -l <old) == 1 ? 990 : 1000))"  # So it is not steady.
+    binary, held = limit_for(tmp_path, "sh app", shipped)
+    binary.write_text(f"echo >>new; echo cost: $(($(wc -l <new) % 5 > 2 ? {rare} : {usual}))")
     trial = held.judge("trial", 1)
-    assert trial.cost.middle < 1.02 < trial.cost.high
+    assert (trial.cost.low, trial.cost.middle, trial.cost.high) == (1, usual / 1000, 1.1)
     assert trial.verdict == "unknown"
 
 
@@ -91,6 +93,13 @@ def test_a_crash_in_a_pipeline_is_no_low_cost(tmp_path):
     binary, held = limit_for(tmp_path, "sh app | sed 's/^/cost: /'", "echo 100")
     binary.write_text("echo 3; kill -SEGV $$")
     with pytest.raises(benchmark.BenchmarkError):
+        held.judge("trial", 1)
+
+
+def test_a_benchmark_that_now_fails_as_shipped_too_blames_no_trial(tmp_path):
+    binary, held = limit_for(tmp_path, "! test -e down && sh app", "echo cost: 100")
+    binary.write_text("echo cost: 99"), (tmp_path / "down").touch()
+    with pytest.raises(user_build.ControlError):
         held.judge("trial", 1)
 
 

@@ -81,6 +81,23 @@ def test_named_functions_stay_fast_by_every_route_and_in_later_runs(project):
     assert vectorised(project) == {"busy"}
 
 
+@pytest.mark.slow
+def test_a_renamed_hot_function_fails_check_until_it_is_shrunk_again(project):
+    project.shrink(hot="^once", time_budget="8s")
+    flags = {"binary": "app", "plan_path": "plan", "cwd": project.root}
+    build = {"build_command": f"make -sB 'CC={helpers.LAUNCHER} clang-22'"}
+    build["env"] = {"COMPILER_OPT_PLAN": project.plan}
+    helpers.tool("check", **flags, **build)
+    (project.root / "main.c").write_text(SOURCES["main.c"].replace("once", "once_more"))
+    for more in (build, {}):
+        assert "hot list no longer fits the code, at once" in helpers.error_of(
+            "check", **flags, **more
+        )
+    project.shrink(time_budget="8s")
+    assert "once_more" in vectorised(project)
+    helpers.tool("check", **flags)
+
+
 def test_a_build_for_speed_is_not_made_one_for_size_in_silence(project):
     assert "the build was for speed (-O2)" in project.shrink(time_budget="8s").stdout
     assert not vectorised(project)
