@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator
 
+from compiler_opt.base import graphs
 from compiler_opt.binary.call_graph import Function
 from compiler_opt.binary.image import Atom
 from compiler_opt.shrink.guards import placement
