@@ -340,6 +340,9 @@ def test_a_stored_link_is_narrowed_with_the_corpus_and_checked(build):
     assert list(corpus.load(str(build.output), "twice").links[0].modules) == ["twice.o"]
     assert dataclasses.replace(link, options=(*link.options, ("-O2",))).digest() != link.digest()
     sidecar = build.output / corpus.ORIGIN
-    sidecar.write_text(sidecar.read_text().replace('"link-', '"../link-'))
-    with pytest.raises(errors.CorpusError, match='"links" in .* is damaged'):
-        corpus.load(str(build.output))
+    sound = sidecar.read_text()
+    outside = [('"link-', '"../link-'), ('"twice.o": "twice.o"', '"twice.o": "../twice.o"')]
+    for old, new in outside:
+        sidecar.write_text(sound.replace(old, new))
+        with pytest.raises(errors.CorpusError, match='"links" in .* is damaged'):
+            corpus.load(str(build.output))

@@ -1,6 +1,8 @@
 """Running parts of the user's build and tests."""
 
-from compiler_opt.builds import build_run, front_end
+import pytest
+
+from compiler_opt.builds import build_run, front_end, object_cache, user_build
 from compiler_opt.llvm import toolchain
 
 
@@ -11,3 +13,29 @@ def test_the_front_end_keeps_an_llvm_option_that_starts_like_a_debug_flag(compil
     step = build_run.Compile(str(tmp_path), str(tmp_path / "a.c"), str(tmp_path / "a.o"), words)
     assert b"int x = 42;" in front_end.run(step, front_end.PREPROCESSED)
     assert [path.name for path in tmp_path.iterdir()] == ["a.c"]
+
+
+@pytest.mark.parametrize("edited", ["a.c", "rules.csv"])
+def test_a_compile_is_spared_only_while_its_source_and_rules_are_the_same(
+    tmp_path, monkeypatch, edited
+):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.c", "rules.csv"):
+        (tmp_path / name).write_text("old")
+    words = ["sh", "-c", "cat a.c rules.csv >a.o", "a.c", "-forceattrs-csv-path=rules.csv"]
+    words += ["-o", "a.o"]
+    object_cache.take_log(cache := str(tmp_path / "cache"))
+    assert [object_cache.run(words, cache) for _ in range(2)] == [0, 0]
+    assert object_cache.take_log(cache) == (True, 1)
+    (tmp_path / edited).write_text("new")
+    assert object_cache.run(words, cache) == 0
+    assert "new" in (tmp_path / "a.o").read_text()
+
+
+def test_a_test_that_fails_and_then_passes_is_flaky_and_blames_no_plan(tmp_path):
+    def build(test_command):
+        return user_build.UserBuild("true", test_command, [], 60)
+
+    assert "exited with status 1" in build("false").confirmed_failure(None)
+    with pytest.raises(user_build.FlakyTestError):
+        build(f"! mkdir '{tmp_path}/ran'").confirmed_failure(None)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -41,3 +42,11 @@ def test_parts_are_encoded_as_they_would_be_alone(data, values):
     rows = data.draw(st.lists(st.sampled_from(range(len(values))))) if len(values) else []
     alone = trace.encode({"list": values[rows]}, {"n": 1})
     assert trace.encode_parts({"list": values}, [(rows, {"n": 1})]) == [alone]
+
+
+@pytest.mark.parametrize("width", [1, 119, 120, 124])
+@pytest.mark.parametrize("value", [127, 128])
+def test_a_value_or_a_row_at_the_edge_of_one_byte_is_encoded_whole(value, width):
+    encoded = trace.encode({"cost": np.full((2, width), value)}, {})
+    example = tf.train.SequenceExample.FromString(encoded)
+    assert helpers.column(example, "cost") == [value] * 2 * width

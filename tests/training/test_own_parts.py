@@ -156,6 +156,9 @@ def test_one_snapshot_may_mix_the_heuristics_traces_with_a_policys(tmp_path, ord
 def test_copies_draw_under_one_name_even_through_a_name_that_two_corpora_use():
     modules = [("z", "2"), ("y", "2"), ("y", "1"), ("x", "1"), ("alone", "3")]
     assert held_out.originals(modules) == {"y": "x", "z": "x"}
+    # Here z is joined to y before y is joined to x.
+    modules = [("x", "2"), ("y", "1"), ("z", "1"), ("z", "2")]
+    assert held_out.originals(modules) == {"y": "x", "z": "x"}
 
 
 def test_copies_are_on_one_side_unless_the_run_began_otherwise(tmp_path, fake_clang):

@@ -287,6 +287,21 @@ CASES = {
         },
         build={"more": "b.o: CFLAGS += -fno-lto"},
     ),
+    "destructors in and out of LTO": Case(
+        "lld lto",
+        "meaning",
+        "would run after",
+        "left a.c out of LTO",
+        {
+            **{
+                f"{name}.c": f"{STDIO} __attribute__((destructor)) static void end() "
+                f'{{ puts("{name}"); }}'
+                for name in "abc"
+            },
+            "main.c": "int main(void) {}",
+        },
+        build={"more": "b.o: CFLAGS += -fno-lto"},
+    ),
     "an old table of constructors": Case(
         "lld",
         "meaning",

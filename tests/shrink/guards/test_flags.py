@@ -102,6 +102,15 @@ def test_checks_that_the_compiler_added_must_stay(tmp_path, hardening, detail):
     assert [v for v in trial.build() if v.guard == "hardening" and detail in v.detail]
 
 
+def test_relocated_data_must_stay_read_only(tmp_path):
+    sources = {"main.c": "int main(void) {}", "extra": "-Wl,-z,relro"}
+    case = cases.Case("Oz", "", "", "", sources, build={"link": "$(shell cat extra)"})
+    project, trial = trial_of(tmp_path, case)
+    assert not trial.build()
+    (project.root / "extra").write_text("-Wl,-z,norelro")
+    assert "relocated data would no longer be read-only" in map(str, trial.build())
+
+
 def test_an_export_must_stay(tmp_path):
     build = {"flags": "-Os -fPIC $(shell cat extra)", "link": "-shared"}
     project, trial = trial_of(tmp_path, cases.Case("Oz", "", "", "", {"extra": ""}, build=build))

@@ -67,6 +67,17 @@ def test_another_version_of_clang_uses_the_plan_and_says_so_once(moved):
     assert planned < len(moved.output())
 
 
+def test_a_plans_llvm_options_go_only_to_the_release_that_it_was_made_with(moved):
+    plan = helpers.read_json(path := moved.root / "plan/plan.json")
+    for entry in plan["modules"]:
+        entry["options"] = {"-disable-lsr": 1}
+    path.write_text(json.dumps(plan))
+    words = [helpers.need("clang-19"), *moved.flags, "-c", "../src/a/util.cc", "-o", moved.OBJECT]
+    own, other = (moved.launch("-v", words=each, strict=1).stderr for each in (None, words))
+    assert "-disable-lsr" in own
+    assert "-inline-cost-full" in other and "-disable-lsr" not in other
+
+
 def test_the_launcher_can_say_any_text_in_an_ascii_locale(moved, monkeypatch):
     for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
         monkeypatch.setenv(name, value)
@@ -89,7 +100,7 @@ def rewrite(path, change):
 
 
 FAULTS = {
-    "format version 9": lambda m: helpers.edit(m.root / "plan/plan.json", 'n": 3', 'n": 9'),
+    "format version 9": lambda m: helpers.edit(m.root / "plan/plan.json", 'ion": ', 'ion": 9'),
     "not valid JSON": lambda m: helpers.edit(m.root / "plan/plan.json", "{", "<<<<<<< HEAD\n{"),
     "is damaged": lambda m: helpers.edit(m.root / "plan/plan.json", '"rules/', '"../rules/'),
     "line 3": lambda m: rewrite(m.rules, lambda b: b.replace(b"000\n", b"000 \n")),

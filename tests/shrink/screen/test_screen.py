@@ -4,7 +4,7 @@ import pytest
 
 from compiler_opt.compiling.compiled import Call, CompiledModule
 from compiler_opt.llvm.objects.parts import LOCAL, STRONG, WEAK, Piece
-from compiler_opt.shrink.screen import program_screen, screen
+from compiler_opt.shrink.screen import kept_names, program_screen, screen
 
 
 def code(frames, calls=(), **pieces):
@@ -54,3 +54,10 @@ def test_code_in_a_section_gains_no_reference_though_no_call_changed():
 
     assert broken({"a": with_references()}, with_references("helper")) == [(screen.SECTION, "f")]
     assert broken({"a": with_references("helper")}, with_references()) == []
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_kept"), [("^motor::stop", True), ("5motor4stop", True), ("motor::go", False)]
+)
+def test_a_pattern_to_keep_matches_the_symbol_or_its_demangled_name(pattern, is_kept):
+    assert kept_names.matches("_ZN5motor4stopEv", [pattern]) is is_kept
