@@ -242,9 +242,9 @@ class PlanResult(Struct, tag_field="kind", tag="plan"):
     hot: list[str] = []
     shipped_level: str = ""
     choices: list[str] = []  # What the build asks for on purpose, and so keeps.
-    beyond_cmake: list[str] | None = (
-        None  # The sources that plan.cmake cannot reach, if CMake builds.
-    )
+    notes: list[str] = []  # Sentences on what is flashed, and on whether it fits.
+    # The sources that plan.cmake cannot reach, if CMake builds.
+    beyond_cmake: list[str] | None = None
 
     def to_json(self) -> bytes:
         """Less what a command printed, and less the paths of this machine."""

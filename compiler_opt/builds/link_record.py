@@ -35,6 +35,7 @@ class LinkRecord(NamedTuple):
     inputs: dict[str, str]  # Where each file that it read is now, by the real path that it had.
     seconds: float
     gcc: str  # The driver that ran it, if that is gcc.
+    overflow: dict[str, int]  # By region, the bytes that did not fit. See `overflow.py`.
 
     def file(self, name: str) -> str:
         """The record's "binary", its "map", or "extracted", which lists archives' members."""

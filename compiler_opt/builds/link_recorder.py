@@ -17,7 +17,7 @@ from collections.abc import Sequence
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.builds import link_record
+from compiler_opt.builds import link_record, overflow
 from compiler_opt.llvm import command_line, process, toolchain
 
 VARIABLE = "_COMPILER_OPT_RECORDS"
@@ -59,7 +59,7 @@ class Recorder:
         output = _value(_OUTPUT, self._command) or _value(_JOINED_OUTPUT, self._command)
         self._output = os.path.join(directory, output or "a.out")
         self._place = os.path.join(records, f"{time.time_ns():020}-{os.urandom(4).hex()}")
-        self._started = time.monotonic()
+        self._started, self._overflow = time.monotonic(), dict[str, int]()
         os.mkdir(self._place)
 
     def _flags(self) -> list[str]:
@@ -79,7 +79,11 @@ class Recorder:
         is_hindered = link_record.recordable(self._command) != self._command
         flags = self._flags() if own_map else [*self._flags(), f"-Map={self._place}/map"]
         command = self._given if is_hindered else [*self._given, *flags]
-        done = subprocess.run(command, stderr=subprocess.PIPE, close_fds=False)
+        may_overflow = os.environ.get(overflow.VARIABLE) and not self._overflow
+        variables = os.environ | ({"LANGUAGE": "C"} if may_overflow else {})
+        done = subprocess.run(command, stderr=subprocess.PIPE, close_fds=False, env=variables)
+        if done.returncode and may_overflow and self._make_room(os.fsdecode(done.stderr)):
+            return self.link()
         if done.returncode and any(os.fsencode(flag) in done.stderr for flag in flags):
             return subprocess.call(self._given, close_fds=False)  # It is too old for that flag.
         with contextlib.suppress(OSError):
@@ -98,6 +102,12 @@ class Recorder:
         if os.environ.get(EXACT) and not is_hindered and os.path.exists(f"{self._place}/code1"):
             return subprocess.call(self._given, close_fds=False)
         return 0
+
+    def _make_room(self, printed: str) -> bool:
+        missing = overflow.reported(printed)
+        if command := overflow.with_room(self._command, self._directory, missing, self._place):
+            self._given, self._command, self._overflow = command, command, missing
+        return bool(command)
 
     def link_aside(self, seconds: float | None = None) -> None:
         """Links into the record alone. Raises process.ToolError."""
@@ -125,6 +135,7 @@ class Recorder:
             self._preserve(names, preserved),
             time.monotonic() - self._started,
             toolchain.which(os.environ.get("COLLECT_GCC", "")) or "",
+            self._overflow,
         )
         files.write_json(record.file(link_record.DESCRIPTION), record._asdict())
         self._drop_packs(record)

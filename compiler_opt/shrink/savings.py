@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 
 import msgspec
 
-from compiler_opt.base import results, views
+from compiler_opt.base import progress, results, views
+from compiler_opt.binary import stored_sections
 from compiler_opt.shrink.explain import explanation, link_files
 from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.trial_builds import TrialBuilds
@@ -67,3 +69,22 @@ def explained(shipped: Built, built: Built, output: str) -> views.Explanation:
     explanation.subtract(found := explain(built), explain(shipped))
     found.binary, found.baseline = os.path.basename(output), "the one that is shipped"
     return found
+
+
+def flashed_span(shipped: Built, built: Built, output: str) -> str:
+    """A sentence, if a script's alignment takes up most of what the plan saves in an image."""
+    before, after = (
+        stored_sections.of(run.links[output].link.file("binary")) for run in (shipped, built)
+    )
+    script = built.links[output].script
+    saved = before.content - after.content
+    if not (script and script.is_whole and after.gap) or 2 * (before.span - after.span) >= saved:
+        return ""
+    step = after.step(
+        int(n, 0) for n in re.findall(r"ALIGN\s*\(\s*(0x\w+|[1-9]\d*)\s*\)", script.text)
+    )
+    return (
+        f"The image that is flashed, {os.path.basename(output)} with the gaps between its "
+        f"sections: {progress.size_change(before.span, after.span)}. The script aligns "
+        f"{after.aligned}, so about {step - after.gap:,} more bytes must go before it moves."
+    )

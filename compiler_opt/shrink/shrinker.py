@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from compiler_opt.builds import build_run, user_build
 from compiler_opt.compiling.workers.executors import Executor
 from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.shrink import built_corpus, publishing, savings, verification
-from compiler_opt.shrink.flags import build_unit, flag_search, speed_terms, trial_builds
+from compiler_opt.shrink.flags import build_unit, estimates, flag_search, speed_terms, trial_builds
 from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.flags.reach import Reach, describe_choices, repairs_of
@@ -143,6 +144,7 @@ class _Shrinker:
                 new = found.plan if found else plan.Plan(start.head)
                 chosen = verifier.choose(new, found, without_rules, self._objection_to_earlier(new))
             if not chosen:
+                self._require_fit(verifier.built)
                 return None
             result = found.result() if found else results.PlanResult(0, 0)
             budget.step, budget.saved = "last", shipped.flashed - builds.footprint().flashed
@@ -156,12 +158,24 @@ class _Shrinker:
                 "the last build is larger than the first, though each step measured smaller. Make "
                 "--build_command give the same binary each time."
             )
+        if builds.shipped.overflow and not verifier.built.overflow:
+            builds.test_once_it_fits()
         result.flags, result.hot = flags.rows, sorted(scope.hot_functions)
         result.exports = verifier.exports
         self._complete(result, verifier.built)
         files.write_atomically(path := f"{self._scratch}/{results.PLAN_RESULT}", result.to_json())
         output.publish(chosen, result, self._tools.report(path))
+        self._require_fit(verifier.built)
         return result
+
+    def _require_fit(self, built: Built) -> None:
+        if too_large := built.overflow:
+            for output in (name for name, each in built.links.items() if each.link.overflow):
+                pathlib.Path(output).unlink(missing_ok=True)  # So that no one flashes it.
+            raise errors.Error(
+                f"with the plan in {self._output.path}, {too_large}.\nIts report shows where the "
+                "bytes go, and what --allow would save. Running again searches on from here."
+            )
 
     def _speed_terms(self) -> speed_terms.SpeedTerms | None:
         request, earlier = self._request, self._output.earlier.head.scope
@@ -170,6 +184,11 @@ class _Shrinker:
         kept = earlier.hot_functions if earlier else set()
         if not (request.benchmark_command or patterns or kept):
             return None
+        if request.benchmark_command and self._builds.shipped.overflow:
+            raise errors.Error(
+                "--benchmark_command cannot run a binary that does not fit. Leave it out, and name "
+                "the hot functions with --hot."
+            )
         share = request.max_slowdown / 100
         wanted = speed_terms.Wanted(request.benchmark_command, share, patterns, kept)
         return speed_terms.SpeedTerms(
@@ -288,6 +307,14 @@ class _Shrinker:
         result.speed = self._speed.result(self._speed.judge("the plan")) if self._speed else None
         result.sections = linked.section_rows(self._contents, linked.contents(builds.binaries))
         result.choices, result.shipped_level = describe_choices(reach.choices), reach.level
+        result.flags = [estimates.priced(row, built, reach) for row in result.flags]
+        result.notes = [
+            *filter(
+                None, (savings.flashed_span(builds.shipped, built, name) for name in reach.named)
+            )
+        ]
+        if builds.shipped.overflow and not built.overflow:
+            result.notes.append(f"As shipped, {builds.shipped.overflow}. With the plan it fits.")
         result.beyond_cmake = reach.beyond_cmake()
         result.settings.pop("corpus", None)
         result.settings |= {

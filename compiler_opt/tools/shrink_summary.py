@@ -19,6 +19,8 @@ def print_all(result: results.PlanResult, path: str) -> None:
     """For the plan in a directory."""
     plan = index.read(path)
     _print_sizes(result)
+    for note in result.notes:
+        print(note)
     _print_speed(result, plan)
     for depth in result.stack:
         direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth.direct, depth.most))

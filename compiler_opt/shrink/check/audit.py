@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
-from compiler_opt.builds import interposer
+from compiler_opt.builds import interposer, overflow
 from compiler_opt.compiling.setting import Settings
 from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.compiling.workspace import Workspace
@@ -34,7 +34,10 @@ def build_both_ways(
     build: guarded_build.GuardedBuild, plan: index.Index
 ) -> tuple[guarded_build.Built, list[comparison.Violation], screen.Known]:
     """Runs a build with its plan taken out, and then as it is given."""
-    build.start({**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1"})
+    # The plan may be what makes it fit.
+    build.start(
+        {**interposer.EVERY_CLANG, "_COMPILER_OPT_WITHOUT_PLAN": "1", overflow.VARIABLE: "1"}
+    )
     build.read_shipped()
     given = {
         name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")

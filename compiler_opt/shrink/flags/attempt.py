@@ -52,7 +52,7 @@ class Attempt:
         names, objection = self._names, self._climb.consent.objection(self._chosen.flags)
         if not self._has_time_for(self._chosen):
             needs = objection and f"It needs {rows.allowing(names)}. {objection}"
-            return rows.make(names, Outcome.NOT_TRIED, f"there was no time. {needs}")
+            return rows.make(names, Outcome.NOT_TRIED, f"{rows.NO_TIME} {needs}")
         first = trial = yield self._chosen.settings()
         if objection and not trial.error:
             return rows.make(names, Outcome.NOT_ALLOWED, objection, trial.gain)

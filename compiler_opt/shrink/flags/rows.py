@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from compiler_opt.base.results import FlagTrial, Outcome, RepairRound
 from compiler_opt.shrink.plan import build_flags
 
+NO_TIME = "there was no time."
+
 
 def make(
     names: Sequence[str],

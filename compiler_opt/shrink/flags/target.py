@@ -24,6 +24,7 @@ class Target:
         unwinds = any(word.startswith("-funwind-tables") for word in options)
         links = [{*reach.links[output].link.command} for output in reach.named]
         is_dynamic = any({"-shared", "-dynamic-linker", "--dynamic-linker"} & w for w in links)
+        words = {word for step in steps for word in step.words}
         is_relevant = {
             # It pays by making the unwind tables smaller.
             "frame-pointer": not has_frames
@@ -31,8 +32,11 @@ class Target:
             and triple.startswith(("x86", "i686", "i386")),
             "omit-frame-pointer": has_frames and bool(options),
             "save-restore": triple.startswith("riscv") and "+save-restore" not in options,
+            "relax": "-mno-relax" in words,
+            "tail-calls": "-fno-optimize-sibling-calls" in words,
+            "no-frame-pointer": has_frames and "-fno-omit-frame-pointer" in words,
             "no-plt": is_dynamic,
-            "no-pie": all("-pie" in words and "-static" not in words for words in links),
+            "no-pie": all("-pie" in link and "-static" not in link for link in links),
             "virtual-function-elimination": any("-xc++" in step.words for step in steps),
         }
         self.futile = {name for name, is_so in is_relevant.items() if not is_so}

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from compiler_opt import errors
 from compiler_opt.base import progress, results
 from compiler_opt.binary import image, linked
-from compiler_opt.builds import build_run, interposer, object_cache, user_build
+from compiler_opt.builds import build_run, interposer, object_cache, overflow, user_build
 from compiler_opt.llvm import lld, llvm_options, objects, toolchain
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.comparison import Violation
@@ -48,13 +48,21 @@ class TrialBuilds(guarded_build.GuardedBuild):
     def measure_shipped(self) -> None:
         """Builds and tests the project as it is shipped. Raises unless that can be shrunk."""
         witness = os.path.join(self._scratch, "plan.cmake-ran")
-        run = self.start({"_COMPILER_OPT_WITNESS": witness}).run
+        run = self.start({"_COMPILER_OPT_WITNESS": witness, overflow.VARIABLE: "1"}).run
         self._check_shipped(has_plan=os.path.exists(witness))
         drivers = collections.Counter(step.words[0] for step in run.compiles)
         self.compiler = toolchain.inspect(drivers.most_common(1)[0][0])
         probe.require_rules(self.compiler)
         self._note_other_lld()
-        self._test_shipped()
+        if too_large := self.shipped.overflow:
+            self.tree = "against more memory than there is"
+            progress.say(f"warning: {too_large}. Nothing is run until a plan makes it fit.")
+            self._last_tests, self.user = (
+                self.user,
+                dataclasses.replace(self.user, test_command=None),
+            )
+        else:
+            self._test_shipped()
         self.read_shipped()
         tools = [
             *drivers,
@@ -64,6 +72,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
             **build_run.NO_CACHES,
             **interposer.for_tools(tools),
             "COMPILER_OPT_STRICT": "",
+            overflow.VARIABLE: "1" if too_large else "",
         }
         self.user = dataclasses.replace(
             self.user,
@@ -139,8 +148,23 @@ class TrialBuilds(guarded_build.GuardedBuild):
             raise errors.Error(f"the tests must pass as shipped, and {failures[0]}")
         if failure := failures[0] or failures[1]:
             raise user_build.FlakyTestError(failure)
+        self._find_what_tests_run(self.user)
+
+    def test_once_it_fits(self) -> None:
+        """For the plan in the tree, where the shipped binary was too large to be run."""
+        started = time.monotonic()
+        if failure := self._last_tests.test(None):
+            raise errors.Error(
+                f"with the plan the binary fits, but {failure}\nThe tests cannot run without a "
+                "plan, so nothing shows whether it is at fault. Find out why they fail."
+            )
+        self.test_seconds = time.monotonic() - started
+        if self._last_tests.test_command:
+            self._find_what_tests_run(self._last_tests)
+
+    def _find_what_tests_run(self, user: user_build.UserBuild) -> None:
         seconds = _PATIENCE_WITHOUT_BINARY * self.test_seconds + _LEAST_SECONDS_WITHOUT_BINARY
-        unused = [path for path in self.binaries if not self.user.runs(path, seconds)]
+        unused = [path for path in self.binaries if not user.runs(path, seconds)]
         self.is_tested = not unused
         if unused:
             progress.say(

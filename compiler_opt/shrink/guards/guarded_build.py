@@ -94,6 +94,15 @@ class Built:
         wanted = files.digest(binary)
         return next((output for output in self.links if self.digest(output) == wanted), None)
 
+    @property
+    def overflow(self) -> str:
+        """What did not fit its memory, in words. Such a binary was linked only to be measured."""
+        return ", and ".join(
+            f"{os.path.basename(output)} is {count:,} bytes too large for {region}"
+            for output, each in self.links.items()
+            for region, count in each.link.overflow.items()
+        )
+
     def discard(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)
 

@@ -49,6 +49,14 @@ CATALOGUE = {
     "frame-pointer": Flag("-fno-omit-frame-pointer -momit-leaf-frame-pointer", group="frames"),
     "omit-frame-pointer": Flag("-fomit-frame-pointer", group="frames"),
     "save-restore": Flag("-msave-restore"),
+    # These three undo a choice that the build has made.
+    "relax": Flag("-mrelax", risk="The build has -mno-relax, as a loader or a patcher may need."),
+    "tail-calls": Flag(
+        "-foptimize-sibling-calls", risk="Backtraces lose each function that ends in a call."
+    ),
+    "no-frame-pointer": Flag(
+        "-fomit-frame-pointer", group="frames", risk="Backtraces that follow frames break."
+    ),
     "icf-all": Flag(
         linker="--icf=all", group="icf", risk="Pointers to different functions may compare equal."
     ),
@@ -78,7 +86,9 @@ LTO = frozenset(("lto", "thin-lto"))
 NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
 ONLY_FOR_LLD = NEED_LLD - LTO | {"lld"}  # GNU's linkers do LTO by a plugin.
 # These change every function's code, so a source that keeps its own level goes without them too.
-WITH_LEVEL = frozenset(("frame-pointer", "omit-frame-pointer", "save-restore"))
+WITH_LEVEL = frozenset(
+    ("frame-pointer", "omit-frame-pointer", "no-frame-pointer", "save-restore", "tail-calls")
+)
 # What stands for a level in a file that has hot functions, and so keeps its own.
 SIZE_ATTRIBUTES = {"Oz": "minsize", "Os": "optsize"}
 HIDE_SYMBOLS = frozenset(("hidden-visibility", "virtual-function-elimination"))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 ALL = "all"  # In place of a group of flags.
 CLANG, GCC, LD = "clang", "gcc", "ld"  # What runs a GNU linker that stays.
 _PIPELINES = {"lto": "lto<O2>", "thin-lto": "thinlto<O2>"}
-_NOT_FOR_LINKS = {"Os", "Oz", "sections", "no-plt", *build_flags.WITH_LEVEL}
+_NOT_FOR_LINKS = {"Os", "Oz", "sections", "no-plt", "relax", *build_flags.WITH_LEVEL}
 _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
