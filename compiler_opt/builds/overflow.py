@@ -13,18 +13,18 @@ from compiler_opt.base import files
 
 VARIABLE = "_COMPILER_OPT_MAY_OVERFLOW"
 # As lld and GNU ld say it, in English.
-_OVERFLOWED = re.compile(r"region [`']([^']+)':? overflowed by (\d+) bytes?")
+_OVERFLOWED = re.compile(r"region [`']([^']+)'(?::? overflowed by (\d+) byte|$)", re.M)
 _SCRIPT = re.compile(r"(-T|-dT|--(?:default-)?script=|)(.+)", re.S)
 _INCLUDE = re.compile(r'\bINCLUDE\s+(?:"([^"]+)"|([^\s;}]+))')
 _COMMENT = re.compile(r"/\*.*?\*/", re.S)
 _MOST_INCLUDES_DEEP = 10  # As in GNU ld.
 _SPARE_BYTES = 4096  # For the search's trials, some of which are a little larger.
+_AMPLE_BYTES = 1 << 24
 
 
 def reported(printed: str) -> dict[str, int]:
-    """By region, the bytes that a linker says do not fit."""
-    rows = sorted(_OVERFLOWED.findall(printed), key=lambda row: int(row[1]))
-    return {region: int(count) for region, count in rows}
+    """By region, the bytes that a linker says do not fit. GNU ld gives 0 for a lone section."""
+    return dict(sorted((name, int(count or 0)) for name, count in _OVERFLOWED.findall(printed)))
 
 
 def with_room(
@@ -60,5 +60,7 @@ def _enlarged(text: str, missing: Mapping[str, int]) -> str:
     for region, count in missing.items():
         start = rf'(?<![\w.])"?{re.escape(region)}"?\s*(?:\([^()]*\))?\s*:\s*(?:ORIGIN|org|o)\s*='
         length = re.compile(rf"{start}[^{{}}]*?\b(?:LENGTH|len|l)\s*=")
-        text = length.sub(rf"\g<0> {count + _SPARE_BYTES} +", text, count=1)
+        text = length.sub(
+            rf"\g<0> {count + _SPARE_BYTES if count else _AMPLE_BYTES} +", text, count=1
+        )
     return text

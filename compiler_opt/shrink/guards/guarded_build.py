@@ -98,7 +98,8 @@ class Built:
     def overflow(self) -> str:
         """What did not fit its memory, in words. Such a binary was linked only to be measured."""
         return ", and ".join(
-            f"{os.path.basename(output)} is {count:,} bytes too large for {region}"
+            f"{os.path.basename(output)} is {f'{count:,} bytes ' if count else ''}"
+            f"too large for {region}"
             for output, each in self.links.items()
             for region, count in each.link.overflow.items()
         )

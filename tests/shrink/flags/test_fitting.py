@@ -26,7 +26,7 @@ def test_a_plan_makes_it_fit_and_only_then_is_it_run(tmp_path, linker):
     project = board(tmp_path, 64, f"--ld-path={helpers.need(linker)}")
     test = "test $(llvm-size-22 app | awk 'NR == 2 {print $1}') -le 64 || touch ran_too_large"
     printed = project.shrink(test_command=f"{test}; touch ran", allow=None).stdout
-    assert "bytes too large for FLASH. With the plan it fits." in printed
+    assert "too large for FLASH. With the plan it fits." in printed
     assert (tmp_path / "ran").exists() and not (tmp_path / "ran_too_large").exists()
     project.make(project.plan)
     command = f"make -sB 'CC={helpers.LAUNCHER} clang-22'"
@@ -37,7 +37,7 @@ def test_a_plan_makes_it_fit_and_only_then_is_it_run(tmp_path, linker):
 def test_it_says_what_is_still_missing_and_leaves_nothing_to_flash(tmp_path):
     project = board(tmp_path, 4)
     said = project.shrink(ok=False, allow=None, time_budget="10s").stderr
-    assert "error: with the plan in plan, app is " in said and "too large for FLASH" in said
+    assert "error: with the plan in plan, app is " in said and "bytes too large for FLASH" in said
     assert not project.binary.exists()
 
 
