@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from compiler_opt import errors
 from compiler_opt.base import files, identity
@@ -31,6 +31,19 @@ class ControlError(errors.Error):
             f"with only what had passed before, {failure}\nSo no flag or rule is to blame. Make "
             "that command give the same result each time, and run again."
         )
+
+
+def confirm_blame(
+    failure: str, without_it: Callable[[], str | None], with_it: Callable[[], str | None]
+) -> None:
+    """Raises unless a step that has failed with a setting passes without it, and then fails again.
+
+    A pass between two failures shows that the cause was neither an outage nor chance.
+    """
+    if control := without_it():
+        raise ControlError(control)
+    if not with_it():
+        raise FlakyTestError(failure)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,12 +84,6 @@ class UserBuild:
         seconds = self.test_seconds or self.seconds
         failure, printed = shell.run(self.test_command, variables, seconds)
         return f"--test_command {failure}:\n{printed}".rstrip() if failure else None
-
-    def confirmed_failure(self, plan_path: str | None) -> str | None:
-        """Tests again after a failure, and raises FlakyTestError if that passes."""
-        if (failure := self.test(plan_path)) and not self.test(plan_path):
-            raise FlakyTestError(failure)
-        return failure
 
     def runs(self, binary: str, seconds: float) -> bool:
         """Whether the tests, which pass, fail or hang for so long if a binary cannot be run."""

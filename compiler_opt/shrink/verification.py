@@ -129,11 +129,9 @@ class Verifier:
         while failing - passing > 1:
             middle = (passing + failing) // 2
             passing, failing = (passing, middle) if failure_with(middle) else (middle, failing)
-        # A pass between two failures shows that the cause was neither an outage nor chance.
-        if control := failure_with(passing):
-            raise user_build.ControlError(control)
-        if not failure_with(failing):
-            raise user_build.FlakyTestError(failure)
+        user_build.confirm_blame(
+            failure, lambda: failure_with(passing), lambda: failure_with(failing)
+        )
         progress.say(f"Dropped the rule for {demangle.demangle(names[passing])}.")
         return names[passing]
 

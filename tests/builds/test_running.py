@@ -11,7 +11,7 @@ def test_the_front_end_keeps_an_llvm_option_that_starts_like_a_debug_flag(compil
     flags = ("-mllvm", "-greedy-reverse-local-assignment", "-DVALUE=42", "-MD", "-MF", "a.d", "-c")
     words = (*toolchain.driver(compiler.path), "a.c", *flags)
     step = build_run.Compile(str(tmp_path), str(tmp_path / "a.c"), str(tmp_path / "a.o"), words)
-    assert b"int x = 42;" in front_end.run(step, front_end.PREPROCESSED)
+    assert b"int x = 42;" in front_end.preprocess(step)[0]
     assert [path.name for path in tmp_path.iterdir()] == ["a.c"]
 
 
@@ -32,10 +32,9 @@ def test_a_compile_is_spared_only_while_its_source_and_rules_are_the_same(
     assert "new" in (tmp_path / "a.o").read_text()
 
 
-def test_a_test_that_fails_and_then_passes_is_flaky_and_blames_no_plan(tmp_path):
-    def build(test_command):
-        return user_build.UserBuild("true", test_command, [], 60)
-
-    assert "exited with status 1" in build("false").confirmed_failure(None)
+def test_a_failure_is_blamed_only_if_it_comes_again_after_a_pass():
+    user_build.confirm_blame("It failed.", lambda: None, lambda: "It failed.")
     with pytest.raises(user_build.FlakyTestError):
-        build(f"! mkdir '{tmp_path}/ran'").confirmed_failure(None)
+        user_build.confirm_blame("It failed.", lambda: None, lambda: None)
+    with pytest.raises(user_build.ControlError):
+        user_build.confirm_blame("It failed.", lambda: "So did this.", lambda: "It failed.")

@@ -83,6 +83,21 @@ def test_tests_that_stop_passing_cost_no_rule(tmp_path, tuned):
     assert not index.read(str(tmp_path / "plan/.search/draft")).dropped
 
 
+@pytest.mark.parametrize("step", ["test_command", "build_command"])
+def test_an_outage_is_blamed_on_no_flag_and_is_not_remembered(tmp_path, step):
+    project, flags = (
+        Project(tmp_path, SOURCES),
+        {"build_command": "make -sB", "test_command": "./app"},
+    )
+    # It passes as shipped, and then fails under any plan until it is mended.
+    flags[step] += ' && { test -z "$COMPILER_OPT_PLAN" || test -e mended; }'
+    assert "no flag or rule is to blame" in project.shrink(ok=False, **flags).stderr
+    assert not (project.plan / "plan.json").exists()
+    (tmp_path / "mended").touch()
+    project.shrink(**flags)
+    assert "gc-sections" in index.read(str(project.plan)).flags
+
+
 def test_rules_that_tune_may_no_longer_use_are_set_aside(tmp_path, tuned):
     before = plan.read(str(tmp_path / "plan")).settings
     del tuned["build_command"]

@@ -13,7 +13,7 @@ import msgspec
 
 from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, records, results
-from compiler_opt.builds import build_run
+from compiler_opt.builds import build_run, user_build
 from compiler_opt.compiling.kinds import BuildFlag
 from compiler_opt.compiling.setting import ON, Scope, Setting, Settings
 from compiler_opt.llvm import process
@@ -146,7 +146,15 @@ class BuildUnit:
                 self._tree[2].discard()
             self._tree, builds = None, self._builds
             plan = builds.plan_of(chosen.flags, self.scope(chosen))
-            built = builds.with_flags(chosen.flags, plan, ", repaired" if chosen.repairs else "")
+            try:
+                built = builds.with_flags(
+                    chosen.flags, plan, ", repaired" if chosen.repairs else ""
+                )
+            except build_run.BuildError as error:
+                if chosen == self._base()[0]:
+                    raise user_build.ControlError(str(error)) from None
+                self._build(self._base()[0])  # The flags are at fault only if this still works.
+                raise
             self._tree = self._path(chosen), plan, built
         return self._tree[1:]
 
@@ -208,8 +216,12 @@ class BuildUnit:
             ]
         broken = [each for each in measurement.violations if str(each) not in chosen.accepted]
         if not broken and measurement.test_failure is None:
-            plan = self._build(chosen)[0]
-            measurement.test_failure = self._builds.user.confirmed_failure(plan) or ""
+            if failed := self._test(chosen):
+                base = self._base()[0]
+                user_build.confirm_blame(
+                    failed, lambda: self._test(base), lambda: self._test(chosen)
+                )
+            measurement.test_failure = failed
         self._store(chosen, measurement)
         failure = measurement.test_failure
         broken = broken if broken or failure else self._too_slow(chosen)
@@ -218,6 +230,9 @@ class BuildUnit:
                 self._passed[1].discard()
             self._passed = chosen, self._tree[2]
         return broken or ([Violation(TESTS, "", failure)] if failure else [])
+
+    def _test(self, chosen: BuildSettings) -> str:
+        return self._builds.user.test(self._build(chosen)[0]) or ""
 
     def _too_slow(self, chosen: BuildSettings) -> list[Violation]:
         if not (speed := self.speed) or not speed.limit:

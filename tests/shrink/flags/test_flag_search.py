@@ -16,7 +16,7 @@ class Builds:
     """A build at -Os, whose size depends on its level and its LTO."""
 
     full_seconds = busy_seconds = trial_seconds = test_seconds = guard_seconds = 0
-    user = types.SimpleNamespace(confirmed_failure=lambda plan: None, test_command="true")
+    user = types.SimpleNamespace(test=lambda plan: None, test_command="true")
     shipped = types.SimpleNamespace(discard=lambda: None)
 
     def __init__(self, sizes, broken=lambda flags, repairs: []):
@@ -84,7 +84,7 @@ def test_a_trial_that_seldom_wins_does_not_take_the_time_of_the_search(tmp_path,
 def test_flags_that_fail_the_tests_are_dropped(tmp_path, monkeypatch):
     builds = Builds({(): 100, ("Oz", "lto"): 90, ("lto",): 92, ("Oz",): 97})
     builds.user = types.SimpleNamespace(
-        confirmed_failure=lambda plan: "It failed." if "lto" in builds.flags else None
+        test=lambda plan: "It failed." if "lto" in builds.flags else None
     )
     assert search(tmp_path, monkeypatch, builds, extras=0).flags == ("Oz",)
 
