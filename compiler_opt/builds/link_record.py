@@ -20,7 +20,7 @@ PACK = "pack.tar"  # lld's own archive of an LTO link, from --reproduce.
 # With these a link cannot leave a whole record, or would not do all that it was asked to.
 _IN_THE_WAY = re.compile(
     r"-[sxM]|--?(strip-all|discard-all|print-map|cref)|(--?(?:retain-symbols-file|oformat"
-    r"|dependency-file|why-extract|lto-obj-path|reproduce))(=.*)?",
+    r"|why-extract|lto-obj-path|reproduce))(=.*)?",
     re.S,
 )
 
@@ -86,7 +86,12 @@ class LinkRecord(NamedTuple):
                     os.symlink(copies[path], words[at])
         binary = os.path.join(directory, "binary")
         command = [*start, f"-L{directory}", *words[len(start) - 1 :], *flags]
-        command += [f"-Map={directory}/map", "-o", binary]
+        command += [
+            f"-Map={directory}/map",
+            f"--dependency-file={directory}/dependencies",
+            "-o",
+            binary,
+        ]
         process.run(command, process.Limits(seconds, None), self.directory)
         return binary
 

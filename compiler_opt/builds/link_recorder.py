@@ -13,19 +13,19 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.builds import link_record, overflow
-from compiler_opt.llvm import command_line, process, toolchain
+from compiler_opt.llvm import cc1, command_line, process, toolchain
 
 VARIABLE = "_COMPILER_OPT_RECORDS"
 EXACT = "_COMPILER_OPT_EXACT"  # Set if the output must be the same as without us, byte for byte.
 _STARTED, _INPUTS = "started", "inputs"
 _OTHER_PACKS_KEPT = 16
-_MAP = re.compile(r"--?Map(?:=(.*))?", re.S)
-_OUTPUT, _JOINED_OUTPUT = re.compile(r"-o|--output(?:=(.*))?", re.S), re.compile(r"-o([^=]+)")
+# By their names in a record, the flags for the files that a link may write for the build too.
+_LISTINGS = {"map": "-Map", "dependencies": "--dependency-file"}
 _OTHER_FORMAT = re.compile(r"ld64|lld-link|wasm-ld")
 
 
@@ -43,10 +43,15 @@ def links_elf(command: Sequence[str]) -> bool:
     return not _OTHER_FORMAT.search(os.path.basename(command[0]))
 
 
-def _value(option: re.Pattern[str], words: Sequence[str]) -> str:
-    """The last that an option is given, joined to it or after it."""
-    matches = zip(map(option.fullmatch, words), [*words[1:], ""], strict=True)
-    return ["", *(match[1] or following for match, following in matches if match)][-1]
+def _value(flag: str, words: Sequence[str]) -> str:
+    """The last that a flag is given. Linkers take it with one dash or two."""
+    spelled = [word[1:] if word.startswith("--") else word for word in words]
+    return cc1.value_of(spelled, "-" + flag.lstrip("-")) or ""
+
+
+def _output(words: Sequence[str]) -> str:
+    joined = [word[2:] for word in words if re.fullmatch(r"-o[^=]+", word)]
+    return _value("-o", words) or _value("--output", words) or ["a.out", *joined][-1]
 
 
 class Recorder:
@@ -56,14 +61,13 @@ class Recorder:
         self._given = [os.path.join(directory, command[0]), *command[1:]]
         self._directory, self._records = directory, records
         self._command = command_line.expand_response_files(self._given, directory)
-        output = _value(_OUTPUT, self._command) or _value(_JOINED_OUTPUT, self._command)
-        self._output = os.path.join(directory, output or "a.out")
+        self._output = os.path.join(directory, _output(self._command))
         self._place = os.path.join(records, f"{time.time_ns():020}-{os.urandom(4).hex()}")
         self._started, self._overflow = time.monotonic(), dict[str, int]()
         os.mkdir(self._place)
 
-    def _flags(self) -> list[str]:
-        flags = [f"--dependency-file={self._place}/dependencies"]
+    def _flags(self, listings: Iterable[str]) -> list[str]:
+        flags = [f"{_LISTINGS[name]}={self._place}/{name}" for name in listings]
         if link_record.runs_lld(self._command):
             flags += [f"--why-extract={self._place}/extracted"]
             flags += [f"--reproduce={self._place}/{link_record.PACK}"]
@@ -75,9 +79,10 @@ class Recorder:
 
     def link(self) -> int:
         """Runs the user's link, and returns its status. What cannot be recorded still links."""
-        own_map = _value(_MAP, self._command)
+        named = {name: _value(flag, self._command) for name, flag in _LISTINGS.items()}
+        own = {name: path for name, path in named.items() if path}
         is_hindered = link_record.recordable(self._command) != self._command
-        flags = self._flags() if own_map else [*self._flags(), f"-Map={self._place}/map"]
+        flags = self._flags(name for name in _LISTINGS if name not in own)
         command = self._given if is_hindered else [*self._given, *flags]
         may_overflow = os.environ.get(overflow.VARIABLE) and not self._overflow
         variables = os.environ | ({"LANGUAGE": "C"} if may_overflow else {})
@@ -90,13 +95,12 @@ class Recorder:
             os.write(2, done.stderr)
         if done.returncode:
             return done.returncode
-        if is_hindered or own_map and not os.path.isfile(own_map):
+        if is_hindered or not all(map(os.path.isfile, own.values())):
             with contextlib.suppress(process.ToolError):
                 self.link_aside()
         elif os.path.isfile(self._output):
-            shutil.copyfile(self._output, f"{self._place}/binary")
-            if own_map:
-                shutil.copyfile(own_map, f"{self._place}/map")
+            for name, path in {"binary": self._output, **own}.items():
+                shutil.copyfile(path, f"{self._place}/{name}")
             self._describe({})
         # Asked for ThinLTO's objects, lld adds an empty one, which shows in the symbol table.
         if os.environ.get(EXACT) and not is_hindered and os.path.exists(f"{self._place}/code1"):
@@ -111,7 +115,7 @@ class Recorder:
 
     def link_aside(self, seconds: float | None = None) -> None:
         """Links into the record alone. Raises process.ToolError."""
-        outputs = [*self._flags(), f"-Map={self._place}/map", "-o", f"{self._place}/binary"]
+        outputs = [*self._flags(_LISTINGS), "-o", f"{self._place}/binary"]
         command = [*link_record.recordable(self._command), *outputs]
         with process.Process(command, process.Limits(seconds, None), cwd=self._directory) as linker:
             # The build's own link may end first, and its temporary objects go with it.
@@ -120,10 +124,10 @@ class Recorder:
         self._describe(temporary)
 
     def _describe(self, preserved: dict[str, str]) -> None:
-        if not os.path.exists(path := f"{self._place}/dependencies"):
+        if not all(os.path.exists(f"{self._place}/{name}") for name in _LISTINGS):
             return  # It printed its version, say.
         # lld escapes names as make wants, and GNU's linkers do not.
-        rule = os.fsdecode(files.read_bytes(path)).partition("\n\n")[0]
+        rule = os.fsdecode(files.read_bytes(f"{self._place}/dependencies")).partition("\n\n")[0]
         names = [line.removesuffix(" \\").strip() for line in rule.split("\n")[1:]]
         if link_record.runs_lld(self._command):
             names = [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]

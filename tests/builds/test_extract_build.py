@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from compiler_opt import errors
+from compiler_opt.base import files
 from compiler_opt.builds import (
     build_run,
     extract,
@@ -208,6 +209,20 @@ def test_a_link_with_its_own_reproducer_and_a_joined_output_is_recorded(build):
     assert build.extract(f"{_ARM} -flto -c *.c; {link}").warnings == []
     assert (build.root / "own.tar").exists()
     build.check("main.o", "twice.o", "third.o")
+
+
+def test_a_link_that_writes_its_own_map_and_dependencies_is_recorded_from_those(build, tmp_path):
+    script = f"""cd '{build.root}'; {_ARM} -c third.c
+    ld.lld-22 -e third third.o -Map=own.map --dependency-file own.d -o app"""
+    run = build_run.run(script, [], str(tmp_path), interposer.environment(str(tmp_path)))
+    (link,) = run.links
+    assert list(link.inputs) == [str(build.root / "third.o")]
+    for own, name in (("own.map", "map"), ("own.d", "dependencies")):
+        assert (build.root / own).read_bytes() == files.read_bytes(link.file(name))
+    written = (build.root / "own.d").stat().st_mtime_ns
+    (again := tmp_path / "again").mkdir()
+    assert objects.text_size(link.relink([], str(again), 60))
+    assert (build.root / "own.d").stat().st_mtime_ns == written
 
 
 def test_recording_leaves_a_thin_lto_binary_as_it_is_built_plainly(build):
