@@ -166,14 +166,14 @@ class FlagTrial(Struct):
 class StackDepth(Struct):
     """From a binary's entry, as shipped and with the plan: by `direct` calls, and at `most`.
 
-    The second takes each pointer to lead to every function whose address is taken. Neither counts
-    a shared library's code, or more than one turn of a recursion.
+    The second takes each pointer to lead to every function whose address is taken, and is None
+    where there is no bound. Neither counts a shared library's code.
     """
 
     binary: str
     root: str
     direct: list[int]
-    most: list[int]
+    most: list[int | None]
 
 
 class Ratio(Struct):

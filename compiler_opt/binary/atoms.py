@@ -50,6 +50,7 @@ class Atom:
     # A script that names `.text` alone leaves each `.text.f` to the linker, which makes an output
     # section of it. No one placed it there, so all such of one kind count as one zone.
     is_orphan: bool = False
+    before_link: bytes = b""  # Of code, as its object has it.
     names: set[str] = dataclasses.field(default_factory=set)  # With aliases, and what was folded.
     takes: set[Atom] = dataclasses.field(default_factory=set)  # Functions whose addresses it has.
     # By the address of each relocation: an atom, a symbol from outside, or a kind of constant.

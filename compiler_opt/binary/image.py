@@ -84,15 +84,56 @@ class Image:
         return self._record.definitions
 
     @functools.cached_property
-    def _by_address(self) -> tuple[list[int], list[Atom]]:
-        placed = (a for a in self.atoms if self.outputs[a.source.output].takes_addresses)
-        ordered = sorted(placed, key=lambda atom: atom.address)
-        return [atom.address for atom in ordered], ordered
+    def _layers(self) -> list[tuple[list[int], list[str]]]:
+        """The starts and names of sections that share no address. Overlays need more layers."""
+        layers: list[tuple[list[int], list[str]]] = [([], [])]
+        for name, header in sorted(self.outputs.items(), key=lambda item: -item[1].size):
+            for starts, names in layers if header.takes_addresses else ():
+                place = bisect.bisect_left(starts, header.address + header.size)
+                if (
+                    not place
+                    or starts[place - 1] + self.outputs[names[place - 1]].size <= header.address
+                ):
+                    starts.insert(place, header.address)
+                    names.insert(place, name)
+                    break
+            layers += [([], [])] if layers[-1][0] else []
+        return layers[:-1]
+
+    def outputs_at(self, address: int, user: Atom | None = None) -> list[str]:
+        """The sections at an address, the largest first. Code in an overlay sees only its own."""
+        found = []
+        for starts, names in self._layers:
+            place = bisect.bisect_right(starts, address) - 1
+            if place >= 0 and address < starts[place] + self.outputs[names[place]].size:
+                found.append(names[place])
+        return [user.source.output] if user and user.source.output in found else found
+
+    @functools.cached_property
+    def _covers(self) -> dict[str, tuple[list[int], list[Atom]]]:
+        """Each section's atoms and their addresses, with fillers for what the linker added."""
+        by_output: dict[str, list[Atom]] = {name: [] for name in self.outputs}
+        for atom in sorted(self.atoms, key=lambda atom: atom.address):
+            by_output[atom.source.output].append(atom)
+        for name, atoms in by_output.items():
+            header = self.outputs[name]
+            ends = [header.address, *(atom.address + atom.size for atom in atoms)]
+            starts = [*(atom.address for atom in atoms), header.address + header.size]
+            atoms += (
+                self._atom(name, "", a, b, False)
+                for a, b in zip(ends, starts, strict=True)
+                if a < b
+            )
+            atoms.sort(key=lambda atom: (atom.address, atom.size))
+        return {name: ([a.address for a in atoms], atoms) for name, atoms in by_output.items()}
+
+    def holders(self, address: int, user: Atom | None = None) -> list[Atom]:
+        """What lies at an address, in each of `outputs_at`. It may be a filler, not in `atoms`."""
+        covers = (self._covers[name] for name in self.outputs_at(address, user))
+        return [atoms[bisect.bisect_right(starts, address) - 1] for starts, atoms in covers]
 
     def at(self, address: int) -> Atom | None:
-        starts, atoms = self._by_address
-        place = bisect.bisect_right(starts, address) - 1
-        return atoms[place] if place >= 0 and address < starts[place] + atoms[place].size else None
+        return next(iter(self.holders(address)), None)
 
     @functools.cached_property
     def entry(self) -> Atom | None:
@@ -109,10 +150,17 @@ class Image:
         """The atoms of some output sections."""
         return (atom for name in outputs for atom in self.atoms if atom.source.output == name)
 
+    def _atom(self, output: str, name: str, start: int, end: int, is_code: bool) -> Atom:
+        header = self.outputs[output]
+        source = link_map.InputSection("", output, header.address, header.size, output, "")
+        atom = Atom(name, _NO_INPUT, source, start, end - start, is_code)
+        atom.is_zeroed = header.type == elf_file.NOBITS
+        atom.is_writable = bool(header.flags & elf_file.WRITE)
+        return atom
+
     def _cut_at_symbols(self, output: str) -> Iterator[Atom]:
         header, symbols = self.outputs[output], [*filter(_names_something, self.symbols_in[output])]
         start, end = header.address, header.address + header.size
-        source = link_map.InputSection("", output, start, header.size, output, "")
         has_code = bool(header.flags & elf_file.EXECUTE)
         if header.flags & elf_file.THREAD_LOCAL:
             base = min(h.address for h in self.file.headers if h.flags & elf_file.THREAD_LOCAL)
@@ -122,12 +170,7 @@ class Image:
             if start <= symbol.value < end and (symbol.size or has_code):
                 groups[symbol.value].append(symbol)
 
-        def atom(name: str, first: int, last: int, is_code: bool) -> Atom:
-            made = Atom(name, _NO_INPUT, source, first, last - first, is_code)
-            made.is_zeroed = header.type == elf_file.NOBITS
-            made.is_writable = bool(header.flags & elf_file.WRITE)
-            return made
-
+        atom = functools.partial(self._atom, output)
         addresses = sorted(groups)
         for address, following in zip(addresses, [*addresses[1:], end], strict=False):
             best = min(groups[address], key=lambda s: (-s.size, not s.type, s.binding != 1, s.name))

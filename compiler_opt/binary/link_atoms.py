@@ -154,6 +154,9 @@ class LinkAtoms:
             atom.is_zeroed |= header.type == elf_file.NOBITS and not is_own
             atom.is_writable, atom.has_own_section = bool(header.flags & elf_file.WRITE), is_own
             atoms.append(atom)
+        code = each.file.content(header) if header.flags & elf_file.EXECUTE else b""
+        for atom, start, end in zip(atoms, offsets, [*offsets[1:], header.size], strict=True):
+            atom.before_link = code[start:end]
         each.atoms[index] = offsets, atoms
         self.atoms += atoms
 

@@ -23,8 +23,11 @@ def print_all(result: results.PlanResult, path: str) -> None:
         print(note)
     _print_speed(result, plan)
     for depth in result.stack:
-        direct, most = ("{:,} -> {:,}".format(*pair) for pair in (depth.direct, depth.most))
-        more = f", and at most {most} through pointers" if most != direct else ""
+        direct, more = "{:,} -> {:,}".format(*depth.direct), ""
+        if None in depth.most:
+            more = " by direct calls. It has no bound, and `explain` says why"
+        elif depth.most != depth.direct:
+            more = ", and at most {:,} -> {:,} through pointers".format(*depth.most)
         print(f"Stack from {depth.root} in {depth.binary}: {direct} bytes{more}.")
     print(f"The plan's build flags: {build_flags.describe(plan.flags) or 'none'}")
     _print_unused(result.flags)

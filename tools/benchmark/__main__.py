@@ -20,6 +20,7 @@ FIGURES = {
     "gcc_link": "embedded_builds",
     "trusted_firmware": "embedded_builds",
     "explain": "shrinking",
+    "cluster": "stack",
     "full_lto": "best_builds",
     "blind_lto": "best_builds",
     "no_lto": "best_builds",

@@ -19,8 +19,8 @@ def read(data: bytes, position: int, *, signed: bool = False) -> tuple[int, int]
     raise ValueError("a number has no end")
 
 
-def read_all(data: bytes) -> Iterator[int]:
+def read_all(data: bytes, *, signed: bool = False) -> Iterator[int]:
     position = 0
     while position < len(data):
-        value, position = read(data, position)
+        value, position = read(data, position, signed=signed)
         yield value

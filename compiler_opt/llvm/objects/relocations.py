@@ -12,6 +12,8 @@ RELA, REL, CREL = 4, 9, 0x40000014
 SECTION_TYPES = (RELA, REL, CREL)
 I386, MIPS, ARM, X86_64, AARCH64, RISCV = 3, 8, 40, 62, 183, 243
 ARM_PREL31 = 42
+_ANDROID_REL, _ANDROID_RELA = 0x60000001, 0x60000002
+_IRELATIVE = {I386: 42, ARM: 160, X86_64: 37, AARCH64: 1032, RISCV: 58}
 
 # Where the addend is in the place to patch: by machine and type, (bits, how far to shift them).
 # These are the types that an assembler may give a section's symbol, where the addend alone tells
@@ -64,6 +66,34 @@ class Encoding(NamedTuple):
     def is_branch(self, kind: int) -> bool:
         """Whether a relocation in code is a call's or a jump's, and so takes no address."""
         return kind in _BRANCHES.get(self.machine, ())
+
+    def is_chosen_at_load(self, kind: int) -> bool:
+        """Whether a relocation's value is what an ifunc's resolver returns."""
+        return kind == _IRELATIVE.get(self.machine)
+
+    def for_loader(self, section_type: int, table: bytes) -> list[tuple[int, int, int | None, int]]:
+        """The relocations of a loaded section, if it has any. An addend in place is None."""
+        has_addends = section_type in (RELA, _ANDROID_RELA)
+        if section_type in (_ANDROID_REL, _ANDROID_RELA):
+            rows = self._packed(table)
+        else:
+            rows = self.fixed(table if section_type in (RELA, REL) else b"", has_addends)
+        return [(at, symbol, add if has_addends else None, kind) for at, symbol, add, kind in rows]
+
+    def _packed(self, table: bytes) -> Iterator[Relocation]:
+        """Android's: groups that say which of their fields they share, and then the differences."""
+        numbers, shift = leb128.read_all(table[4:], signed=True), 32 if self.wide else 8
+        left, offset, addend = next(numbers, 0), next(numbers, 0), 0
+        while 0 < (count := next(numbers, 0)) <= left < 2**24:
+            left, flags = left - count, next(numbers, 0)
+            step = next(numbers, 0) if flags & 2 else None
+            shared = next(numbers, 0) if flags & 1 else None
+            addend = addend + (next(numbers, 0) if flags & 4 else 0) if flags & 8 else 0
+            for _ in range(count):
+                offset += next(numbers, 0) if step is None else step
+                info = next(numbers, 0) if shared is None else shared
+                addend += next(numbers, 0) if flags & 12 == 8 else 0
+                yield offset, info >> shift, addend, info & (1 << shift) - 1
 
     def fixed(self, table: bytes, has_addends: bool) -> Iterator[Relocation]:
         """A table of REL or RELA, less any addends that are in place."""

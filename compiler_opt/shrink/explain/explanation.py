@@ -47,7 +47,7 @@ def explain(
         try:
             if not image.is_stripped or wanted:
                 found = references.References(image)
-                stack = [] if image.is_stripped else depths.roots(found.graph)
+                stack = [] if image.is_stripped else depths.roots(image, found.graph)
                 chains = keepers.chains(image, found, wanted) if wanted else []
         except CannotSeeError as error:
             if wanted:
@@ -82,6 +82,8 @@ def _grouped(
         name = names.grouped(atom.name) if atom.symbol else f"({atom.source.output}, unnamed)"
         directory = file if file[:1] == "(" else os.path.dirname(file) or "."
         is_in_ram = atom.is_zeroed or atom.is_writable or atom.source.output in moved
+        # Overlays take the same RAM in turn, so it counts for the largest.
+        is_in_ram &= atom.source.output not in image.outputs_at(atom.address)[1:]
         for rows, key in zip(groups, (directory, file, library, name), strict=True):
             row = rows.setdefault(key, views.Row(key))
             row.flash += 0 if atom.is_zeroed else size

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from compiler_opt.base import graphs
-from compiler_opt.binary import call_graph
 from compiler_opt.binary.call_graph import CallGraph, Function
+from compiler_opt.binary.code_reader import CodeReader
 from compiler_opt.binary.image import Atom, Image
 from compiler_opt.llvm import demangle
 from compiler_opt.shrink.guards import settings
@@ -42,8 +42,8 @@ class Side:
         self._instructions: dict[Function, list[str]] = {}
 
     @functools.cached_property
-    def _reader(self) -> call_graph.Reader:
-        return call_graph.Reader(self.image)
+    def _reader(self) -> CodeReader:
+        return CodeReader(self.image)
 
     @functools.cached_property
     def graph(self) -> CallGraph:
@@ -52,7 +52,7 @@ class Side:
     def instructions(self, function: Function) -> list[str]:
         """Each as its mnemonic and its operands."""
         if function not in self._instructions:
-            rows = self._reader.instructions(function.atom) if function.atom else ()
+            rows = self._reader.code.instructions(function.atom) if function.atom else ()
             self._instructions[function] = [f"{row[2]} {row[3]}" for row in rows]
         return self._instructions[function]
 
@@ -79,7 +79,8 @@ class Side:
         """How often each atom calls or names each other. A call may have no relocation."""
         counts = {atom: collections.Counter(atom.sites.values()) for atom in self.image.atoms}
         for atom, function in self.functions.items():
-            counts[atom] |= collections.Counter(c.atom or c.name for c in function.callees)
+            called = (c.atom or c.inside for c in function.callees)
+            counts[atom] |= collections.Counter(c for c in called if c and c.is_code)
         for targets in counts.values():  # What is outlined counts for those that share it.
             while shared := [t for t in targets if isinstance(t, Atom) and t.is_outlined]:
                 for target in shared:

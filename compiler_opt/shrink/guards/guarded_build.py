@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, results
+from compiler_opt.binary.bounds import Bounds
 from compiler_opt.binary.image import CannotSeeError, Image
 from compiler_opt.builds import build_run, interposer, link_inputs, source_watch, user_build
 from compiler_opt.llvm import objects, toolchain
@@ -237,10 +238,11 @@ class GuardedBuild:
         for output in filter(None, self.named.values()):
             with contextlib.suppress(CannotSeeError):
                 sides = [built.side(output) for built in (self.shipped, trial)]
-                starts = [(side.graph, side.start) for side in sides if side.start]
-                if len(starts) == len(sides):
-                    direct = [stack.direct(graph, start) for graph, start in starts]
-                    most = [graph.worst_case(start) for graph, start in starts]
+                starts = [(side, side.start) for side in sides if side.start]
+                direct = [stack.direct(side.graph, start) for side, start in starts]
+                if len(starts) == len(sides) and any(direct):
+                    bounds = (Bounds(side.image, side.graph).of(start) for side, start in starts)
+                    most = [bound.most for bound in bounds]
                     name, root = os.path.basename(output), starts[0][1].name
                     rows.append(results.StackDepth(name, root, direct, most))
         return rows

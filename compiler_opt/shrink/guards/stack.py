@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import collections
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from compiler_opt.binary.call_graph import CallGraph, Depth, Function
-from compiler_opt.shrink.guards.comparison import Comparison, Violation
+from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 from compiler_opt.shrink.guards.repair import Fix, Remedies
 
 GUARD = "stack"
+_PLACE = re.compile(r"^c\.|\.w\b|-?\b(0x[0-9a-f]+|\d+)\b")
 _AT_UNKNOWN = Depth._fields.index("at_unknown")
 
 
@@ -27,6 +29,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
     def allowance(depth: int) -> float:
         return pair.limits.stack_allowance(depth, image.is_hosted, by_rules=pair.is_for_rules)
 
+    yield from _changed_unseen(pair)
     violations = []
     for old, new in roots:
         spare = allowance(direct(before, old))
@@ -53,6 +56,32 @@ def check(pair: Comparison) -> Iterator[Violation]:
             )
             yield blame(pair, GUARD, new, detail, grown, now - was - allowance(was))
             break
+
+
+def _changed_unseen(pair: Comparison) -> Iterator[Violation]:
+    """A function whose stack cannot be followed must have the code that it had."""
+
+    def likenesses(side: Side, function: Function) -> set[object]:
+        """Where it lies changes the numbers in its instructions, and may change their lengths."""
+        if (atom := function.atom or function.inside) is None or not atom.is_code:
+            return set()  # The linker made it.
+        shape = (_PLACE.sub("", text) for text in side.instructions(side.functions[atom]))
+        return {atom.before_link, (function.name, function.frame, *shape)}
+
+    unknown = [function for function in pair.old.graph.functions if function.unknown]
+    shipped = {each for function in unknown for each in likenesses(pair.old, function)}
+    for new in pair.new.graph.functions:
+        atom = new.atom or new.inside
+        if new.unknown and atom and atom.is_code and shipped.isdisjoint(likenesses(pair.new, new)):
+            detail = f"would change, and its stack cannot be followed: {new.unknown}"
+            if old := pair.predecessors.get(new):
+                violation = pair.changed(GUARD, old, detail, set(unknown))
+                last = pair.leaving(atom, groups=["sections"])
+                yield violation._replace(remedies=[*violation.remedies, *last])
+            else:
+                users = [user for user in pair.new.users.get(atom, ()) if user.is_code]
+                remedies = [pair.inline_again(atom), pair.hold(*users), *pair.leaving(atom, *users)]
+                yield pair.violation(GUARD, atom, detail, remedies, *users)
 
 
 def overrun(
@@ -141,7 +170,7 @@ def blame(
 def _growth(pair: Comparison, function: Function) -> int:
     """Of its frame, or of what it holds during a call, as when that was a tail call."""
     if (old := pair.predecessors.get(function)) is None:
-        return function.frame
+        return function.frame if function.atom else 0
     calls = ((depth, pair.successors.get(callee)) for callee, depth in old.calls.items())
     deeper = (function.calls[now] - depth for depth, now in calls if now in function.calls)
     return max([function.frame - old.frame, *deeper])

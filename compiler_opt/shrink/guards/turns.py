@@ -19,7 +19,7 @@ from collections.abc import Iterator, Mapping
 import rustworkx
 
 from compiler_opt.binary import call_graph
-from compiler_opt.binary.call_graph import POINTER, CallGraph, Edges, Function, cycles
+from compiler_opt.binary.call_graph import POINTER, CallGraph, Edges, Function, cycles, recursions
 from compiler_opt.shrink.guards import stack
 from compiler_opt.shrink.guards.comparison import Comparison, Violation
 
@@ -132,7 +132,8 @@ def check(pair: Comparison) -> Iterator[Violation]:
     if pair.has_same_code:
         return
     steps = _Steps(pair, pair.new.graph.direct_edges)
-    for members in cycles({f: calls for f, calls in steps.new.items() if not steps.survives(f)}):
+    new = {f: calls for f, calls in steps.new.items() if f.atom and not steps.survives(f)}
+    for members in recursions(new):
         yield stack.blame(pair, GUARD, members[0], "would be a new recursion", members, 1)
     evident = _Steps(pair, _evident_edges(pair.new.graph))
     wider = [] if pair.is_for_rules else [_Steps(pair, pair.new.graph.possible_edges, is_wide=True)]

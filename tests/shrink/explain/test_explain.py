@@ -126,7 +126,10 @@ def test_the_stack_and_the_chain_of_references_on_each_machine(tmp_path, flags):
     assert [name for name, _ in roots["reset"].path] == ["reset", "middle", "leaf"]
     assert sum(size for _, size in roots["reset"].path) == roots["reset"].bytes
     assert roots["on_timer"].reasons == ["down is part of a recursion"]
-    assert roots["on_button"].reasons == ["on_button calls through a pointer"]
+    assert roots["on_button"].reasons == [
+        "on_button calls through a pointer",
+        "a pointer may lead to down, which is part of a recursion",
+    ]
     assert roots["on_packet"].reasons == ["on_packet has a frame of variable size"]
     assert "middle" not in roots and not any(roots[n].bounded for n in roots if n[:3] == "on_")
     assert found.why[0].names == ["reset", "decode", "weights"]
