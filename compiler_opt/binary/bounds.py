@@ -46,6 +46,12 @@ class Bounds:
             return Bound(None, [*reasons, self._behind_pointers])
         return Bound(self._graph.worst_case(function), reasons)
 
+    def calls_out(self, function: Function) -> bool:
+        """Whether it may reach code that is not in the binary, whose frames no bound counts."""
+        outside = self._culprits[_OUTSIDE]
+        has_pointer = function in self._culprits[_POINTER]
+        return function in outside or has_pointer and bool(outside)
+
     def _reason(self, start: Function, why: str) -> tuple[str, str]:
         culprit = self._culprits[why][start]
         return demangle(culprit.name), f"{why}: {culprit.unknown}" if why == _UNKNOWN else why

@@ -86,6 +86,9 @@ def shrink(request: Request, tools: Tools) -> Shrunk:
         output = publishing.Output(request.output_path, plan.read(request.output_path))
         earlier = output.earlier.head
         keep = list(dict.fromkeys([*earlier.keep, *request.keep]))
+        request = dataclasses.replace(
+            request, guarding=request.guarding.with_leeway(earlier.guards)
+        )
         builds = trial_builds.TrialBuilds(user, scratch, request.guarding, keep)
         builds.allowed = sorted({*earlier.allowed, *request.allow})
         builds.wants_marks = request.tuning.marks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -50,6 +51,8 @@ def tune(
             output, old = _open(path, found)
             plan_parts.place(output.earlier, found)
         keep = list(dict.fromkeys([*output.earlier.head.keep, *keep]))
+        guarding = request.guarding.with_leeway(output.earlier.head.guards)
+        request = dataclasses.replace(request, guarding=guarding)
         has_marks = request.tuning.marks and _takes_marks(found)
         if user:
             stack.enter_context(user.claim_tree())

@@ -23,19 +23,20 @@ from compiler_opt.shrink.check.findings import COULD_NOT_CHECK, Findings
 from compiler_opt.shrink.explain import explanation
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.guards.stack_budget import StackBudget
 from compiler_opt.shrink.plan import index
 from compiler_opt.shrink.plan import plan as plan_files
 from compiler_opt.shrink.screen import kept_names
 from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.shrink.speed import hot_list
-from compiler_opt.tools import cli, setup
+from compiler_opt.tools import cli, leeway, setup
 
 _ROWS_SHOWN = 20
 
 COMMAND = cli.Command("check", __doc__, error_status=COULD_NOT_CHECK)
 COMMAND.text("binary", "The program, shared library or firmware, as ELF.", required=True)
 COMMAND.count("max_size", None, "Fail above this many bytes.", lowest=0)
-COMMAND.count("max_stack", None, "Fail if any root may need more bytes of stack.", lowest=0)
+leeway.define(COMMAND)
 COMMAND.text("baseline", "Fail if it is larger than this binary, and list what grew.")
 COMMAND.text("plan_path", "Fail unless it was built with all of this plan.")
 COMMAND.text(
@@ -78,7 +79,7 @@ def _check(flags: Any, findings: Findings) -> None:
         return
     plan, binaries = _plan(flags.plan_path), [os.path.abspath(flags.binary)]
     # A plan sets the guards' allowances, but cannot turn them off.
-    how = settings.with_defaults(Guards, plan.guards | {"enabled": True})
+    how = leeway.added_to(settings.with_defaults(Guards, plan.guards | {"enabled": True}), flags)
     seconds = settings.configured(Tune).build_deadline_seconds
     user = user_build.UserBuild(flags.build_command, None, binaries, seconds)
     with user.claim_tree(), build_run.scratch_directory() as scratch:
@@ -102,12 +103,12 @@ def _read_binary(flags: Any, findings: Findings) -> None:
     findings.weigh(flags.max_size)
     if flags.baseline:
         findings.compare(flags.baseline)
-    if flags.markdown or flags.max_stack is not None:
+    if flags.markdown or flags.max_stack:
         findings.explained = found = explanation.of_file(flags.binary)
         if flags.baseline:
             explanation.compare(found, flags.baseline)
-        if flags.max_stack is not None:
-            findings.measure_stack(found, flags.max_stack)
+        if flags.max_stack:
+            findings.measure_stack(found, StackBudget(flags.max_stack))
     if flags.plan_path:
         lost_hot = findings.look_for_plan(_plan(flags.plan_path), flags.plan_path)
         if not flags.build_command:  # The sources tell better, since they show what was inlined.
@@ -126,8 +127,8 @@ def _print(record: dict[str, Any]) -> None:
         parts = f"{record['text']:,} of text and {record['data']:,} of data"
         print(f"{record['binary']}: {record['size']:,} bytes{limit} ({parts}).")
     for root in record.get("stack", ())[:1]:
-        limit = f"of at most {record['max_stack']:,}"
-        print(f"The deepest stack, from {root['name']}: {root['bytes']:,} bytes, {limit}.")
+        limit = "" if record["max_stack"] is None else f", of at most {record['max_stack']:,}"
+        print(f"The deepest stack, from {root['name']}: {root['bytes']:,} bytes{limit}.")
         if any("outside" in reason for each in record["stack"] for reason in each["reasons"]):
             print("What shared libraries take comes on top of that.")
     if "grew" in record:

@@ -18,7 +18,7 @@ from compiler_opt.shrink import shrinker
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import build_flags, index
 from compiler_opt.shrink.search.settings import Tune
-from compiler_opt.tools import cli, plan_summary, setup, shrink_summary
+from compiler_opt.tools import cli, leeway, plan_summary, setup, shrink_summary
 
 REPORT = "report.html"
 _DEFAULT_MINUTES, _DEFAULT_SLOWDOWN = 10, 2
@@ -47,6 +47,7 @@ COMMAND.text(
 )
 COMMAND.percent("max_slowdown", "By how many percent the benchmark's cost may grow. Default: 2.")
 COMMAND.text("hot", "Functions that stay built for speed, as a regular expression.", repeat=True)
+leeway.define(COMMAND)
 COMMAND.workers()
 COMMAND.gin()
 
@@ -69,7 +70,7 @@ def main(flags: Any) -> None:
         flags.seed,
         flags.num_workers,
         settings.configured(Tune),
-        settings.configured(Guards),
+        leeway.added_to(settings.configured(Guards), flags),
     )
     tools = shrinker.Tools(setup.open_corpus, functools.partial(setup.executor, flags), _report)
     result, is_tested = shrinker.shrink(request, tools)

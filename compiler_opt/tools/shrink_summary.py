@@ -9,10 +9,15 @@ import textwrap
 from compiler_opt.base import progress, results
 from compiler_opt.base.results import FlagTrial, Outcome
 from compiler_opt.shrink.flags import rows
+from compiler_opt.shrink.guards import stack, turns
 from compiler_opt.shrink.plan import build_flags, index
 from compiler_opt.tools import plan_summary
 
 _REPAIRS_LISTED, _CHOICES_LISTED, _WIDTH = 4, 4, 200
+_LIFTED_BY = {
+    stack.GUARD: "--max_stack BYTES if there is stack to spare",
+    turns.GUARD: "--accept REGEX for a recursion that stays shallow",
+}
 
 
 def print_all(result: results.PlanResult, path: str) -> None:
@@ -37,6 +42,9 @@ def print_all(result: results.PlanResult, path: str) -> None:
         print(f"So are other files, for {len(more_choices)} more reasons that the report gives.")
     for row in result.flags:
         _print_repairs(row)
+    repaired = {c.guard for row in result.flags for made in row.repairs for c in made.changes}
+    if lifts := [advice for guard, advice in _LIFTED_BY.items() if guard in repaired]:
+        print(f"To lift such repairs, give {', or '.join(lifts)}.")
     plan_summary.print_findings(result)
 
 

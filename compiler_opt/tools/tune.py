@@ -20,7 +20,7 @@ from compiler_opt.shrink import tuner
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.search import rule_search, search
 from compiler_opt.shrink.search.settings import Tune
-from compiler_opt.tools import cli, plan_summary, setup
+from compiler_opt.tools import cli, leeway, plan_summary, setup
 
 _DEFAULT_COMPILES = 60
 
@@ -38,6 +38,7 @@ COMMAND.text("test_command", "A shell command that tests it. Rules that break it
 COMMAND.text("keep", "Leave alone the functions that match this regular expression.", repeat=True)
 COMMAND.text("snapshot_path", "Also store measured flips here, as training data.")
 COMMAND.text("module_filter", "Search modules whose names contain this regular expression.")
+leeway.define(COMMAND)
 COMMAND.workers()
 COMMAND.gin()
 
@@ -52,7 +53,7 @@ def main(flags: Any) -> None:
         flags.binary or workspace.corpus.origin.get("binaries", ()),
         flags.seed,
         settings.configured(Tune),
-        settings.configured(Guards),
+        leeway.added_to(settings.configured(Guards), flags),
         flags.module_filter,
         flags.policy_path,
         flags.snapshot_path,

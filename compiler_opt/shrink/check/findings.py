@@ -14,6 +14,7 @@ from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.check import audit
 from compiler_opt.shrink.guards import comparison, guarded_build
 from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.guards.stack_budget import StackBudget
 from compiler_opt.shrink.plan import applied, index
 from compiler_opt.shrink.screen import screen
 
@@ -61,16 +62,21 @@ class Findings:
         ]
         self.record["grew"] = rows if old and new else None
 
-    def measure_stack(self, found: views.Explanation, max_stack: int) -> None:
-        """A root that cannot be shown to stay within the limit does not pass."""
-        self.record |= {"max_stack": max_stack, "stack": records.plain(found.stack)}
+    def measure_stack(self, found: views.Explanation, budget: StackBudget) -> None:
+        """A root that cannot be shown to stay within its budget does not pass."""
+        deepest = budget.of(found.stack[0].symbol) if found.stack else budget.default
+        self.record |= {"max_stack": deepest, "stack": records.plain(found.stack)}
         if not found.stack:
             why = " ".join(note for note in found.notes if "stack" in note)
             self.fail(COULD_NOT_CHECK, f"the stack of {self._binary} cannot be read. {why}")
-        elif (root := found.stack[0]).bytes > max_stack:
-            way, excess = " > ".join(name for name, _ in root.path), root.bytes - max_stack
+            return
+        budget.require_matches(root.symbol for root in found.stack)
+        limited = [(r, most) for r in found.stack if (most := budget.of(r.symbol)) is not None]
+        if over := [(root, root.bytes - most) for root, most in limited if root.bytes > most]:
+            root, excess = over[0]
+            way = " > ".join(name for name, _ in root.path)
             self.fail(TOO_LARGE, f"{root.name} needs {excess:,} bytes over --max_stack, by {way}.")
-        elif doubtful := [r for r in found.stack if r.most is None or r.most > max_stack]:
+        elif doubtful := [r for r, most in limited if r.most is None or r.most > most]:
             root = min(doubtful, key=lambda root: (root.most is not None, -len(root.reasons)))
             bound = "has no bound" if root.most is None else f"may be up to {root.most:,} bytes"
             why = ", and ".join(root.reasons)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from compiler_opt.builds.build_run import Compile
+from compiler_opt.builds.link_inputs import LinkInputs
 from compiler_opt.llvm import cc1
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.guards.sources import Source
@@ -16,18 +17,22 @@ _FORGOTTEN = re.compile(
     r"|mthread-model|mtls-(size|dialect)=.*|mno-outline|mno-global-merge|mrestrict-it"
     r"|mbranches-within-32B-boundaries|malign-branch.*|Wa,.*defsym.*|mllvm.*)"
 )
+_MOVABLE_LINK = frozenset(("-pie", "--pie", "-shared", "--shared"))
 
 
-def forgotten_flag(step: Compile, source: Source, *, is_linked_fixed: bool) -> str:
+def forgotten_flag(step: Compile, source: Source, firmwares: Sequence[LinkInputs]) -> str:
     """One that an LTO link would not follow, if there is any.
 
-    `is_linked_fixed` says that the link is for one address, with no loader. LTO then makes code
-    for that address, whatever the compile asked for.
+    `firmwares` are the links that take the file and have no loader. Unless one is linked as
+    position-independent, LTO makes code for one address, whatever the compile asked for.
     """
     if flag := next(filter(_FORGOTTEN.fullmatch, step.words), ""):
         return flag
-    is_movable = cc1.value_of(source.options, "-mrelocation-model") not in (None, "static")
-    return "position independence" if is_movable and is_linked_fixed else ""
+    if cc1.value_of(source.options, "-mrelocation-model") in (None, "static"):
+        return ""
+    is_asked = any(word.lower() in ("-fpic", "-fpie") for word in step.words)
+    fixed = (each for each in firmwares if _MOVABLE_LINK.isdisjoint(each.link.command))
+    return "position independence" if any(is_asked or each.script for each in fixed) else ""
 
 
 def named_by_assembly(source: Source, content: bytes) -> Iterator[tuple[str, bool]]:

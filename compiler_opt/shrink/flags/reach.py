@@ -43,12 +43,7 @@ class Reach:
             for output in self.named
             if build.limits.enabled
         }
-        self._linked_fixed = [
-            output
-            for output in self.outside_symbols
-            if not shipped.side(output).image.is_hosted
-            if {"-pie", "--pie", "-shared", "--shared"}.isdisjoint(self.links[output].link.command)
-        ]
+        self._firmwares = [o for o in self.outside_symbols if not shipped.side(o).image.is_hosted]
         self._by_clang = {os.path.basename(job.output or "") for job in self._run.driver_jobs}
         self.gnu = {output: kind for output in self.named if (kind := self._gnu_kind(output))}
         steps = [step for step in self._run.compiles if not step.source.endswith((".s", ".S"))]
@@ -85,7 +80,7 @@ class Reach:
         contents = {each.unit: each.content for each in loaded if each.unit in self.compiles}
         for key, step in self.compiles.items():
             source = self.sources.get(key) or sources.Source("")
-            is_fixed = any(key in self.units[output] for output in self._linked_fixed)
+            firmwares = [self.links[o] for o in self._firmwares if key in self.units[o]]
             if (level := scopes.level(step.words)) != self.level:
                 yield Repair(Fix.WITHOUT, key, "level"), f"it is built with {level}"
                 yield Repair(Fix.WITHOUT, key, "lto"), f"it is built with {level}"
@@ -93,7 +88,7 @@ class Reach:
                 pass
             elif has_lto or "-fno-lto" in step.words:
                 yield Repair(Fix.WITHOUT, key, "lto"), "it is built with -fno-lto"
-            elif flag := lto_limits.forgotten_flag(step, source, is_linked_fixed=is_fixed):
+            elif flag := lto_limits.forgotten_flag(step, source, firmwares):
                 yield Repair(Fix.WITHOUT, key, "lto"), f"LTO would forget its {flag}"
             elif source.processor not in ([*dict(processors.most_common(1))][0], frozenset()):
                 yield Repair(Fix.WITHOUT, key, "lto"), "it is built for another processor than most"

@@ -22,11 +22,15 @@ def _refers_to_nothing(function: Function) -> bool:
 
 
 def movable(side: Side) -> list[Function]:
-    """The functions that a program could copy. It cannot get at those of a vtable."""
+    """The functions that a program could copy. Vtables and vectors are not there for that."""
     takers = (atom for atom in side.image.atoms if not atom.symbol.startswith(_VTABLES))
     taken = {side.functions[target] for atom in takers for target in atom.takes}
     taken.update(target for function in side.graph.functions for target in function.computes)
-    return [f for f in side.graph.functions if f in taken and _refers_to_nothing(f)]
+    return [
+        f
+        for f in side.graph.functions
+        if f in taken and f.is_pointed_to and not f.is_start and _refers_to_nothing(f)
+    ]
 
 
 def check(pair: Comparison) -> Iterator[Violation]:

@@ -38,7 +38,8 @@ from compiler_opt.shrink.guards import (
 )
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 from compiler_opt.shrink.guards.repair import Repair
-from compiler_opt.shrink.screen import screen
+from compiler_opt.shrink.guards.stack_budget import StackBudget
+from compiler_opt.shrink.screen import kept_names, screen
 
 CANNOT_SEE = "sight"
 _AGAINST_MARKS = re.compile(r"--?orphan-handling(?!=place)|-frecord-(command-line|gcc-switches)")
@@ -152,6 +153,10 @@ class GuardedBuild:
             except CannotSeeError as error:
                 if self.limits.enabled:
                     raise errors.Error(f"{path} cannot be guarded, since {error}.") from None
+        if self.limits.enabled and self.limits.max_stack:
+            sides = map(self.shipped.side, filter(None, self.named.values()))
+            roots = (root.name for side in sides for root in side.graph.roots)
+            StackBudget(self.limits.max_stack).require_matches(roots)
         self.sources = self._read_sources()
         run = self.shipped.run
         paths = [path for source in self.sources.values() for path in source.paths]
@@ -261,6 +266,10 @@ class GuardedBuild:
                 more = [Violation(CANNOT_SEE, os.path.basename(output), detail)]
             broken += [violation._replace(binary=output) for violation in more]
         broken = [v for v in broken if {str(v), v.detail}.isdisjoint(terms.accepted)]
+        accept = self.limits.accept
+        broken = [
+            v for v in broken if v.guard == screen.KEEP or not kept_names.matches(v.name, accept)
+        ]
         return broken if self.limits.enabled else [v for v in broken if v.guard == screen.KEEP]
 
     def _compare(self, output: str, trial: Built, terms: Terms) -> Iterator[Violation]:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from compiler_opt.base import settings
-from compiler_opt.shrink.screen import screen
+from compiler_opt.shrink.guards.stack_budget import StackBudget
+from compiler_opt.shrink.screen import kept_names, screen
 
 
 @settings.group
@@ -16,6 +21,19 @@ class Guards:
     stack_allowance_share: float = settings.within(0.05, 0)
     turn_allowance_bytes: int = settings.within(0, 0)
     long_turn_allowance_share: float = settings.within(0.25, 0)
+    max_stack: Sequence[str] = ()
+    accept: Sequence[str] = ()
+
+    def with_leeway(self, stored: Mapping[str, Any]) -> Guards:
+        """With the `max_stack` and `accept` that a plan remembers, ahead of its own."""
+        given: dict[str, Any] = {}
+        for name in ("max_stack", "accept"):
+            entries = [*stored.get(name, ()), *getattr(self, name)]
+            given[name] = tuple(e for at, e in enumerate(entries) if e not in entries[at + 1 :])
+        widened = dataclasses.replace(self, **given)
+        kept_names.check_patterns(widened.accept, "--accept")
+        StackBudget(widened.max_stack)
+        return widened
 
     def changes(self) -> dict[str, object]:
         """Those that are not the defaults, for a plan."""

@@ -6,9 +6,11 @@ import collections
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from compiler_opt.binary.bounds import Bounds
 from compiler_opt.binary.call_graph import CallGraph, Depth, Function
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 from compiler_opt.shrink.guards.repair import Fix, Remedies
+from compiler_opt.shrink.guards.stack_budget import StackBudget
 
 GUARD = "stack"
 _PLACE = re.compile(r"^c\.|\.w\b|-?\b(0x[0-9a-f]+|\d+)\b")
@@ -30,12 +32,18 @@ def check(pair: Comparison) -> Iterator[Violation]:
         return pair.limits.stack_allowance(depth, image.is_hosted, by_rules=pair.is_for_rules)
 
     yield from _changed_unseen(pair)
-    violations = []
+    budget, violations = StackBudget(pair.limits.max_stack), []
+    if pair.limits.max_stack:
+        bounds = Bounds(pair.new.image, after)
+        roots = [(o, n) for o, n in roots if not _is_within(bounds, n, budget.of(o.name))]
     for old, new in roots:
-        spare = allowance(direct(before, old))
+        depth, spare = before.depths[old], allowance(direct(before, old))
         if pair.is_for_rules and 0 < (used := _added_by_flags(pair, old)) <= spare:
             spare -= used  # Small additions, such as frame pointers and rules, share one allowance.
-        if found := overrun(before.depths[old], after, new, spare):
+        if (most := budget.of(old.name)) is not None and depth.direct <= most:
+            # Only direct calls can be shown to stay within it, so the other figures stay held.
+            spare = min(spare, most - depth.direct)
+        if found := overrun(depth, after, new, spare, most):
             violations.append(blame(pair, GUARD, new, *found))
     yield from violations
     for old, new in (
@@ -56,6 +64,12 @@ def check(pair: Comparison) -> Iterator[Violation]:
             )
             yield blame(pair, GUARD, new, detail, grown, now - was - allowance(was))
             break
+
+
+def _is_within(bounds: Bounds, root: Function, budget: int | None) -> bool:
+    """Whether all that a root can need is known to fit. A shared library's frames are not known."""
+    most = bounds.of(root).most
+    return budget is not None and most is not None and most <= budget and not bounds.calls_out(root)
 
 
 def _changed_unseen(pair: Comparison) -> Iterator[Violation]:
@@ -85,15 +99,18 @@ def _changed_unseen(pair: Comparison) -> Iterator[Violation]:
 
 
 def overrun(
-    before: Depth, graph: CallGraph, root: Function, spare: float
+    before: Depth, graph: CallGraph, root: Function, spare: float, budget: int | None = None
 ) -> tuple[str, list[Function], float] | None:
     """If a root grows by more than `spare`: that in words, the functions on the way, the excess."""
     # What unknown code or a recursion takes is added to the depth there, so that is held too.
     places = "", " at a call out of sight", " on the way to a recursion"
     for measure, (where, was) in enumerate(zip(places, before, strict=True)):
-        if was is not None and (now := graph.depths[root][measure] or 0) > was + spare:
+        if was is None:
+            continue
+        limit = max(was + spare, budget or 0) if not where else was + spare
+        if (now := graph.depths[root][measure] or 0) > limit:
             detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
-            return detail, _too_deep(graph, root, measure, was + spare), now - was - spare
+            return detail, _too_deep(graph, root, measure, limit), now - limit
     return None
 
 
