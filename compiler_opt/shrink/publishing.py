@@ -10,7 +10,6 @@ from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, results
 from compiler_opt.data.snapshot import locks
 from compiler_opt.shrink.plan import index, plan
-from compiler_opt.shrink.screen import kept_names
 
 _ORIGIN = f"{index.SEARCH_STATE}/origin"  # In a draft: a hash of the plan that it started from.
 
@@ -39,7 +38,6 @@ class Output:
     """
 
     def __init__(self, path: str, earlier: plan.Plan) -> None:
-        kept_names.check_patterns(earlier.head.keep, "In plan.json, the pattern to keep")
         self.path, self.earlier, self.is_changed = path, earlier, False
         self.draft_path = os.path.join(path, index.SEARCH_STATE, "draft")
         settings = [{k.name: value for k, value in p.settings.items()} for p in earlier.parts]

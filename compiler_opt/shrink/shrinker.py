@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, records, results
-from compiler_opt.binary import image, linked
+from compiler_opt.binary import image
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.compiling.workers.executors import Executor
 from compiler_opt.compiling.workspace import Workspace
@@ -119,7 +119,10 @@ class _Shrinker:
         builds.status = self._budget.status
         builds.measure_shipped()
         self._check_project()
-        self._shipped, self._contents = builds.footprint(), linked.contents(builds.binaries)
+        self._shipped = shipped = builds.footprint()
+        self._verifier = verification.Verifier(
+            builds, output, scratch, lambda: builds.footprint().cost(shipped), self._slowness
+        )
         progress.say(f"  {self._shipped.flashed:,} bytes of text and data.")
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
         self._reach, key = Reach(builds, leave), self._key(leave)
@@ -131,6 +134,7 @@ class _Shrinker:
 
     def run(self) -> results.PlanResult | None:
         builds, budget, output, shipped = self._builds, self._budget, self._output, self._shipped
+        verifier = self._verifier
         if warning := budget.shortfall(builds=1):
             progress.say(f"warning: {warning}")
         budget.step = "flags"
@@ -138,18 +142,15 @@ class _Shrinker:
         climb.run([flags := flag_search.FlagSteps(climb, builds, self._reach, budget)])
         self._best, scope = climb.best, self._unit.scope(climb.best)
         start = output.start(builds.head(climb.best.flags, scope)._replace(keep=builds.keep))
-        verifier = verification.Verifier(
-            builds, output, self._scratch, lambda: builds.footprint().cost(shipped), self._slowness
-        )
         try:
             with contextlib.ExitStack() as workers:
-                found, without_rules = self._search(start, workers) or (None, None)
-                new = found.plan if found else plan.Plan(start.head)
-                chosen = verifier.choose(new, found, without_rules, self._objection_to_earlier(new))
+                if reason := self._search(start, workers):
+                    progress.say(f"warning: {reason}")
+                chosen = verifier.choose(start.head, self._request.tuning, self._objection())
             if not chosen:
                 self._require_fit(verifier.built)
                 return None
-            result = found.result() if found else results.PlanResult(0, 0)
+            result = verifier.result()
             budget.step, budget.saved = "last", shipped.flashed - builds.footprint().flashed
             ends = shipped, climb.measurement.size
             result.steps = savings.steps(builds, verifier, budget, chosen, result.credit, *ends)
@@ -164,7 +165,6 @@ class _Shrinker:
         if builds.shipped.overflow and not verifier.built.overflow:
             builds.test_once_it_fits()
         result.flags, result.hot = flags.rows, sorted(scope.hot_functions)
-        result.exports = verifier.exports
         self._complete(result, verifier.built)
         files.write_atomically(path := f"{self._scratch}/{results.PLAN_RESULT}", result.to_json())
         output.publish(chosen, result, self._tools.report(path))
@@ -183,7 +183,6 @@ class _Shrinker:
     def _speed_terms(self) -> speed_terms.SpeedTerms | None:
         request, earlier = self._request, self._output.earlier.head.scope
         patterns = list(dict.fromkeys([*(earlier.hot if earlier else ()), *request.hot]))
-        kept_names.check_patterns(patterns, "In plan.json, the hot pattern")
         kept = earlier.hot_functions if earlier else set()
         if not (request.benchmark_command or patterns or kept):
             return None
@@ -234,21 +233,17 @@ class _Shrinker:
             records.plain(builds.footprint()),
         )
 
-    def _search(
-        self, start: plan.Plan, workers: contextlib.ExitStack
-    ) -> tuple[rule_search.RuleSearch, Built] | None:
-        """Searches on top of the best flags, if it can. The tree is left built with only those."""
+    def _search(self, start: plan.Plan, workers: contextlib.ExitStack) -> str:
+        """Searches on top of the best flags, or returns why it cannot."""
         request, builds, budget = self._request, self._builds, self._budget
         if too_short := budget.shortfall(builds=0):
-            progress.say(f"warning: {too_short}")
-            return None
+            return too_short
         budget.step, built = "search", self._unit.whole_build(self._best)
         try:
-            known = builds.known(built)
+            builds.known(built)
             path = built_corpus.write(builds, built, self._scratch, request.num_workers)
         except (image.CannotSeeError, built_corpus.NoCorpusError) as error:
-            progress.say(f"warning: no rules are tried, since {error}.")
-            return None
+            return f"no rules are tried, since {error}."
         workspace = self._tools.open_corpus(path)
         try:
             plan_parts.place(start, workspace.corpus)
@@ -260,27 +255,20 @@ class _Shrinker:
         progress.say(f"Searching for rules and options, for up to {seconds:.0f} s{budget.status()}")
         # The flags may have left one of several images out of LTO.
         with_lto = {index.binary_name(link.binary) for link in workspace.corpus.links}
-        wanted = rule_search.Request(
-            search.Budget(None, seconds),
-            [b for b in builds.binaries if not with_lto or index.binary_name(b) in with_lto],
-            request.seed,
-            request.tuning,
-            request.guarding,
-            left_sources=self._reach.left_sources(),
+        binaries = [b for b in builds.binaries if not with_lto or index.binary_name(b) in with_lto]
+        wanted = search.Request(
+            binaries, seconds, None, request.seed, request.tuning, request.guarding
         )
+        wanted = dataclasses.replace(wanted, left_sources=self._reach.left_sources())
         found = rule_search.RuleSearch(workspace, wanted, start, self._output.draft_path)
         try:
-            for _ in found.run(workers.enter_context(self._tools.executor()), known):
-                self._output.store_draft(found.plan)
+            self._verifier.search(found, workers.enter_context(self._tools.executor()), built)
         except program.OutOfTimeError:
-            progress.say(f"warning: {budget.shortfall(builds=0)}")
-            return None
-        if found.result().interrupted:
-            raise KeyboardInterrupt
-        return found, built
+            return budget.shortfall(builds=0) or "there was no time left to search for rules."
+        return ""
 
-    def _objection_to_earlier(self, new: plan.Plan) -> str:
-        """Why the earlier plan does what is not allowed now. Empty if it does not."""
+    def _objection(self) -> str:
+        """Why the earlier plan's flags do what is not allowed now. Empty if they do not."""
         earlier, reach = self._output.earlier, self._reach
         flags, scope = earlier.head.flags, earlier.head.scope
         if barred := [name for name in flags if self._consent.objection([name])]:
@@ -298,17 +286,16 @@ class _Shrinker:
             applies = applies and choice.what in groups
             if applies and not {choice, choice._replace(what=ALL)} & made:
                 return f"it gives flags to {os.path.basename(choice.target)}, though {reason}."
-        return verification.objection_to(earlier, new, self._request.tuning)
+        return ""
 
     def _complete(self, result: results.PlanResult, built: Built) -> None:
         """A search's result is against the best flags. This one is against the shipped build."""
         request, builds, reach = self._request, self._builds, self._reach
         result.default_size, result.policy_size = result.steps[0].text, result.steps[-1].text
         result.predicted_size = result.predicted_size or result.policy_size
-        result.measured, result.stack = True, builds.depths(built)
+        result.stack = builds.depths(built)
         result.binaries = [savings.explained(builds.shipped, built, name) for name in reach.named]
         result.speed = self._speed.result(self._speed.judge("the plan")) if self._speed else None
-        result.sections = linked.section_rows(self._contents, linked.contents(builds.binaries))
         result.choices, result.shipped_level = describe_choices(reach.choices), reach.level
         result.flags = [estimates.priced(row, built, reach) for row in result.flags]
         result.notes = [

@@ -6,22 +6,25 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from compiler_opt import errors
 from compiler_opt.base import files, progress, results
-from compiler_opt.binary import linked
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.compiling import marks
 from compiler_opt.compiling.workers.executors import Executor
 from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.data import corpus
 from compiler_opt.llvm import cc1
-from compiler_opt.shrink import publishing, verification
+from compiler_opt.shrink import publishing
 from compiler_opt.shrink.guards.guarded_build import GuardedBuild
 from compiler_opt.shrink.plan import index, plan, probe
 from compiler_opt.shrink.screen import kept_names
-from compiler_opt.shrink.search import migration, plan_parts, rule_search
+from compiler_opt.shrink.search import plan_parts
+from compiler_opt.shrink.search.migration import Version1Plan
+from compiler_opt.shrink.search.rule_search import RuleSearch
+from compiler_opt.shrink.search.search import Request
+from compiler_opt.shrink.verification import Verifier
 
 _NOT_ELF = re.compile("apple|windows|wasm|aix")
 
@@ -29,7 +32,7 @@ _NOT_ELF = re.compile("apple|windows|wasm|aix")
 def tune(
     workspace: Workspace,
     executor: Executor,
-    request: rule_search.Request,
+    request: Request,
     path: str,
     keep: Sequence[str],
     user: user_build.UserBuild | None,
@@ -46,12 +49,17 @@ def tune(
             "For a plan that applies, extract with --build_command and --binary."
         )
     with contextlib.ExitStack() as stack:
-        with _naming_the_output(path):
+        try:
             stack.enter_context(publishing.claim(path))
-            output, old = _open(path, found)
-            plan_parts.place(output.earlier, found)
-        keep = list(dict.fromkeys([*output.earlier.head.keep, *keep]))
-        guarding = request.guarding.with_leeway(output.earlier.head.guards)
+            earlier, old = _earlier_plan(path, found)
+        except errors.PlanError as error:
+            raise errors.PlanError(
+                f"cannot tune into {path}: {str(error).removesuffix('.')}.\n"
+                "Nothing was changed. Repair that, or choose another --output_path."
+            ) from None
+        output = publishing.Output(path, earlier)
+        keep = list(dict.fromkeys([*earlier.head.keep, *keep]))
+        guarding = request.guarding.with_leeway(earlier.head.guards)
         request = dataclasses.replace(request, guarding=guarding)
         has_marks = request.tuning.marks and _takes_marks(found)
         if user:
@@ -60,42 +68,41 @@ def tune(
             stack.enter_context(output.reassuring())
             build = _build_plainly(GuardedBuild(user, scratch, request.guarding, keep))
             has_marks &= build.takes_marks
-        about = {"keep": keep, "marks": has_marks, "guards": request.guarding.changes()}
-        start = output.start(output.earlier.head._replace(**about))
-        search = rule_search.RuleSearch(workspace, request, start, path, old.answers if old else {})
+        head = earlier.head._replace(keep=keep, marks=has_marks, guards=request.guarding.changes())
+        search = RuleSearch(
+            workspace, request, output.start(head), path, old.answers if old else {}
+        )
         old_files = old.copy_aside() if old else []
         if user:
-            result = _verified(search, executor, output, build, request, scratch)
-        else:
-            result = _unverified(search, executor, output)
+            data = user.data_size()  # It is flashed too, so text that moves there is no saving.
+            verifier = Verifier(
+                build, output, scratch, lambda: user.size() + max(user.data_size(), data)
+            )
+            verifier.search(search, executor, build.shipped)
+            if not (chosen := verifier.choose(head, request.tuning)):
+                return None
+            output.publish(chosen, result := verifier.result())
+        else:  # With no build to wait for, each round's plan is published.
+            for _ in search.run(executor, None):
+                if (count := search.left_out) and not output.is_changed:
+                    output.set_aside(f"has {count:,} settings that no longer pay, or are barred.")
+                output.publish(search.plan, result := search.result())
         for name in old_files:
             files.remove(path, name)
         return result
 
 
-@contextlib.contextmanager
-def _naming_the_output(path: str) -> Iterator[None]:
+def _earlier_plan(path: str, found: corpus.Corpus) -> tuple[plan.Plan, Version1Plan | None]:
+    """Raises PlanError unless a search in this corpus can go on from it."""
     try:
-        yield
-    except errors.PlanError as error:
-        raise errors.PlanError(
-            f"cannot tune into {path}: {str(error).removesuffix('.')}.\n"
-            "Nothing was changed. Repair that, or choose another --output_path."
-        ) from None
-
-
-def _open(
-    path: str, found: corpus.Corpus
-) -> tuple[publishing.Output, migration.Version1Plan | None]:
-    try:
-        earlier, old = plan.read(path), None
+        earlier = plan.read(path)
     except index.Version1Error:
-        earlier = plan.Plan(index.Index("", []))
-        old = migration.Version1Plan(path, plan_parts.paths(found))
         plan_parts.check_kind(found, True, {})
+        return plan.Plan(index.Index("", [])), Version1Plan(path, plan_parts.paths(found))
     if earlier.head.flags:
         raise errors.PlanError("it has build flags, which only `shrink` builds with")
-    return publishing.Output(path, earlier), old
+    plan_parts.place(earlier, found)
+    return earlier, None
 
 
 def _takes_marks(found: corpus.Corpus) -> bool:
@@ -115,45 +122,3 @@ def _build_plainly(build: GuardedBuild) -> GuardedBuild:
         raise errors.Error(f"without any plan, {failure}")
     build.read_shipped()
     return build
-
-
-def _unverified(
-    search: rule_search.RuleSearch, executor: Executor, output: publishing.Output
-) -> results.PlanResult:
-    """With no build to wait for, each round's plan is published."""
-    for _ in search.run(executor, None):
-        if not output.is_changed and search.left_out:
-            output.set_aside(
-                f"has {search.left_out:,} settings that no longer pay, or are no longer allowed."
-            )
-        output.publish(search.plan, result := search.result())
-    return result
-
-
-def _verified(
-    search: rule_search.RuleSearch,
-    executor: Executor,
-    output: publishing.Output,
-    build: GuardedBuild,
-    request: rule_search.Request,
-    scratch: str,
-) -> results.PlanResult | None:
-    user = build.user
-    before, plain_data = linked.contents(user.binaries), user.data_size()
-    # Only an ELF link can be read. Any other is guarded as it would be with no build.
-    for _ in search.run(executor, build.known(None) if build.named else None):
-        output.store_draft(search.plan)
-    if search.result().interrupted:
-        raise KeyboardInterrupt
-    # Data is flashed too, so text that only moved there is no saving.
-    verifier = verification.Verifier(
-        build, output, scratch, lambda: user.size() + max(user.data_size(), plain_data)
-    )
-    objection = verification.objection_to(output.earlier, search.plan, request.tuning)
-    if not (chosen := verifier.choose(search.plan, search, build.shipped, objection)):
-        return None
-    result = search.result()
-    result.measured, result.policy_size, result.exports = True, user.size(), verifier.exports
-    result.sections = linked.section_rows(before, linked.contents(user.binaries))
-    output.publish(chosen, result)
-    return result

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files, progress, results
+from compiler_opt.binary import linked
 from compiler_opt.builds import build_run, link_recorder, user_build
+from compiler_opt.compiling.workers.executors import Executor
 from compiler_opt.llvm import demangle, objects
 from compiler_opt.shrink import publishing
 from compiler_opt.shrink.flags import terms
@@ -30,10 +32,20 @@ class Fault(NamedTuple):
     violations: Sequence[Violation] = ()
 
 
+class _WithoutRules(NamedTuple):
+    """The run that a search started from, and what its binaries were."""
+
+    built: Built
+    digest: str
+    cost: int
+    exports: set[str]
+
+
 class Verifier:
-    """Runs the user's build under plans. `built` is the last run that passed.
+    """Runs the user's build under plans. It is made while the tree is built as shipped.
 
     `cost` weighs the binaries in the tree, and `slowness` says how those are too slow, if they are.
+    `built` is the last run that passed.
     """
 
     def __init__(
@@ -45,67 +57,79 @@ class Verifier:
         slowness: Callable[[str], str] = lambda name: "",
     ) -> None:
         self._build, self._output, self._cost, self._slowness = build, output, cost, slowness
-        self._path = os.path.join(scratch, "candidate")
+        self._path, self._binaries = os.path.join(scratch, "candidate"), build.user.binaries
+        self._shipped = linked.contents(self._binaries)
+        self._searched: tuple[RuleSearch, _WithoutRules] | None = None
         self._in_tree: Plan | None = None  # The plan that the tree is built with, if that passed.
 
-    def choose(
-        self, new: Plan, search: RuleSearch | None, without_rules: Built | None, objection: str
-    ) -> Plan | None:
+    def search(self, search: RuleSearch, executor: Executor, built: Built) -> None:
+        """Runs a search on top of the run that the tree holds, and stores each round as a draft."""
+        plain = _WithoutRules(built, files.digest(*self._binaries), self._cost(), self._exports())
+        # Only an ELF link can be read. Any other is guarded as it would be with no build.
+        for _ in search.run(executor, self._build.known(built) if self._build.named else None):
+            self._output.store_draft(search.plan)
+        if search.result().interrupted:
+            raise KeyboardInterrupt
+        self._searched = search, plain
+
+    def choose(self, head: index.Index, tuning: Tune, objection: str = "") -> Plan | None:
         """The plan to publish, or None if the earlier one stays. The tree is left built with it.
 
-        With a `search`, the tree holds the run `without_rules`. `objection` says why the earlier
-        plan may not stay, however small it is.
+        `objection` says why the earlier plan's flags may not stay, however much they save.
         """
         earlier, earlier_cost = self._output.earlier, math.inf
-        binaries = self._build.user.binaries
-        plain = (files.digest(*binaries), self._cost(), _exports(binaries)) if search else None
+        new = self._searched[0].plan if self._searched else Plan(head)
         if earlier.effect and earlier.effect != new.effect:
             earlier_cost = self._cost() if self.measure(earlier, "the earlier plan") else math.inf
-        self.exports = results.Exports()
-        if search and plain:
-            new = self._mend(search, without_rules, *plain)
-        self.require(new)
+        self.require(new := self._mend(*self._searched) if self._searched else new)
         if (gap := self._cost() - earlier_cost) > 0:
-            if not objection:
+            if not (objection := objection or _objection_to_rules(earlier, head, tuning)):
                 fault = self._fault(earlier, "the earlier plan")
                 if not (objection := fault.text if fault else self._slowness("the earlier plan")):
                     return None
                 self.require(new)  # If this fails too, the earlier plan was not at fault.
             self._output.set_aside(f"is {gap:,} bytes smaller, but {objection}")
-        self._in_tree = Plan(new.head._replace(**applied.observe(self._path, binaries)), new.parts)
+        seen = applied.observe(self._path, self._binaries)
+        self._in_tree = Plan(new.head._replace(**seen), new.parts)
         return self._in_tree
 
-    def _mend(
-        self,
-        search: RuleSearch,
-        without_rules: Built | None,
-        plain_digest: str,
-        plain_cost: int,
-        plain_exports: set[str],
-    ) -> Plan:
+    def result(self) -> results.PlanResult:
+        """That of the chosen plan, as far as the search and the binaries tell it."""
+        result = results.PlanResult(0, 0)
+        if self._searched:
+            result, old, new = (
+                self._searched[0].result(),
+                self._searched[1].exports,
+                self._exports(),
+            )
+            result.exports = results.Exports(sorted(old - new), sorted(new - old))
+        result.measured, result.policy_size = True, self._build.user.size()
+        result.sections = linked.section_rows(self._shipped, linked.contents(self._binaries))
+        return result
+
+    def _exports(self) -> set[str]:
+        return {name for path in self._binaries for name in objects.symbol_table(path).exported}
+
+    def _mend(self, search: RuleSearch, plain: _WithoutRules) -> Plan:
         """Takes rules out of a search's plan until it passes, and is worth having."""
-        binaries = self._build.user.binaries
         while (new := search.plan).settings:
-            if (fault := self._fault(new, "the plan", without_rules)) and fault.violations:
+            if (fault := self._fault(new, "the plan", plain.built)) and fault.violations:
                 search.refuse(fault.violations)
             elif fault:
                 search.drop(self._name_at_fault(new, fault.text))
-            elif files.digest(*binaries) == plain_digest and search.saved:
+            elif files.digest(*self._binaries) == plain.digest and search.saved:
                 raise errors.Error(
                     "--build_command gave the same binary with the plan as without. It must "
                     "recompile everything (--clean-first), with compiler-opt-cc as its launcher, "
                     "and under LTO as that of its links too."
                 )
-            elif (added := self._cost() - plain_cost) > 0:
+            elif (added := self._cost() - plain.cost) > 0:
                 progress.say(f"warning: the rules added {added} bytes, so the plan has none.")
                 search.remove(lambda name, key: True)
             elif slowness := self._slowness("the plan"):
                 progress.say(f"With its rules, {slowness}\nSo the plan goes without them.")
                 search.remove(lambda name, key: True)
             else:
-                now = _exports(binaries)
-                self.exports.gone = sorted(plain_exports - now)
-                self.exports.new = sorted(now - plain_exports)
                 break
         self.require(new)  # Only now is it known that no rule was blamed for nothing.
         search.store_state()
@@ -169,18 +193,10 @@ class Verifier:
         return None
 
 
-def objection_to(earlier: Plan, new: Plan, tuning: Tune) -> str:
+def _objection_to_rules(earlier: Plan, head: index.Index, tuning: Tune) -> str:
     """Why an earlier plan's rules do what this run was told not to. Empty if they do not."""
-    if added := {*new.head.keep} - {*earlier.head.keep}:
+    if added := {*head.keep} - {*earlier.head.keep}:
         return f"it does not keep {min(added)}."
-    for key in sorted(earlier.settings):
-        is_off = (
-            not tuning.attributes if key.changes else key.llvm_option and not tuning.llvm_options
-        )
-        if is_off:
-            return f"it has {key.name}, which the settings now leave out."
-    return ""
-
-
-def _exports(binaries: Sequence[str]) -> set[str]:
-    return {name for path in binaries for name in objects.symbol_table(path).exported}
+    barred = [key for key in earlier.settings if key.changes and not tuning.attributes]
+    barred += [key for key in earlier.settings if key.llvm_option and not tuning.llvm_options]
+    return f"it has {min(barred).name}, which the settings now leave out." if barred else ""

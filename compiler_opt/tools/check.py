@@ -24,9 +24,7 @@ from compiler_opt.shrink.explain import explanation
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.guards.stack_budget import StackBudget
-from compiler_opt.shrink.plan import index
-from compiler_opt.shrink.plan import plan as plan_files
-from compiler_opt.shrink.screen import kept_names
+from compiler_opt.shrink.plan import index, plan
 from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.shrink.speed import hot_list
 from compiler_opt.tools import cli, leeway, setup
@@ -77,26 +75,25 @@ def _check(flags: Any, findings: Findings) -> None:
     if not flags.build_command:
         _read_binary(flags, findings)
         return
-    plan, binaries = _plan(flags.plan_path), [os.path.abspath(flags.binary)]
+    head, binaries = index.read(flags.plan_path), [os.path.abspath(flags.binary)]
+    planned = plan.read(flags.plan_path)
     # A plan sets the guards' allowances, but cannot turn them off.
-    how = leeway.added_to(settings.with_defaults(Guards, plan.guards | {"enabled": True}), flags)
+    how = leeway.added_to(settings.with_defaults(Guards, head.guards | {"enabled": True}), flags)
     seconds = settings.configured(Tune).build_deadline_seconds
     user = user_build.UserBuild(flags.build_command, None, binaries, seconds)
     with user.claim_tree(), build_run.scratch_directory() as scratch:
-        build = guarded_build.GuardedBuild(user, scratch, how, plan.keep)
-        built, violations, known = audit.build_both_ways(build, plan)
+        build = guarded_build.GuardedBuild(user, scratch, how, head.keep)
+        built, violations, known = audit.build_both_ways(build, head)
         _read_binary(flags, findings)
-        findings.add_lost_hot(hot_list.stale(plan.scope, build.shipped.run.compiles))
+        findings.add_lost_hot(hot_list.stale(head.scope, build.shipped.run.compiles))
         findings.add_guards(how, violations)
-        if not plan.has_rules:
+        if not head.has_rules:
             findings.add_audit(audit.Audit(set(), set(), []))
         elif findings.record["plan"]["used"] is not False:  # Else its flags are not the rules' own.
             path = built_corpus.write(build, built, scratch, flags.num_workers)
             with setup.executor(flags) as executor:
                 workspace = setup.open_corpus(path)
-                findings.add_audit(
-                    audit.audit(workspace, executor, flags.plan_path, binaries, how, known)
-                )
+                findings.add_audit(audit.audit(workspace, executor, planned, binaries, how, known))
 
 
 def _read_binary(flags: Any, findings: Findings) -> None:
@@ -110,15 +107,10 @@ def _read_binary(flags: Any, findings: Findings) -> None:
         if flags.max_stack:
             findings.measure_stack(found, StackBudget(flags.max_stack))
     if flags.plan_path:
-        lost_hot = findings.look_for_plan(_plan(flags.plan_path), flags.plan_path)
+        plan.read(flags.plan_path)  # Refuses damaged rules.
+        lost_hot = findings.look_for_plan(index.read(flags.plan_path), flags.plan_path)
         if not flags.build_command:  # The sources tell better, since they show what was inlined.
             findings.add_lost_hot(lost_hot)
-
-
-def _plan(path: str) -> index.Index:
-    plan_files.read(path)  # Refuses damaged rules.
-    kept_names.check_patterns((head := index.read(path)).keep, "In plan.json, the pattern to keep")
-    return head
 
 
 def _print(record: dict[str, Any]) -> None:
@@ -141,8 +133,8 @@ def _print(record: dict[str, Any]) -> None:
             print(f"  {row['after'] - row['before']:+8,}  {name}")
         if len(rows) > _ROWS_SHOWN:
             print(f"  and {len(rows) - _ROWS_SHOWN} more, which --json lists.")
-    if plan := record.get("plan"):
-        _print_plan(plan)
+    if "plan" in record:
+        _print_plan(record["plan"])
     print(f"Verdict: {record['verdict']}.")
 
 

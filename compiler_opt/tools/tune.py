@@ -18,7 +18,7 @@ from compiler_opt.data.snapshot import options
 from compiler_opt.policies import loading
 from compiler_opt.shrink import tuner
 from compiler_opt.shrink.guards.settings import Guards
-from compiler_opt.shrink.search import rule_search, search
+from compiler_opt.shrink.search import search
 from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.tools import cli, leeway, plan_summary, setup
 
@@ -48,9 +48,10 @@ def main(flags: Any) -> None:
     if flags.policy_path and loading.load(flags.policy_path).problem.vocabulary:
         workspace = workspace.with_problem(flags.policy_path)
     compiles = flags.max_compiles_per_module or (None if flags.time_budget else _DEFAULT_COMPILES)
-    request = rule_search.Request(
-        search.Budget(compiles, flags.time_budget),
+    request = search.Request(
         flags.binary or workspace.corpus.origin.get("binaries", ()),
+        flags.time_budget,
+        compiles,
         flags.seed,
         settings.configured(Tune),
         leeway.added_to(settings.configured(Guards), flags),

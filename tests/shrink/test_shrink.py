@@ -119,7 +119,7 @@ def test_ctrl_c_leaves_the_earlier_plan_and_the_next_run_goes_on(copied):
 
 def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flags(copied, project):
     before = copied.plan_files()
-    done = copied.shrink(time_budget="0.1s")
+    done = copied.shrink(time_budget="0.1s", gin=[])
     warned = re.search(r"no time left to search for rules. Give --time_budget \d+s", done.stderr)
     assert warned.start() < done.stderr.index("not tried")
     assert "is still the smallest, so it stays" in done.stdout

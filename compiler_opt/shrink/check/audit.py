@@ -17,7 +17,7 @@ from compiler_opt.shrink.flags import terms
 from compiler_opt.shrink.guards import comparison, guarded_build
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import index
-from compiler_opt.shrink.plan.plan import Plan, read
+from compiler_opt.shrink.plan.plan import Plan
 from compiler_opt.shrink.screen import screen
 from compiler_opt.shrink.search import link_program, plan_parts, unit_climb
 
@@ -51,13 +51,13 @@ def build_both_ways(
 def audit(
     workspace: Workspace,
     executor: executors.Executor,
-    plan_path: str,
+    plan: Plan,
     binaries: Sequence[str],
     guarding: Guards,
     known: screen.Known,
 ) -> Audit:
     """Writes nothing. The corpus must have the plan's build flags."""
-    plan, names = read(plan_path), set(map(index.binary_name, binaries))
+    names = set(map(index.binary_name, binaries))
     parts = [p for p in plan.parts if not p.entry.lto or index.unversioned(p.entry.object) in names]
     plan, scope = Plan(plan.head, parts), plan.head.scope
     placed = plan_parts.place(plan, workspace.corpus).modules

@@ -152,10 +152,8 @@ class Findings:
         self, violations: Iterable[screen.Violation | comparison.Violation]
     ) -> None:
         for each in violations:
-            name = demangle.demangle(each.name)
-            broken = self.record["plan"]["broken_guards"] = (
-                self.record["plan"]["broken_guards"] or []
-            )
+            name, plan = demangle.demangle(each.name), self.record["plan"]
+            plan["broken_guards"] = broken = plan["broken_guards"] or []
             broken.append({"guard": each.guard, "function": name, "reason": each.detail})
             if each.guard == guarded_build.CANNOT_SEE:
                 self.fail(COULD_NOT_CHECK, f"{name} {each.detail}.")

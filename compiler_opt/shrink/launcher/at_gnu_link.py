@@ -9,32 +9,31 @@ from compiler_opt import errors
 from compiler_opt.compiling import marks, rules
 from compiler_opt.llvm import input_files, lto_plugin
 from compiler_opt.shrink.launcher import compile_command
-from compiler_opt.shrink.plan import index
-from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.plan import index, scope
 
 _GCC = re.compile(r"(.*-)?(gcc|g\+\+|cc|c\+\+)(-[\d.]+)?")
 _LD = re.compile(r"(.*-)?ld(\.bfd|\.gold)?")
 
 
 def kind(command: compile_command.CompileCommand) -> str:
-    """As `scopes.Binary.linker` has it. Empty for any other tool."""
+    """As `scope.Binary.linker` has it. Empty for any other tool."""
     name = os.path.basename(command.tool)
     if _LD.fullmatch(name) and not command.is_lld:
-        return scopes.LD
-    return scopes.GCC if _GCC.fullmatch(name) and not command.compiler() else ""
+        return scope.LD
+    return scope.GCC if _GCC.fullmatch(name) and not command.compiler() else ""
 
 
 def flags(
-    command: compile_command.CompileCommand, plan: index.Index, binary: scopes.Binary, path: str
+    command: compile_command.CompileCommand, plan: index.Index, binary: scope.Binary, path: str
 ) -> list[str]:
     """The build flags."""
-    if kind(command) not in (scopes.GCC, scopes.LD):
+    if kind(command) not in (scope.GCC, scope.LD):
         raise errors.Error(
             f"the plan is for a link of {binary.name} by GNU's {binary.linker}. Shrink this build."
         )
     has_lto = not {"lto", "thin-lto"}.isdisjoint(binary.flags(plan.flags))
     plugin = lto_plugin.for_inputs(input_files.named_by(command.expanded)) if has_lto else None
-    return scopes.for_tool(kind(command), binary.for_gnu(plan.flags, path, plugin))
+    return scope.for_tool(kind(command), binary.for_gnu(plan.flags, path, plugin))
 
 
 def options(
@@ -50,4 +49,4 @@ def options(
     words = rules.link_flags("", b"", link.option_names, "", has_rules)
     words = [word.replace("--mllvm=", "-plugin-opt=", 1) for word in words]
     mark = os.path.join(path, marks.script(marks.RULES, link.object))
-    return scopes.for_tool(kind(command), [*words, mark] if os.path.isfile(mark) else words)
+    return scope.for_tool(kind(command), [*words, mark] if os.path.isfile(mark) else words)

@@ -27,15 +27,13 @@ def steer(words: list[str], plan_path: str, policy_path: str, is_strict: bool) -
             from compiler_opt.shrink.plan import index
 
             try:
-                plan = index.read(os.path.abspath(plan_path))
-                command, applies = with_flags.apply(command, plan, os.path.abspath(plan_path))
-                planned, keep = None, plan.keep
-                if applies:
-                    planned, keep = with_plan.apply(command, plan, os.path.abspath(plan_path))
-                if planned and (not policy_path or _inlines(policy_path)):
-                    return planned
-                if planned:  # A plan's rules say nothing of registers.
-                    command, keep = compile_command.CompileCommand(planned, is_strict), plan.keep
+                plan = index.read(path := os.path.abspath(plan_path))
+                (command, applies), keep = with_flags.apply(command, plan, path), plan.keep
+                if applies and (planned := with_plan.apply(command, plan, path)):
+                    if not policy_path or _inlines(policy_path):
+                        return planned
+                    # A plan's rules say nothing of registers.
+                    command = compile_command.CompileCommand(planned, is_strict)
             except errors.PlanError as error:
                 if command.job() or _links(command):
                     command.warn(

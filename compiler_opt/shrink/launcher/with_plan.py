@@ -11,30 +11,26 @@ from compiler_opt.llvm import command_line, llvm_options, toolchain
 from compiler_opt.shrink.launcher import compile_command, with_flags
 from compiler_opt.shrink.plan import index
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
 _NEEDS_THE_DRIVER = ("-fno-lto", "-working-directory", "--config", "-x", "-emit-", "-cc1")
 
 
 def apply(
     command: compile_command.CompileCommand, plan: index.Index, path: str
-) -> tuple[list[str] | None, Sequence[str]]:
-    """Returns the command to run, or None if the plan does not have the file; and its `keep`."""
+) -> list[str] | None:
+    """Returns the command to run, or None if the plan does not have the file."""
     if any(llvm_options.MARK in word for word in command.expanded):
-        return command.words, ()  # plan.cmake has been here.
+        return command.words  # plan.cmake has been here.
     if plan.links and "-c" not in command.expanded:
         from compiler_opt.shrink.launcher import at_link
 
         if flags := at_link.flags(command, plan, path):
-            return _with_flags(command, flags), ()
+            return _with_flags(command, flags)
     if "-c" not in command.expanded:
         _note_other_name(command, plan)
     if (entry := _entry(command, plan)) is None:
-        return None, plan.keep
+        return None
     if not any(entry.effect) or (compiler := command.compiler()) is None:
-        return command.words, ()
+        return command.words
     if command.source and command.is_lto != bool(plan.links):
         raise errors.Error(
             f"the plan is for a build with{'' if plan.links else 'out'} -flto, under which "
@@ -51,7 +47,7 @@ def apply(
     flags = rules.flags(file, content, options)
     if plan.marks and command.can_be_marked:
         flags += marks.for_compile(marks.of_rules(entry.source, entry.option_names, content))
-    return _with_flags(command, flags + compile_command.colour_flags(command.expanded)), ()
+    return _with_flags(command, flags + compile_command.colour_flags(command.expanded))
 
 
 def _note_other_name(command: compile_command.CompileCommand, plan: index.Index) -> None:

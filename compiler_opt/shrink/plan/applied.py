@@ -13,7 +13,7 @@ from compiler_opt.compiling import marks, rules
 from compiler_opt.llvm import objects
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.plan import index
-from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.plan.scope import for_compile
 
 _LTO_OBJECT = "ld-temp.o"
 
@@ -69,7 +69,7 @@ def parts(plan: index.Index, path: str, name: str) -> Iterator[Part]:
         with_rules.setdefault(os.path.basename(source), []).append(source)
     flagged: dict[str, set[str]] = {}
     for each in plan.scope.sources if plan.scope else ():
-        if words := scopes.for_compile(plan.flags, [each]):
+        if words := for_compile(plan.flags, [each]):
             own = flagged.setdefault(each.source, set())
             own.add(marks.of_flags(each.source, words))
             for other in with_rules.get(os.path.basename(each.source), ()):

@@ -11,7 +11,15 @@ from typing import Any
 from compiler_opt.base import files
 from compiler_opt.compiling import marks, rules
 from compiler_opt.shrink.plan import build_flags, index
-from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.plan.scope import (
+    GCC,
+    LD,
+    Scope,
+    for_compile,
+    for_link,
+    for_tool,
+    unversioned,
+)
 
 FILE_NAME = "plan.cmake"
 _TARGET = re.compile(r"(?:^|/)CMakeFiles/([^/]+)\.dir/")
@@ -43,7 +51,7 @@ def render(plan: index.Index) -> str:
     return template.replace("  #PLAN\n", "".join(f"  {line}\n" for line in lines))
 
 
-def _flag_lines(plan: index.Index, scope: scopes.Scope) -> Iterator[str]:
+def _flag_lines(plan: index.Index, scope: Scope) -> Iterator[str]:
     flags = list(plan.flags)
     yield _call("set", "compiler_opt_flag_landmarks", *index.landmarks(scope.sources))
     for key, value in scope.cmake.items():
@@ -52,7 +60,7 @@ def _flag_lines(plan: index.Index, scope: scopes.Scope) -> Iterator[str]:
     yield _call("set", "compiler_opt_sets_lto", str(bool({"lto", "thin-lto", "no-lto"} & {*flags})))
     shared: dict[tuple[str, ...], str] = {}  # Most sources get the same words.
     for where, source in _places(scope.sources):
-        if words := tuple(scopes.for_compile(flags, [source])):
+        if words := tuple(for_compile(flags, [source])):
             if words not in shared:
                 shared[words] = f"compiler_opt_words_{len(shared)}"
                 yield _call("set", shared[words], *words)
@@ -61,13 +69,13 @@ def _flag_lines(plan: index.Index, scope: scopes.Scope) -> Iterator[str]:
             )
     for binary in scope.binaries:
         direct = [*build_flags.for_lld(binary.flags(flags)), *binary.repairs(flags, "@PLAN@")]
-        by_driver = scopes.for_link(flags, binary, "@PLAN@")
-        if binary.linker in (scopes.GCC, scopes.LD):
+        by_driver = for_link(flags, binary, "@PLAN@")
+        if binary.linker in (GCC, LD):
             direct = binary.for_gnu(flags, "@PLAN@", "@PLUGIN@")
-            by_driver = scopes.for_tool(binary.linker, direct)
+            by_driver = for_tool(binary.linker, direct)
         yield _call("set", "compiler_opt_linker", binary.linker)
         yield _call("set", "compiler_opt_direct", *direct)
-        names = scopes.unversioned(binary.name), binary.name
+        names = unversioned(binary.name), binary.name
         yield _call("compiler_opt_binary", "", *names, *by_driver)
 
 

@@ -9,16 +9,15 @@ from compiler_opt import errors
 from compiler_opt.base import files, transaction
 from compiler_opt.llvm import llvm_options, toolchain
 from compiler_opt.shrink.plan import build_flags
-from compiler_opt.shrink.plan import scope as scopes
 from compiler_opt.shrink.plan.fields import items, need, take
-from compiler_opt.shrink.plan.scope import unversioned
+from compiler_opt.shrink.plan.scope import Scope, Source, unversioned
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
     from typing import Any, TypeVar
 
-    _Placed = TypeVar("_Placed", "Entry", scopes.Source)
+    _Placed = TypeVar("_Placed", "Entry", Source)
 
 FILE_NAME = "plan.json"
 SEARCH_STATE = ".search"  # A directory beside it, which is not checked in.
@@ -206,7 +205,7 @@ def _from_json(record: dict[str, Any]) -> Index:
         dropped=items(record, "dropped"),
         flags=flags,
         allowed=allowed,
-        scope=scopes.Scope.from_json(take(record, "scope", dict)) if "scope" in record else None,
+        scope=Scope.from_json(take(record, "scope", dict)) if "scope" in record else None,
         marks=take(record, "marks", bool),
         guards=take(record, "guards", dict),
         unseen={name: items(unseen, name) for name in unseen},

@@ -12,12 +12,11 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Any
 
 from compiler_opt.base import files, transaction
-from compiler_opt.compiling import marks
-from compiler_opt.compiling import rules as rule_files
+from compiler_opt.compiling import marks, rules
 from compiler_opt.compiling.kinds import Attribute, InliningRule, LlvmOption
 from compiler_opt.compiling.setting import ON, Setting, Settings
 from compiler_opt.shrink.plan import cmake, index
-from compiler_opt.shrink.plan import scope as scopes
+from compiler_opt.shrink.screen import kept_names
 
 _FOR_GIT = {
     ".gitignore": "# These differ from run to run.\n/result.json\n/report.html\n",
@@ -77,16 +76,14 @@ class Plan:
 
 def link_key(binary: str) -> str:
     """What stands for a link among modules' names, none of which starts with a slash."""
-    return f"/{scopes.unversioned(binary)}"
+    return f"/{index.unversioned(binary)}"
 
 
 def _read_part(directory: str, entry: index.Entry) -> ModulePlan:
-    rules, saved = (
-        rule_files.read(os.path.join(directory, entry.rules))[1:] if entry.rules else ({}, {})
-    )
+    lines, saved = rules.read(os.path.join(directory, entry.rules))[1:] if entry.rules else ({}, {})
     rows = [
         ((Attribute if "," in name else InliningRule)(name), rule, saved[name])
-        for name, rule in rules.items()
+        for name, rule in lines.items()
     ]
     options = [(LlvmOption(name), ON, count) for name, count in entry.options]
     values: Settings = {key: value for key, value, _ in (*rows, *options)}
@@ -96,6 +93,8 @@ def _read_part(directory: str, entry: index.Entry) -> ModulePlan:
 def read(directory: str) -> Plan:
     """An empty one if the directory has none yet. Raises PlanError."""
     head = index.read_or_empty(directory)
+    kept_names.check_patterns(head.keep, "In plan.json, the pattern to keep")
+    kept_names.check_patterns(head.scope.hot if head.scope else (), "In plan.json, the hot pattern")
     return Plan(head, [_read_part(directory, entry) for entry in (*head.entries, *head.links)])
 
 
@@ -114,7 +113,7 @@ def write(directory: str, plan: Plan, more: Mapping[str, bytes] = {}) -> None:
     for part, name in _with_file_names(directory, plan.parts, old):
         if name and old.get(name) != part.rules and name not in new:
             saved = {key.name: count for key, count in part.saved.items()}
-            contents[name] = rule_files.render(part.entry.source, part.rules, saved)
+            contents[name] = rules.render(part.entry.source, part.rules, saved)
         new[name] = part.rules
         options = (key for key in sorted(part.settings) if key.llvm_option)
         credited = tuple((key.llvm_option, part.saved.get(key, 0)) for key in options)
@@ -157,8 +156,8 @@ def _with_file_names(
         yield part, chosen.get(key, "")
 
 
-def _scripts(plan: index.Index, rules: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
-    """For the linker, by name. `rules` are by file."""
+def _scripts(plan: index.Index, by_file: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
+    """For the linker, by name. `by_file` has its rules."""
     scripts = {}
     for binary in plan.scope.binaries if plan.scope else ():
         if binary.script:
@@ -167,7 +166,7 @@ def _scripts(plan: index.Index, rules: Mapping[str, Mapping[str, int]]) -> dict[
             scripts[marks.script(marks.FLAGS, binary.name)] = marks.script_text(mark)
     for link in (link for link in plan.links if any(link.effect)):
         mark = marks.symbol(
-            marks.RULES, str(sorted(rules.get(link.rules, {}).items())), *link.option_names
+            marks.RULES, str(sorted(by_file.get(link.rules, {}).items())), *link.option_names
         )
         scripts[marks.script(marks.RULES, link.object)] = marks.script_text(mark)
     return scripts

@@ -16,14 +16,14 @@ import numpy as np
 from compiler_opt.binary import link_model
 from compiler_opt.compiling import compiled, overruling
 from compiler_opt.compiling.setting import Setting
-from compiler_opt.data import trace as traces
+from compiler_opt.data import trace
 from compiler_opt.policies import inputs
 from compiler_opt.problems import inlining
 from compiler_opt.shrink.search import credit, flips, unit_climb
 
 _MAX_STEPS_PER_FLIP = 4
 _UNFLIPPED_PER_STEP = 1.5
-_LISTS = (traces.REWARD, traces.OBJECT_REWARD, traces.SHARED_REWARD)
+_LISTS = (trace.REWARD, trace.OBJECT_REWARD, trace.SHARED_REWARD)
 
 
 def encode(
@@ -46,15 +46,15 @@ def encode(
     count = min(len(others), int(_UNFLIPPED_PER_STEP * len(rewards)))
     rewards |= dict.fromkeys(climb.random.sample(others, count), np.zeros(len(_LISTS)))
     rows = sorted(rewards)
-    whole = traces.from_episode(episode, inlining.INLINING)
+    whole = trace.from_episode(episode, inlining.INLINING)
     features = np.hstack([whole[spec.name] for spec in episode.header.features])
-    whole[traces.HISTORY] = inputs.running_mean(inputs.squash(features))
-    trace = {name: values[rows] for name, values in whole.items()}
-    trace.update(zip(_LISTS, np.array([rewards[row] for row in rows]).T, strict=True))
-    trace[traces.IS_C] = np.full(len(rows), job.policy_module.is_c)
-    trace[traces.IS_LINK] = np.full(len(rows), False)
-    context = traces.context(job.size_model.module, before.object_size, observed.code.object_size)
-    return [traces.encode(trace, context)]
+    whole[trace.HISTORY] = inputs.running_mean(inputs.squash(features))
+    steps = {name: values[rows] for name, values in whole.items()}
+    steps.update(zip(_LISTS, np.array([rewards[row] for row in rows]).T, strict=True))
+    steps[trace.IS_C] = np.full(len(rows), job.policy_module.is_c)
+    steps[trace.IS_LINK] = np.full(len(rows), False)
+    context = trace.context(job.size_model.module, before.object_size, observed.code.object_size)
+    return [trace.encode(steps, context)]
 
 
 def _rewards(

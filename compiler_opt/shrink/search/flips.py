@@ -9,8 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 
 from compiler_opt.binary import link_model
-from compiler_opt.compiling import compiled
-from compiler_opt.compiling import rules as plan_rules
+from compiler_opt.compiling import compiled, rules
 from compiler_opt.compiling.setting import ON, Setting, Settings
 from compiler_opt.llvm.objects.parts import Piece
 
@@ -34,12 +33,12 @@ class Flip:
 
     @property
     def answer(self) -> int:
-        return int(self.value != plan_rules.NEVER)
+        return int(self.value != rules.NEVER)
 
     @property
     def is_for_callee(self) -> bool:
         """Whether it covers every call to its callee."""
-        return self.setting == self.sites[0][1].callee_rule and abs(self.value) == plan_rules.ALWAYS
+        return self.setting == self.sites[0][1].callee_rule and abs(self.value) == rules.ALWAYS
 
     @property
     def depends_on(self) -> set[str]:
@@ -88,11 +87,11 @@ def _groups(code: compiled.CompiledModule) -> Iterator[tuple[Setting, int, _Site
             for key in dict.fromkeys((call.callee_rule, call.site_rule)):
                 groups.setdefault((key, call.inlined), []).append((caller, call))
     for (key, inlined), sites in groups.items():
-        call, rule = sites[0][1], plan_rules.NEVER if inlined else plan_rules.ALWAYS
+        call, rule = sites[0][1], rules.NEVER if inlined else rules.ALWAYS
         if key != call.callee_rule:
             if len(sites) < len(groups[call.callee_rule, inlined]):
                 yield key, rule, sites
-        elif plan_rules.can_name(call.callee):
+        elif rules.can_name(call.callee):
             yield key, rule, sites
             # Constant arguments make some calls cheaper, and a threshold takes only those.
             costs = sorted({call.cost for _, call in sites})
@@ -100,7 +99,7 @@ def _groups(code: compiled.CompiledModule) -> Iterator[tuple[Setting, int, _Site
                 itertools.pairwise(costs), key=lambda p: (abs(p[0]) + 20) / (p[1] + 20 or 1)
             )
             for low, _ in gaps[:_THRESHOLDS] if not inlined and key == call.site_rule else ():
-                if 0 <= low < plan_rules.ALWAYS // 10:
+                if 0 <= low < rules.ALWAYS // 10:
                     yield key, low + 1, [site for site in sites if site[1].cost <= low]
 
 

@@ -17,8 +17,8 @@ from compiler_opt.compiling import attributes, compiled, link_unit, module_unit,
 from compiler_opt.compiling.setting import Scope
 from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.compiling.workspace import Workspace
-from compiler_opt.data import corpus as corpora
-from compiler_opt.data import links as recorded
+from compiler_opt.data.corpus import Corpus, Module
+from compiler_opt.data.links import StoredLink
 from compiler_opt.llvm import input_files, lld, llvm_options, process
 from compiler_opt.shrink.plan import index, plan
 from compiler_opt.shrink.screen import attribute_screen
@@ -41,11 +41,11 @@ def program_for(workspace: Workspace, binaries: Sequence[str], sees_all: bool = 
     return ModuleProgram(workspace, binaries, sees_all)
 
 
-def _name_of(link: recorded.StoredLink) -> str:
+def _name_of(link: StoredLink) -> str:
     return index.binary_name(link.binary)
 
 
-def _chosen_links(corpus: corpora.Corpus, binaries: Sequence[str]) -> list[recorded.StoredLink]:
+def _chosen_links(corpus: Corpus, binaries: Sequence[str]) -> list[StoredLink]:
     """The corpus's LTO links for some binaries, or all if none is named."""
     names = set(map(index.binary_name, binaries))
     chosen = [link for link in corpus.links if not names or _name_of(link) in names]
@@ -151,7 +151,7 @@ class LinkProgram(Program):
             raise errors.Error("a recorded link cannot be run again. Extract the corpus again.")
         for name in tasks:
             state = self._baselines[name].state
-            self.targets[name] = Target([corpora.Module(name, corpus.path)], state.code, state)
+            self.targets[name] = Target([Module(name, corpus.path)], state.code, state)
             if not self._baselines[name].unit.passes and not self._links[name].is_stand_in:
                 progress.say(
                     f"warning: the link of {name} changes when its passes are spelled out, as with "

@@ -15,8 +15,7 @@ from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.llvm import objects
 from compiler_opt.shrink.plan import plan
 from compiler_opt.shrink.screen import attribute_screen
-from compiler_opt.shrink.search import binaries as plain_binaries
-from compiler_opt.shrink.search import checkpoint
+from compiler_opt.shrink.search import checkpoint, plain_binary
 from compiler_opt.shrink.search.moves.bundle import Bundle
 from compiler_opt.shrink.search.moves.options import Options
 from compiler_opt.shrink.search.moves.packed_flips import PackedFlips
@@ -84,7 +83,7 @@ class ModuleProgram(Program):
         self.targets = {target.module.name: target for target in distinct.values()}
         plain = {name: target.plain.pieces for name, target in self.targets.items()}
         if saved:
-            images = {p: plain_binaries.plain_image(saved, p, images[p], plain) for p in images}
+            images = {p: plain_binary.plain_image(saved, p, images[p], plain) for p in images}
         self.model = link_model.ProgramModel(images, plain, self._sees_all and not self.failures)
         self._plain_size, self.default_size = self.model.size, self.model.true_size
         self.compiles = sum(target.state.compiles for target in self.targets.values())

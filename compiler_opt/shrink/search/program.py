@@ -13,7 +13,7 @@ from compiler_opt.binary import link_model
 from compiler_opt.compiling.compiled import CompiledModule
 from compiler_opt.compiling.workers import executors
 from compiler_opt.compiling.workspace import Workspace
-from compiler_opt.data import corpus as corpora
+from compiler_opt.data.corpus import Module
 from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import plan
@@ -31,14 +31,14 @@ class OutOfTimeError(errors.Error):
 class Target:
     """A unit being tuned. Twins, such as one source built for two programs, share its result."""
 
-    twins: list[corpora.Module]
+    twins: list[Module]
     plain: CompiledModule
     state: UnitState
     guards: screen.Screen | None = None
     failed: bool = False
 
     @property
-    def module(self) -> corpora.Module:
+    def module(self) -> Module:
         return self.twins[0]
 
 

@@ -8,14 +8,14 @@ from typing import Any
 from compiler_opt.base import results
 from compiler_opt.compiling import rules
 from compiler_opt.compiling.setting import Setting
-from compiler_opt.shrink.search import program as programs
 from compiler_opt.shrink.search import search
+from compiler_opt.shrink.search.program import Program, Target
 
 _MAX_ROWS = 300
 
 
 def describe(
-    program: programs.Program,
+    program: Program,
     searched: search.Search,
     dropped: Sequence[str],
     settings: dict[str, Any],
@@ -80,7 +80,7 @@ def _largest(rows: list[results.FunctionSizes]) -> list[results.FunctionSizes]:
     return rows[:_MAX_ROWS] + rows[_MAX_ROWS:][-_MAX_ROWS:]
 
 
-def _decisions(target: programs.Target) -> list[results.Decision]:
+def _decisions(target: Target) -> list[results.Decision]:
     state = target.state
     callers: dict[Setting, set[str]] = {}
     for caller, calls in state.code.calls.items() if state.settings else ():

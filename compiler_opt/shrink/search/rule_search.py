@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from compiler_opt import errors
 from compiler_opt.base import identity, progress, results
@@ -16,11 +17,9 @@ from compiler_opt.compiling.setting import Setting, Settings
 from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.data import corpus
-from compiler_opt.data.snapshot.options import Snapshot
 from compiler_opt.llvm import cc1, llvm_options, objects
 from compiler_opt.shrink.guards import without_link
 from compiler_opt.shrink.guards.comparison import Violation
-from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan.plan import Plan
 from compiler_opt.shrink.screen import screen
 from compiler_opt.shrink.search import (
@@ -40,22 +39,6 @@ from compiler_opt.shrink.search.unit_state import Refusal, UnitState
 _HOSTED = re.compile("linux|apple|bsd|windows|wasi|fuchsia")
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What to search, and how. The fields are the flags and settings of `tune`."""
-
-    budget: search.Budget
-    binaries: Sequence[str] = ()
-    seed: int = 0
-    tuning: Tune = Tune()
-    guarding: Guards = Guards()
-    module_filter: str | None = None
-    policy_path: str | None = None
-    snapshot_path: str | None = None
-    storing: Snapshot = Snapshot()
-    left_sources: Set[str] = frozenset()  # Those that are to get no rules.
-
-
 class RuleSearch:
     """One search, whose best `plan` so far can be taken after any round.
 
@@ -67,7 +50,7 @@ class RuleSearch:
     def __init__(
         self,
         workspace: Workspace,
-        request: Request,
+        request: search.Request,
         start: Plan,
         state_path: str,
         answers: Mapping[str, migration.Answers] = {},
@@ -121,7 +104,7 @@ class RuleSearch:
         guarded as far as the compiles show it.
         """
         request, program, started = self._request, self._program, time.monotonic()
-        self._executor, deadline = executor, request.budget.deadline(started)
+        self._executor, deadline = executor, started + (request.seconds or math.inf)
         program.compile_plain(executor, self._saved, deadline)
         if known and program.is_measured:
             size = sum(objects.symbol_table(path).text_size for path in self._binaries)
@@ -135,15 +118,14 @@ class RuleSearch:
         self._set_limits(known or without_link.known(self._binaries))
         targets = program.targets.items()
         chosen = {n for n, t in targets if any(m.name not in self._unsearched for m in t.twins)}
-        common = chosen, self._policy_directory, request.seed
+        policy, curve = self._policy_directory, self._saved.curve
         if path := request.snapshot_path:
             halfway = (started + deadline) / 2
-            flip_snapshot.write(executor, program, path, request.storing, halfway, *common)
+            flip_snapshot.write(
+                executor, program, path, request.storing, halfway, chosen, policy, request.seed
+            )
         self._start_from_plan()
-        curve = self._saved.curve
-        self._search = search.Search(
-            program, executor, request.budget, request.tuning, started, curve, *common
-        )
+        self._search = search.Search(program, executor, request, started, curve, chosen, policy)
         if curve:
             progress.say(f"Resuming after {program.compiles} compiles.")
         for _ in self._search.rounds():
@@ -227,8 +209,8 @@ class RuleSearch:
             "binaries": self._binaries,
             "policy": self._policy or "heuristic",
             "seed": request.seed,
-            "max_compiles_per_module": request.budget.compiles_per_module,
-            "time_budget_seconds": request.budget.seconds,
+            "max_compiles_per_module": request.compiles_per_module,
+            "time_budget_seconds": request.seconds,
             **request.guarding.describe(),
             "keep": self._head.keep,
         }

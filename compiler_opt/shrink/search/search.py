@@ -10,8 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 from compiler_opt.base import progress, results
 from compiler_opt.compiling.workers import executors, fan_out
-from compiler_opt.shrink.search import deals, rounds, settings, starts
-from compiler_opt.shrink.search import program as programs
+from compiler_opt.data.snapshot.options import Snapshot
+from compiler_opt.shrink.guards.settings import Guards
+from compiler_opt.shrink.search import deals, rounds, starts
+from compiler_opt.shrink.search.program import Program
+from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.shrink.search.unit_state import UnitState
 
 # The plan is written after each round, so a large corpus has large rounds.
@@ -21,14 +24,20 @@ _COMPILES_FOR_POLICY, _COMPILES_TO_JOIN = 4, 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Budget:
-    """When a search ends. None lifts a limit."""
+class Request:
+    """What to search, and how. The fields are the flags and settings of `tune`."""
 
+    binaries: Sequence[str] = ()
+    seconds: float | None = None  # None lifts a limit.
     compiles_per_module: int | None = None
-    seconds: float | None = None
-
-    def deadline(self, started: float) -> float:
-        return started + (self.seconds or math.inf)
+    seed: int = 0
+    tuning: Tune = Tune()
+    guarding: Guards = Guards()
+    module_filter: str | None = None
+    policy_path: str | None = None
+    snapshot_path: str | None = None
+    storing: Snapshot = Snapshot()
+    left_sources: Set[str] = frozenset()  # Those that are to get no rules.
 
 
 class Search:
@@ -39,21 +48,18 @@ class Search:
 
     def __init__(
         self,
-        program: programs.Program,
+        program: Program,
         executor: executors.Executor,
-        budget: Budget,
-        options: settings.Tune,
+        request: Request,
         started: float,
         curve: results.Curve,
         chosen: Set[str],
         policy_path: str = "",
-        seed: int = 0,
     ) -> None:
-        self._program, self._executor, self._budget = program, executor, budget
-        self._options, self._policy_path, self._seed = options, policy_path, seed
+        self._program, self._executor, self._request = program, executor, request
+        self._policy_path, self._deadline = policy_path, started + (request.seconds or math.inf)
         self._names = [n for n in program.targets if n in chosen and program.counts(n)]
         self._sizes = {name: program.targets[name].module.size() for name in self._names}
-        self._deadline = budget.deadline(started)
         self._started = started - (curve[-1]["seconds"] if curve else 0)
         self._deals = deals.Deals(program)
         self._rounds_given: set[tuple[str, int]] = set()  # A name, and its compiles at the time.
@@ -63,7 +69,7 @@ class Search:
 
     def rounds(self) -> Iterator[None]:
         """Searches, pausing after each round."""
-        program, limit = self._program, self._budget.compiles_per_module
+        program, limit = self._program, self._request.compiles_per_module
         total = limit and limit * len(self._names)
         done = sum(program.targets[name].state.compiles for name in self._names)
         with fan_out.FanOut(self._executor, "tune", total, done=done, unit="compiles") as stage:
@@ -90,7 +96,7 @@ class Search:
         target = self._program.targets[name]
         if target.failed or name not in self._sizes:
             return 0
-        return (self._budget.compiles_per_module or math.inf) - target.state.compiles
+        return (self._request.compiles_per_module or math.inf) - target.state.compiles
 
     def _policy_starts(self) -> dict[str, executors.Task]:
         tasks = dict[str, executors.Task]()
@@ -118,7 +124,7 @@ class Search:
         left = self._deadline - time.monotonic()
         active = sorted((n for n in self._names if fits(n) and rate(n) > 0), key=rate, reverse=True)
         count = max(_LEAST_ROUND, len(self._names) // _ROUNDS_PER_PASS)
-        if self._budget.seconds is not None and active and math.isfinite(rate(active[0])):
+        if self._request.seconds is not None and active and math.isfinite(rate(active[0])):
             count = min(count, max(len(active) // 2, 4 * self._executor.num_workers))
         names = active[:count]
         self._rounds_given.update((name, targets[name].state.compiles) for name in names)
@@ -126,7 +132,7 @@ class Search:
 
     def _round(self, names: Sequence[str], stage: fan_out.FanOut) -> None:
         """Where there are fewer units than workers, several may share one unit's moves."""
-        program, usual = self._program, self._options.compiles_per_round
+        program, usual = self._program, self._request.tuning.compiles_per_round
         workers = min(self._executor.num_workers // len(names), program.most_workers)
         ends_at, tasks = time.time() + self._deadline - time.monotonic(), {}
         for name in names:
@@ -139,7 +145,9 @@ class Search:
                 end -= job.state.seconds_per_compile
                 # The first trials gain most, and all workers should soon build on them.
                 compiles = compiles if job.state.trials else min(compiles, _FIRST_ROUND)
-            task = functools.partial(rounds.run, job, compiles, self._seed, self._options, end)
+            task = functools.partial(
+                rounds.run, job, compiles, self._request.seed, self._request.tuning, end
+            )
             tasks[name] = [functools.partial(task, (index, shares)) for index in range(shares)]
         together = dict[str, executors.Task]()
         for name, states in self._run_shares(tasks, stage).items():

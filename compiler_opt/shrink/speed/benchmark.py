@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt import errors
-from compiler_opt.builds import shell
+from compiler_opt.builds import shell, swapping
 from compiler_opt.shrink.speed import counters
 
 _COST = re.compile(r"^[ \t]*cost[ \t]*:(.*)$", re.I | re.M)
@@ -104,11 +104,8 @@ def put(stored: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def borrowed(binaries: Sequence[str], scratch: str) -> Iterator[dict[str, str]]:
-    """Whatever the block does to the binaries is undone. It gets their copies."""
-    with tempfile.TemporaryDirectory(dir=scratch) as directory:
-        stored = copies(binaries, directory)
-        try:
-            yield stored
-        finally:
-            put(stored)
+def set_aside(binaries: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Takes the binaries out of the tree for a while. Yields where each is, as `copies` does."""
+    with contextlib.ExitStack() as stack:
+        paths = set(map(os.path.realpath, binaries))
+        yield {path: stack.enter_context(swapping.set_aside(path)) for path in paths}

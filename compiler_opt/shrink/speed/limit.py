@@ -38,7 +38,7 @@ class Limit:
         scratch: str,
     ) -> None:
         self.benchmark, self.share, self._seconds = workload, share, seconds
-        self._binaries, self._scratch = binaries, scratch
+        self._binaries = binaries
         self._shipped = benchmark.copies(binaries, scratch)
         self._digest = files.digest(*binaries)
         self.trials: dict[str, results.SpeedTrial] = {}  # By the digest of their binaries.
@@ -100,9 +100,7 @@ class Limit:
         )
 
     def _needs_binaries(self) -> bool:
-        with benchmark.borrowed(self._binaries, self._scratch) as stored:
-            for path in stored:
-                os.unlink(path)
+        with benchmark.set_aside(self._binaries):
             try:
                 run = self.benchmark.run()
             except benchmark.BenchmarkError:
@@ -143,7 +141,7 @@ class Limit:
 
     def _require_control(self) -> None:
         """A failure is a trial's fault only if the shipped binaries still pass."""
-        with benchmark.borrowed(self._binaries, self._scratch):
+        with benchmark.set_aside(self._binaries):
             benchmark.put(self._shipped)
             try:
                 if self._can_swap:
@@ -167,7 +165,7 @@ class Limit:
                 [(self._cost(a, measure), self._cost(b, measure)) for a, b in pairs]
             )
 
-        with benchmark.borrowed(self._binaries, self._scratch) as trial:
+        with benchmark.set_aside(self._binaries) as trial:
             for count in _LOOKS:
                 while len(pairs) < count and (count == _LOOKS[0] or time.monotonic() < deadline):
                     order, runs = 1 if len(pairs) % 2 else -1, []  # Neither always goes first.

@@ -21,7 +21,6 @@ from compiler_opt.shrink.search import (
     ranking,
     rounds,
     search,
-    settings,
     unit_climb,
     unit_state,
 )
@@ -99,7 +98,7 @@ def test_a_search_ends_though_its_rounds_promise_gains_and_compile_nothing(proje
     program = module_program.ModuleProgram(env, [str(project.binary)])
     program.compile_plain(executor := executors.InlineExecutor())
     searching = search.Search(
-        *(program, executor, search.Budget(60), settings.Tune(), time.monotonic()),
+        *(program, executor, search.Request(compiles_per_module=60), time.monotonic()),
         chosen=set(program.targets),
         curve=[],
     )
