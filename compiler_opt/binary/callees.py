@@ -16,7 +16,7 @@ from compiler_opt.binary.values import Entry, Link, Stack, State, Value
 # An address, a symbol of a shared library, or None through a pointer.
 Target = int | str | None
 _VENEER = re.compile(
-    r"__\w+?Thunk_.+|__.+_(veneer|from_thumb|from_arm)|__CortexA\w+_[0-9A-F]+", re.S
+    r"__\w+?Thunk_.*|__.+_(veneer|from_thumb|from_arm)|__CortexA\w+_[0-9A-F]+", re.S
 )
 _PART = re.compile(r"(.+)\.(cold|eh|__part\.\d+)", re.S)
 _PART_OR_FUNCTION = re.compile(r".+\.cold\.\d+", re.S)

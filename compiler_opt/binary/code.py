@@ -5,16 +5,17 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from compiler_opt.binary.atoms import Atom, CannotSeeError
 from compiler_opt.binary.image import Image
 from compiler_opt.binary.machines import arm, riscv, x86
-from compiler_opt.binary.machines.machine import Effect, Flow, Machine, Text
+from compiler_opt.binary.machines.machine import PADDING, Effect, Flow, Machine, Text
 from compiler_opt.llvm.objects import elf_file, relocations
 
 _MAPPING = re.compile(r"\$([adtx])(\..*|rv.*)?")
+_ARM_FILL = re.compile(rb"\xd4{2,}")  # lld puts it between functions, and it decodes.
 _FIXED = 2  # A file's type, unless it can be loaded anywhere.
 _IFUNC = 10  # The type of a symbol whose value is the function that chooses its value.
 _LISTINGS_KEPT = 2048
@@ -38,7 +39,7 @@ class Row(NamedTuple):
 class Listing:
     """An atom's instructions by address, with those at which control may arrive from elsewhere."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[Row], may_be_fill: Set[int]) -> None:
         self.rows = {row.address: row for row in rows}
         self.labels = {row.effect.target for row in rows if isinstance(row.effect.target, int)}
         # What follows a jump or a call may be a case of a switch, or handle an exception.
@@ -46,6 +47,9 @@ class Listing:
         runs_on_to = None
         for row in rows:
             effect = row.effect
+            is_fill = row.address in may_be_fill and row.end - 1 in may_be_fill
+            if is_fill and row.address != runs_on_to and row.address not in self.labels:
+                self.rows[row.address] = row._replace(effect=(effect := PADDING))
             if effect.is_padding:
                 runs_on_to = row.end if runs_on_to == row.address else None
                 continue
@@ -146,7 +150,9 @@ class Code:
                     yield text, mode
 
     def _listing(self, atom: Atom) -> Listing:
-        return Listing([self._row(text, mode) for text, mode in self._decoded(atom)])
+        rows = [self._row(text, mode) for text, mode in self._decoded(atom)]
+        fills = _ARM_FILL.finditer(self.content(atom) if self.machine.link else b"")
+        return Listing(rows, {atom.address + at for fill in fills for at in range(*fill.span())})
 
     def row_at(self, atom: Atom, address: int) -> Row | None:
         """For a jump into the middle of an instruction, as past a prefix."""

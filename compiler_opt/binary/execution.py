@@ -11,6 +11,7 @@ from compiler_opt.binary.values import Entry, Guess, Link, Slack, Stack, State, 
 PROBED = "probed"  # In a state: what the stack pointer was last compared with.
 _HALF_SET = "half set"  # The place just after the upper half of a new stack's address.
 _RED_ZONE = 128
+_MOST_COUNTED = 0xFFF
 
 
 def stack_pointer(state: State) -> Stack:
@@ -27,7 +28,12 @@ class Execution:
         self._code, self._atom, self._mask = code, atom, code.machine.mask
         self.deepest = self.deepest_below = 0  # Of the stack pointer, and of what lies below it.
         self.is_variable, self.problem = False, ""
-        self.addresses: set[tuple[int, int]] = set()
+        self._named, self._varying = set[tuple[int, int]](), set[int]()
+
+    @property
+    def addresses(self) -> set[tuple[int, int]]:
+        """Less the first values of a loop's counter, which at address 0 look like addresses."""
+        return {(at, to) for at, to in self._named if to > _MOST_COUNTED or at not in self._varying}
 
     def give_up(self, row: Row, why: str) -> None:
         self.problem = self.problem or f"{row} {why}"
@@ -53,6 +59,8 @@ class Execution:
                 result = values.compute(name, first, second, self._mask, is_immediate=is_immediate)
                 if result and name in ("add", "or") and (is_immediate or type(result) is int):
                     self._note(result, 0, row)
+                elif result is None:
+                    self._varying.add(row.address)
             else:
                 self._other(op, first, row, state)
                 continue
@@ -81,7 +89,7 @@ class Execution:
         address = address + offset & self._mask
         # A call through the linker's table of addresses takes none.
         if row.effect.flow is Flow.NEXT or not self._code.is_slot(address):
-            self.addresses.add((row.address, address))
+            self._named.add((row.address, address))
         return address
 
     def _load(self, op: Op, base: Value, row: Row) -> Value:

@@ -362,7 +362,7 @@ class _Walk:
             state[SP] = Stack(before.depth + machine.word, before.slack)
             state[before.depth + machine.word] = call.end
         elif not is_tail and machine.link:
-            state[machine.link] = Link.CALLER
+            state[machine.link] = state["t0"] = Link.CALLER  # RISC-V calls these by t0.
         for row in self._code.listing(callee).rows.values():
             self._execute(row, state)
             if (flow := row.effect.flow) is Flow.UNKNOWN:
@@ -370,7 +370,9 @@ class _Walk:
             elif flow in (Flow.CALL, Flow.JUMP):
                 target = self._target(row, state)
                 inner = self._callees.starting_at(target, callee)
-                if row.address not in resolved and not isinstance(target, Link):
+                if target is Link.CALLER:
+                    break
+                if row.address not in resolved:
                     self._call(row, target, state, is_tail=flow is Flow.JUMP)
                 if inner and inner is not callee and self._callees.is_inline(inner):
                     self._run_inline(row, inner, state, is_tail=flow is Flow.JUMP)
@@ -378,7 +380,9 @@ class _Walk:
                     self._forget_unsaved(state)
             if flow in (Flow.JUMP, Flow.RETURN, Flow.EXIT):
                 break
-        state[SP], run.deepest = before, deepest  # Its own frame counts as a callee's.
+        # Its own frame counts as a callee's. On RISC-V it may also build or drop its caller's.
+        state[SP] = state[SP] if machine.link else before
+        run.deepest = max(deepest, stack_pointer(state).depth)
         if not callee.is_outlined:  # It hands back the address after the call.
             state |= {k: call.end for k, value in state.items() if value == Guess(call.end)}
 
@@ -440,7 +444,6 @@ class _Walk:
         number = values.number_of(target)
         if number and self._code.image.holders(number & self._callees.mask, self._atom):
             # A veneer pushes its target, and then returns to it.
-            state[SP] = Stack(depth, slack)
             self._jump(
                 row._replace(effect=row.effect._replace(target=number)),
                 number & self._callees.mask,

@@ -91,10 +91,13 @@ class Arm(_Family):
         return machine.decoder(capstone.CS_ARCH_ARM, capstone.CS_MODE_ARM if mode == "a" else thumb)
 
     def _is_misread(self, code: bytes, at: int, mode: str) -> bool:
-        """Armv8.1-M's selects and long shifts, which were forms of `orrs` that had no meaning."""
-        if mode == "a" or code[at + 1] != 0xEA or code[at] >> 4 != 5:
+        """Armv8.1-M gave meanings to forms of `orrs`, and to a coprocessor's loads and stores."""
+        if mode == "a" or code[at + 1] < 0xE8:
             return False
-        return code[at + 3] >= 0x80 or code[at + 2] & 0xD == 0xD
+        if code[at + 1] & 0xEE == 0xEC:
+            return code[at + 3] & 0xE == 0xE
+        is_orrs = code[at + 1] == 0xEA and code[at] >> 4 == 5
+        return is_orrs and (code[at + 3] >= 0x80 or code[at + 2] & 0xD == 0xD)
 
     def _decode_one(self, code: bytes, address: int, mode: str) -> tuple[int, str, str]:
         size = 4 if mode == "a" or code[1:2] >= b"\xe8" else 2
@@ -106,12 +109,8 @@ class Arm(_Family):
             other = machine.decoder(capstone.CS_ARCH_ARM, base | more)
             for text in other.disasm_lite(code[:size], address, 1):
                 return text[1:]
-        written = {_REGISTERS[field & 15] for field in (first, second, second >> 12)}
-        moves_stack = first & 0xEE2F == 0xEC2D
-        if (
-            mode != "a" and first & 0xEC00 == 0xEC00 and not moves_stack
-        ):  # Helium, or a coprocessor.
-            return 4, "v(other)", ", ".join(sorted(written - {SP, PC}))
+        if mode != "a" and first & 0xEC00 == 0xEC00 and first & 0xEE2F != 0xEC2D:
+            return 4, *_helium(first, second)
         return size, machine.UNDECODED, ""
 
     def _effect(self, mnemonic: str, operands: str) -> Effect:
@@ -216,8 +215,22 @@ class Arm(_Family):
         return forget(to, values[1] if values[1:] and _WRITES_TWO.fullmatch(name) else None)
 
 
+def _helium(first: int, second: int) -> tuple[str, str]:
+    """Any vector instruction that leaves the stack alone, with each register that it may write."""
+    fields = (
+        first,
+        first & 7,
+        second,
+        second >> 12,
+        second >> 12 & 14,
+        second >> 12 | 1,
+        first >> 3 | 1,
+    )
+    return "v(other)", ", ".join(sorted({_REGISTERS[field & 15] for field in fields} - {SP, PC}))
+
+
 def _armv8_1_m(first: int, second: int, address: int) -> tuple[str, str] | None:
-    """The instructions that Capstone lacks, by their two halves, other than Helium's."""
+    """The instructions that Capstone lacks, by their two halves."""
     if first & 0xFFF0 == 0xEA50:  # A select, or a shift of one register or of a pair.
         pair = {first & 14, second >> 8 & 15} if second < 0x8000 else {second >> 8 & 15}
         pair |= {first & 15} if second >> 8 & 15 == 15 else set()
@@ -228,6 +241,15 @@ def _armv8_1_m(first: int, second: int, address: int) -> tuple[str, str] | None:
         distance = (second & 0x7FE) << 1 | second >> 10 & 2
         is_end = first & 15 == 15
         return "le" if is_end else "wls", hex(address + 4 + (-distance if is_end else distance))
+    if first & 0xEE00 == 0xEC00 and second & 0xE00 == 0xE00:  # A vector's load or store.
+        is_narrow = (
+            not second & 0x1000 and second & 0x180 != 0x180
+        )  # It has only the low registers.
+        if first & 0x2F != 0x2D or is_narrow:
+            return _helium(first, second)
+        offset = (second & 0x7F) << min(second >> 7 & 3, 2)
+        moved = f"q0, [sp, #{offset if first & 0x80 else -offset}]!"
+        return (machine.UNDECODED, "") if first & 0x1000 else ("v(other)", moved)
     if first == 0xE89F:  # It clears the registers in a list.
         return "(other)", ", ".join(_REGISTERS[n] for n in range(13) if second >> n & 1)
     return None

@@ -31,7 +31,7 @@ _WIDTHS = {"byte": 1, "word": 2, "dword": -4, "qword": 8}
 _FLOWS = {
     **dict.fromkeys(("iret", "iretd", "iretq", "sysret", "sysretq", "sysexit"), Flow.EXIT),
     **dict.fromkeys(("int3", "hlt", "int", "syscall", "sysenter"), Flow.PAUSE),
-    **dict.fromkeys((machine.UNDECODED, "enter", "retf", "retfq", "ljmp", "lcall"), Flow.UNKNOWN),
+    **dict.fromkeys((machine.UNDECODED, "retf", "retfq", "ljmp", "lcall"), Flow.UNKNOWN),
     "ud0": Flow.STOP,
     "ud2": Flow.STOP,
     "ud1": Flow.FAILED_CHECK,
@@ -122,6 +122,9 @@ class X86(machine.Machine):
                 ops += Op("load", SPARE, SP, 0, word), Op("add", SP, SP, size)
                 ops += [Op("mov", first, SPARE)] if first else []
                 ops += forget(*{*_REGISTERS} - {SP}) if size > word else ()
+        elif name == "enter":  # With a level, it copies the pointers of outer frames.
+            size = word + int(parts[0], 0) + word * int(parts[1], 0)
+            ops += Op("sub", "bp", SP, word), Op("sub", SP, SP, size)
         elif name == "leave":
             ops += Op("add", SP, "bp", word), Op("load", "bp", SP, -word, word)
         elif name == "cmp" and SP in (first, other := self.register(parts[1])):

@@ -193,3 +193,27 @@ def test_a_turn_may_not_grow_by_a_few_bytes(tmp_path, turn, was, grown):
     (project.root / "more").write_text("8")
     details = [violation.detail for violation in trial.build()]
     assert f"would take {grown} bytes of stack for each turn of a recursion, not {was}" in details
+
+
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_a_function_whose_stack_is_unknown_is_held_as_shipped(tmp_path, is_compiled):
+    sources = {
+        "main.c": "void on(int); int count(int n) { return PORT(n) / 3; }"
+        "void reset(void) { on(PORT(9)); }",
+        "link.ld": projects.script(cases.TEXT),
+    }
+    if is_compiled:
+        sources["on.c"] = (
+            'int count(int); void on(int top) { __asm__ volatile("mov sp, %0" : : "r"(top));'
+            "for (int n = 0; n < 8; n++) PORT(n) = count(n); }"
+        )
+    else:
+        sources["on.S"] = ".syntax unified\n.global on\n.thumb_func\non: mov sp, r0; bl count; b ."
+    project, trial = trial_of(tmp_path, cases.Case("Oz", "", "", "", sources))
+
+    def instructions():
+        return project.disassembly("--disassemble-symbols=on").count("\n")
+
+    shipped, violations = instructions(), trial.build()
+    assert any("cannot be followed: `mov sp, r0`" in v.detail for v in violations) == is_compiled
+    assert bool(trial.repair(violations)) == is_compiled and instructions() == shipped
