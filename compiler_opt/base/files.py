@@ -126,7 +126,7 @@ def check_version(record: Any, newest: int, path: str, error: type[errors.Error]
     """Refuses a record of ours that has no format version, or one from a later release."""
     version = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(version, int) or version < 1:
-        raise error(f"{path} is damaged: it has no format_version.")
+        raise error(f"{path} is damaged: it has no format_version that is a whole number.")
     if version > newest:
         raise error(
             f"{path} has format version {version}, and this release reads up to {newest}. "
