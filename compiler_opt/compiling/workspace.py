@@ -54,7 +54,8 @@ class Workspace:
             self.support.require_default()
             return ""
         directory = loading.resolve(path)
-        loading.check(loading.load(directory), self.support, has_more_features=has_more_features)
+        policy = loading.load(directory, self.problem)
+        loading.check(policy, self.support, has_more_features=has_more_features)
         return directory
 
     def key(self, module: Module) -> str:

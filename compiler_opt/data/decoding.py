@@ -58,11 +58,7 @@ def arrays(serialized: bytes) -> traces.Trace:
     Raises ValueError for bytes that are not a trace.
     """
     try:
-        example, found = _CLASSES["Example"].FromString(serialized), {}
-        for entry in example.context.entries:
-            name, values = _text(entry.key), _values(_CLASSES["Feature"].FromString(entry.value))
-            is_scalar = len(values) == 1 and name not in traces.CALL_SITE
-            found[name] = values.reshape(()) if is_scalar else values
+        found = _context(example := _CLASSES["Example"].FromString(serialized))
         for entry in example.lists.entries:
             if steps := _CLASSES["Steps"].FromString(entry.value).steps:
                 values = _values(_CLASSES["Merged"].FromString(entry.value).step)
@@ -72,6 +68,24 @@ def arrays(serialized: bytes) -> traces.Trace:
                 found[_text(entry.key)] = values if width == 1 else values.reshape(len(steps), -1)
     except message.DecodeError:
         raise ValueError("it is not a tf.train.SequenceExample") from None
+    return found
+
+
+def cost_saved(serialized: bytes) -> float | None:
+    """By a trace's compile, against the default one. None if its context does not say."""
+    about = _context(_CLASSES["Example"].FromString(serialized))
+    for kind in ("cost", "size"):
+        if f"default_{kind}" in about and f"policy_{kind}" in about:
+            return float(about[f"default_{kind}"] - about[f"policy_{kind}"])
+    return None
+
+
+def _context(example: Any) -> traces.Trace:
+    found = {}
+    for entry in example.context.entries:
+        name, values = _text(entry.key), _values(_CLASSES["Feature"].FromString(entry.value))
+        is_scalar = len(values) == 1 and name not in traces.CALL_SITE
+        found[name] = values.reshape(()) if is_scalar else values
     return found
 
 

@@ -17,13 +17,15 @@ from compiler_opt.problems import problem as problems
 REWARD = "reward"
 # In traces of measured flips, and of a sampling policy that takes them as inputs.
 IS_C, IS_LINK = "source_is_c", "is_link"
+# Under Collect.exploration: 1 for a decision that was changed, and the action with no policy.
+EXPLORED, DEFAULT_ACTION = "explored", "default_action"
 # Only in traces of measured flips.
 HISTORY = "history"
 OBJECT_REWARD, SHARED_REWARD = "object_reward", "shared_reward"
 # Under Collect.call_sites. These lists of text are stored in the context, as MLGO's readers take
 # every feature list for numbers.
 CALL_SITE = ("caller", "callee", "location")
-_OURS = (REWARD, IS_C, IS_LINK, HISTORY, OBJECT_REWARD, SHARED_REWARD)
+_OURS = (REWARD, IS_C, IS_LINK, EXPLORED, DEFAULT_ACTION, HISTORY, OBJECT_REWARD, SHARED_REWARD)
 
 # Each feature list as an array with one row per step.
 Trace = dict[str, np.ndarray]

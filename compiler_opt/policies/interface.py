@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -61,6 +61,15 @@ def check_features(
                 "trained with, or retrain. A runner's own features must come from its "
                 "`extra_features` or its `decider`."
             )
+
+
+def feature_reader(header: protocol.Header) -> Callable[[bytes], dict[str, Any]]:
+    """Gives a raw observation's features by name, each as a number or an array."""
+    read = header.reader(*header.spans)
+    return lambda observation: {
+        name: values[0] if len(values) == 1 else np.array(values)
+        for name, values in zip(header.spans, read(observation), strict=True)
+    }
 
 
 def pick(logits: np.ndarray, mask: np.ndarray, draw: float | None) -> int:

@@ -1,4 +1,4 @@
-"""Opens a policy directory, whoever wrote it."""
+"""Opens a policy, whoever wrote it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import tempfile
 from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.llvm import process
-from compiler_opt.policies import interface, storage
+from compiler_opt.policies import interface, python_file, storage
 from compiler_opt.policies.interface import (
     DESCRIPTION,
     OUTPUT_SPEC,
@@ -41,8 +41,10 @@ class InMemory(str):
 
 
 def resolve(path: str) -> Directory:
-    """Returns the directory whose files `load` will read."""
+    """Returns the directory whose files `load` will read, or the file of a policy in Python."""
     directory = find(os.fspath(path))
+    if os.path.isfile(directory):
+        return Directory(directory)
     is_ready = not {DESCRIPTION, TFLITE_MODEL}.isdisjoint(os.listdir(directory))
     return Directory(directory if is_ready else _converted(directory))
 
@@ -51,6 +53,8 @@ def find(path: str) -> str:
     """Returns the directory that a policy was saved in, which may hold only a SavedModel."""
     if path in (BUILTIN, BUILTIN_PRIORITY):
         return os.path.join(os.path.dirname(os.path.abspath(__file__)), path)
+    if path.endswith(".py") and os.path.isfile(path):
+        return os.path.abspath(path)
     for name in _SUBDIRECTORIES:
         directory = os.path.realpath(os.path.join(path, name))
         present = os.listdir(directory) if os.path.isdir(directory) else []
@@ -59,12 +63,14 @@ def find(path: str) -> str:
     state = f"has no {DESCRIPTION}" if os.path.exists(path) else "does not exist"
     raise errors.PolicyError(
         f"{path} is not a policy: it {state}. Give ROOT_DIR/policy from a training run, a policy "
-        f'trained by MLGO, or "{BUILTIN}".'
+        f'trained by MLGO, a FILE.py, or "{BUILTIN}".'
     )
 
 
 def file_paths(directory: str) -> list[str]:
     """The files that `load` reads."""
+    if os.path.isfile(directory):
+        return [directory]
     ours = os.path.exists(os.path.join(directory, DESCRIPTION))
     names = (DESCRIPTION, WEIGHTS) if ours else (TFLITE_MODEL, OUTPUT_SPEC)
     return [
@@ -79,17 +85,23 @@ def digest(path: str) -> str:
     return files.digest(*file_paths(resolve(path)))
 
 
-def load(path: str) -> interface.Policy:
-    """Opens a policy, or "builtin". It is kept in memory until its files change."""
+def load(path: str, problem: problems.Problem | None = None) -> interface.Policy:
+    """Opens a policy, or "builtin". It is kept in memory until its files change.
+
+    A Python file that names no problem takes the decisions of `problem`, or else inlining's.
+    """
     if isinstance(path, InMemory):
         return path.policy
     directory = resolve(path)
     statuses = map(os.stat, file_paths(directory))
-    return _load(directory, tuple((status.st_ino, status.st_mtime_ns) for status in statuses))
+    policy = _load(directory, tuple((status.st_ino, status.st_mtime_ns) for status in statuses))
+    return policy.taking(problem) if isinstance(policy, python_file.PythonFile) else policy
 
 
 @functools.lru_cache(maxsize=4)
-def _load(directory: str, stamps: object) -> interface.Policy:
+def _load(directory: str, stamps: object) -> interface.Policy | python_file.PythonFile:
+    if os.path.isfile(directory):
+        return python_file.PythonFile(directory)
     if os.path.exists(os.path.join(directory, DESCRIPTION)):
         return storage.load(directory)
     from compiler_opt.policies import mlgo  # Its interpreter is slow to import.

@@ -9,10 +9,18 @@ from compiler_opt.base import files
 from compiler_opt.llvm import protocol, session
 from compiler_opt.problems import problem
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
 # LLVM stops asking, and inlining, once the IR has grown by a factor. Its own limit of 2 would
 # stop the heuristic itself on small modules, and an untrained policy can inline without end.
 _UNLIMITED_GROWTH = 1000
 _POLICY_GROWTH = 4
+# To refuse a call that the heuristic inlines seldom pays, and to inline a large callee can lose so
+# much that it hides what all the other decisions did. LLVM's cost is about 5 an instruction.
+_PROMISE_OF_A_REFUSAL, _LARGE_COST = 0.1, 200
 _VOCABULARY_SECTIONS = ("Opcodes", "Types", "Arguments")
 
 
@@ -22,6 +30,8 @@ class Inlining(problem.Problem):
     name = "inlining"
     decision = "inlining_decision"
     default_feature = "inlining_default"
+    module_wide_features = ("node_count", "edge_count")
+    uses_language = True
     # Every heuristic inlines a static function's only call.
     probe_module = """
         define internal i32 @callee(i32 %x) {
@@ -52,6 +62,11 @@ class Inlining(problem.Problem):
 
     def default_advisor(self) -> session.Advisor:
         return _Heuristic()
+
+    def promise(self, features: Mapping[str, Any], action: int) -> float:
+        if action:
+            return float(_LARGE_COST / max(features.get("cost_estimate", 0), _LARGE_COST))
+        return _PROMISE_OF_A_REFUSAL if features.get(self.default_feature) else 1.0
 
 
 INLINING = PROBLEM = Inlining()

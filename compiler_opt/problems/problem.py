@@ -31,6 +31,8 @@ class Problem:
     mask_feature = ""
     # Factors for features whose values are mostly far below 1, which a network would see as 0.
     magnified: Mapping[str, float] = {}
+    module_wide_features: tuple[str, ...] = ()  # They describe the module, and not a decision.
+    uses_language = False  # Whether what pays depends on the source's being C.
     # A network has one output for each weight, and their weighted sum is its score.
     score_weights: tuple[float, ...] = (-1.0, 1.0)
     # If set, there is no score: the actions are so many, and a network has an output for each.
@@ -64,6 +66,10 @@ class Problem:
     def default_advisor(self) -> session.Advisor:
         """Decides as the compiler would, or with no `default_feature`, stands in for it."""
         raise NotImplementedError
+
+    def promise(self, features: Mapping[str, Any], action: int) -> float:
+        """How much an action is worth trying in place of another, from 0 to 1."""
+        return 1.0
 
     def advice(self, action: int) -> protocol.Advice:
         """What the compiler is sent for an action."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import dataclasses
 import functools
@@ -19,12 +20,20 @@ from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.data import corpus as corpora
 from compiler_opt.data.snapshot import joining, manifest, options, runs, writer
 from compiler_opt.policies import loading
-from compiler_opt.rl import compilation_runner, function_traces, link_runner, size_check
+from compiler_opt.rl import (
+    compilation_runner,
+    exploration,
+    function_traces,
+    link_runner,
+    size_check,
+)
 from compiler_opt.rl import workspace as workspaces
+
+_TRACES_BEFORE_A_WARNING = 100
 
 
 class Record(NamedTuple):
-    """What a run keeps of each module, in its snapshot's journal. All 0 if it had no decisions."""
+    """What a run keeps of each compile, in its snapshot's journal. All 0 if it had no decisions."""
 
     name: str
     default_size: float
@@ -63,6 +72,7 @@ def collect(
     sampling_rate: float = 1.0,
     seed: int = 0,
     append: bool = False,
+    episodes: int = 1,
 ) -> Summary:
     """Reuses, resumes, writes or appends to the snapshot at `output_path`, as `chosen` says."""
     how, limits = workspace.collecting, workspace.compiling.limits
@@ -86,6 +96,8 @@ def collect(
         "sample": how.sample,
         "moving_average_decay_rate": how.moving_average_decay_rate,
         **({"call_sites": True} if how.call_sites else {}),
+        **({"exploration": how.exploration} if how.exploration else {}),
+        **({"episodes": episodes} if episodes > 1 else {}),
     }
     contents = identity.fingerprint(
         corpus_hash.hexdigest(),
@@ -116,9 +128,12 @@ def collect(
 
     summary = Summary("passed through", [], [])
     earlier = _latest_records(base, digests) if base else {}
-    compiled = functools.partial(_compile, workspace, executor, policy_path, seed, summary, earlier)
+    compiled = _episodes(
+        workspace, executor, policy_path, seed, summary, earlier, modules, episodes
+    )
     if mode == "passthrough":
-        summary.records = [record for record, _ in compiled(modules)]
+        for record, _ in compiled:
+            summary.records.append(record)
         return _checked(summary, workspace)
     with writer.Writer(
         writer_path, name, chosen, resume_key=contents, keeps_other_data=True, extends=base
@@ -130,7 +145,7 @@ def collect(
         summary.records = [Record(*note) for note in notes]
         summary.resumed = len(summary.records)
         try:
-            for record, traces in compiled(modules):
+            for record, traces in compiled:
                 run.add_all(traces, record.note)
                 summary.records.append(record)
         except size_check.Disagreement:
@@ -220,7 +235,7 @@ def _checked(summary: Summary, workspace: workspaces.LearningWorkspace) -> Summa
     return summary
 
 
-def _compile(
+def _episodes(
     workspace: workspaces.LearningWorkspace,
     executor: executors.Executor,
     policy_path: str,
@@ -228,17 +243,48 @@ def _compile(
     summary: Summary,
     earlier: Mapping[str, Record],
     modules: Sequence[corpora.Module],
+    count: int,
 ) -> Iterator[tuple[Record, list[bytes]]]:
-    """Compiles the modules that the summary does not have yet."""
-    how, done = workspace.collecting, {record.name for record in summary.records}
-    runner: Any = workspace.runner(seed if how.sample else None)
-    by_function, kind = workspace.is_by_function, workspace.cost_kind
-    with (
-        workspace.default_costs() as sizes,
-        size_check.batch(workspace.compiler.path) as unchecked,
-        fan_out.FanOut(executor, "collect", len(modules), done=len(done)) as stage,
-    ):
-        summary.failures = stage.failures
+    """Compiles each module until the summary, which the caller keeps, has `count` records of it."""
+    how, watch = workspace.collecting, exploration.Watch(workspace.problem)
+    for episode in range(count):
+        compiles = collections.Counter(record.name for record in summary.records)
+        latest = {record.name: record for record in summary.records}
+        # A module that failed, or had no decisions, is not compiled again.
+        due = [
+            module
+            for module in modules
+            if compiles[module.name] == episode and (not episode or latest[module.name].traces)
+        ]
+        own_seed = seed + (episode << 32)
+        exploring = exploration.Exploration(how.exploration, own_seed) if how.exploration else None
+        runner = workspace.runner(own_seed if how.sample else None, exploring)
+        done = sum(number > episode for number in compiles.values())
+        with fan_out.FanOut(executor, "collect", len(due) + done, done=done) as stage:
+            for record, traces in _compile(
+                workspace, runner, policy_path, stage, {**earlier, **latest}, due
+            ):
+                if how.exploration or how.sample or count > 1:
+                    watch.see(traces)
+                if watch.count >= _TRACES_BEFORE_A_WARNING:
+                    watch.finish()
+                yield record, traces
+        summary.failures += stage.failures
+        stage.check(workspace.compiling.max_failure_share)
+    watch.finish()
+
+
+def _compile(
+    workspace: workspaces.LearningWorkspace,
+    runner: Any,
+    policy_path: str,
+    stage: fan_out.FanOut,
+    earlier: Mapping[str, Record],
+    modules: Sequence[corpora.Module],
+) -> Iterator[tuple[Record, list[bytes]]]:
+    """Compiles each module once, going on from its `earlier` moving average."""
+    how, by_function, kind = workspace.collecting, workspace.is_by_function, workspace.cost_kind
+    with workspace.default_costs() as sizes, size_check.batch(workspace.compiler.path) as unchecked:
 
         def task(module: corpora.Module, key: str) -> executors.Task:
             paths, work = module.file_paths, functools.partial[Any]
@@ -259,9 +305,7 @@ def _compile(
             return functools.partial(size_check.postponing, job)
 
         tasks = (
-            ((module.name, key := workspace.key(module)), task(module, key))
-            for module in modules
-            if module.name not in done
+            ((module.name, key := workspace.key(module)), task(module, key)) for module in modules
         )
         for (name, module_key), (result, objects) in stage.run(tasks, name=lambda pair: pair[0]):
             if by_function:
@@ -276,7 +320,6 @@ def _compile(
                 )
             unchecked.add(name, objects, store)
             yield record, traces
-    stage.check(workspace.compiling.max_failure_share)
 
 
 def _by_function(name: str, measured: function_traces.FunctionTraces) -> Record:

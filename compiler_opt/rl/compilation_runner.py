@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import hashlib
 import math
 import numbers
@@ -21,6 +23,7 @@ from compiler_opt.problems import catalogue
 from compiler_opt.problems import problem as problems
 from compiler_opt.rl import costs
 from compiler_opt.rl import decider as deciders
+from compiler_opt.rl.exploration import Exploration
 
 
 class RewardedTrace(NamedTuple):
@@ -42,7 +45,8 @@ class Orders:
     compiler: module_compiler.ModuleCompiler
     size_tool: str | None = None  # With none, sizes are read in process.
     cost: Callable[[str], float] | None = None
-    seed: int | None = None
+    seed: int | None = None  # With one, a policy's decisions are sampled.
+    exploration: Exploration | None = None  # Only of compiles that are traced.
     problem: problems.Problem | None = None
     call_sites: bool = False
 
@@ -53,9 +57,16 @@ class Orders:
 
     def seed_for(self, digest: Callable[[], str]) -> int | None:
         """Of a stream that depends only on the seed and on the module with that digest."""
-        if self.seed is None:
-            return None
-        return int(hashlib.sha256(f"{self.seed} {digest()}".encode()).hexdigest(), 16)
+        return None if self.seed is None else _mixed(self.seed, digest())
+
+    def exploration_for(self, digest: Callable[[], str]) -> Exploration | None:
+        """With such a seed."""
+        how = self.exploration
+        return how and Exploration(how.chance, _mixed(how.seed, digest()))
+
+
+def _mixed(seed: int, digest: str) -> int:
+    return int(hashlib.sha256(f"{seed} {digest}".encode()).hexdigest(), 16)
 
 
 class CompilationRunner:
@@ -105,7 +116,7 @@ class CompilationRunner:
         """
         compiled = None
         if default_reward is None:
-            is_apart = bool(tf_policy_path) or not self._traces_the_default()
+            is_apart = bool(tf_policy_path or _explores(self)) or not self._traces_the_default()
             first = run(self, file_paths, "", reward_only=is_apart)
             default_reward = moving_average_reward = first[1]
             compiled = None if is_apart else first
@@ -137,10 +148,11 @@ class CompilationRunner:
         raise NotImplementedError(f"{type(self).__name__} must override _compile_fn.")
 
     def decider(self, file_paths: Sequence[str], tf_policy_path: str) -> deciders.Decider:
-        """Takes one compile's decisions: by default, greedily or by sampling, as the run needs."""
+        """Takes one compile's decisions: by default or by the policy, and exploring as the run needs."""
         problem: Any = self._orders.problem or getattr(self, "problem", None)
-        seed = self._orders.seed_for(lambda: files.digest(file_paths[0]))
-        return deciders.Decider(problem, tf_policy_path, seed)
+        orders, digest = self._orders, functools.partial(files.digest, file_paths[0])
+        seed, exploration = orders.seed_for(digest), orders.exploration_for(digest)
+        return deciders.Decider(problem, tf_policy_path, seed, exploration)
 
     def compile_command(self, file_paths: Sequence[str]) -> list[str]:
         """The `clang -cc1` command that compiles a module as its build does, less `-o FILE`."""
@@ -175,6 +187,8 @@ def run(
     reward_only: bool = False,
 ) -> tuple[Any, float]:
     """One compile's trace and cost, once they are known to be such."""
+    if reward_only and _explores(runner):
+        give_orders(runner := copy.copy(runner), exploration=None)
     runner._has_measured, name = False, type(runner).__name__
     if getattr(runner._compile_fn, "__func__", None) is CompilationRunner._compile_fn:
         raise errors.Error(f"{name} must override _compile_fn, which gives a compile's cost.")
@@ -193,6 +207,10 @@ def run(
 def _has_cost(runner: CompilationRunner) -> bool:
     # One that the user builds and calls by hand may have skipped our __init__.
     return hasattr(runner, "_orders") and runner._orders.cost is not None
+
+
+def _explores(runner: CompilationRunner) -> bool:
+    return hasattr(runner, "_orders") and runner._orders.exploration is not None
 
 
 def _number(cost: Any, giver: object) -> float:

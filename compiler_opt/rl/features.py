@@ -10,6 +10,7 @@ import numpy as np
 from compiler_opt import errors
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
+from compiler_opt.policies import interface
 from compiler_opt.problems import problem as problems
 
 
@@ -62,12 +63,11 @@ class Extended(session.Advisor):
 
     def start(self, header: protocol.Header, stderr: bytearray) -> None:
         self._header, self._stderr, self._is_started = header, stderr, False
-        self._read = header.reader(*header.spans)
+        self._read = interface.feature_reader(header)
         self.own = OwnFeatures({*header.spans, *traces.not_features(self._problem)})
 
     def advise(self, question: session.Question) -> protocol.Advice:
-        values = (v[0] if len(v) == 1 else np.array(v) for v in self._read(question.observation))
-        added = self.own.add(self._describe(dict(zip(self._header.spans, values, strict=True))))
+        added = self.own.add(self._describe(self._read(question.observation)))
         if not self._is_started:
             whole = protocol.Header([*self._header.features, *self.own.specs], self._header.advice)
             self.advisor.start(whole, self._stderr)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
 from compiler_opt import errors
-from compiler_opt.compiling import compiled, module_unit
+from compiler_opt.compiling import compiled, module_unit, overruling
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import process
 from compiler_opt.rl import problem_runner
@@ -87,15 +88,15 @@ def collect(
     plain_sizes = plain_sizes or _sizes(
         module_unit.ModuleUnit(runner.compiler, file_paths).measure({})
     )
-    unit = runner.channel_unit(file_paths, policy_path)
+    advisor = runner.advisor(file_paths, policy_path)
+    unit = overruling.ChannelUnit(functools.partial(runner.compile, file_paths), lambda: advisor)
     unit.measure({})
     observed = unit.last
     if not observed.order:
         return FunctionTrace(b"", plain_sizes)
     sizes = _sizes(observed.code)
     saved = _shares(observed.order, compiled.hosts(observed.code), plain_sizes, sizes)
-    trace = traces.from_episode(observed.episode, runner.problem)
-    trace |= traces.logits([call.preference for _, call in observed.order], runner.problem)
+    trace = runner.trace(observed.episode, advisor)
     trace[traces.IS_C] = np.full(len(saved), runner.is_c(file_paths))
     trace[traces.REWARD] = np.clip(saved, -_MAX_BYTES, _MAX_BYTES) / _BYTES_PER_UNIT
     context = traces.context(module_name, sum(plain_sizes.values()), sum(sizes.values()))

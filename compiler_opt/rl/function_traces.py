@@ -51,6 +51,8 @@ def collect(
         moved[name] = average * decay + cost * (1 - decay)
         rewards[rows] = costs.saving(average, cost, how.reward)
         described = traces.context(module_name, plain.sizes[name], steered.sizes[name])
+        if how.reward == costs.SPILL_COST:
+            described |= {"default_cost": float(plain.costs[name]), "policy_cost": float(cost)}
         described["function_name"] = os.fsencode(name)
         parts.append((rows, described))
     whole = runner.trace(episode, advisor) | {traces.REWARD: rewards} if parts else {}

@@ -19,7 +19,7 @@ from compiler_opt.llvm import process, protocol, remarks, session, toolchain
 from compiler_opt.policies import interface, loading
 from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support
-from compiler_opt.rl import compilation_runner, costs, features, size_check
+from compiler_opt.rl import compilation_runner, costs, exploration, features, size_check
 
 
 class ProblemRunner(compilation_runner.CompilationRunner):
@@ -79,10 +79,13 @@ class ProblemRunner(compilation_runner.CompilationRunner):
         advisor = None if is_plain else self.advisor(file_paths, tf_policy_path)
         recorded = remarks.ADVICE_PASSES if self._orders.call_sites and not reward_only else ""
         with self.compile(file_paths, advisor, recorded) as done:
-            cost = self._cost_of(done.object_path, file_paths, is_default=not tf_policy_path)
+            is_default = not (tf_policy_path or self._orders.exploration)
+            cost = self._cost_of(done.object_path, file_paths, is_default=is_default)
             if reward_only or not done.episode.decisions:
                 return None, cost
             trace = self.trace(done.episode, advisor)
+            if self._orders.exploration and self.problem.uses_language:
+                trace[traces.IS_C] = np.full(len(done.episode.decisions), self.is_c(file_paths))
             if recorded:
                 sites = np.array(remarks.call_sites(done.records(), done.episode), object)
                 trace |= dict(zip(traces.CALL_SITE, sites.T, strict=True))
@@ -117,13 +120,16 @@ class ProblemRunner(compilation_runner.CompilationRunner):
     def trace(self, episode: session.Episode, advisor: session.Advisor | None) -> traces.Trace:
         """A whole compile's, less its rewards."""
         trace = traces.from_episode(episode, self.problem)
-        if not self._support.has_default:
-            trace.pop(self.problem.default_feature, None)
         if isinstance(advisor, features.Extended):
             trace |= advisor.own.lists()
             self.added_features, advisor = advisor.own.specs, advisor.advisor
-        if self._orders.seed is not None and isinstance(advisor, interface.PolicyAdvisor):
+        if isinstance(advisor, exploration.ExploringAdvisor):
+            trace |= advisor.explorer.lists()
+        elif self._orders.seed is not None and isinstance(advisor, interface.PolicyAdvisor):
             trace |= advisor.sampling_lists()
+        if self.problem.default_feature and not self._support.has_default:
+            for untrue in (self.problem.default_feature, traces.DEFAULT_ACTION):
+                trace.pop(untrue, None)
         return trace
 
     def size(self, file_paths: Sequence[str], tf_policy_path: str = "") -> float:
@@ -131,9 +137,9 @@ class ProblemRunner(compilation_runner.CompilationRunner):
         return compilation_runner.run(self, file_paths, tf_policy_path, reward_only=True)[1]
 
     def advisor(self, file_paths: Sequence[str], policy_path: str) -> session.Advisor:
-        """What answers for a module: the policy, sampling if there is a seed, or the heuristic."""
+        """What answers for a module: the policy or the heuristic, sampled and explored as ordered."""
         if policy_path:
-            chosen = loading.load(policy_path)
+            chosen = loading.load(policy_path, self.problem)
             loading.check(chosen, self._support, has_more_features=self.adds_features)
             seed = self._orders.seed_for(lambda: self._digest(file_paths))
             advisor: session.Advisor = chosen.advisor(
@@ -142,6 +148,8 @@ class ProblemRunner(compilation_runner.CompilationRunner):
         else:
             self._support.require_default()
             advisor = self.problem.default_advisor()
+        if how := self._orders.exploration_for(lambda: self._digest(file_paths)):
+            advisor = exploration.ExploringAdvisor(advisor, self.problem, how)
         if not self.adds_features:
             return advisor
         describe = functools.partial(self.extra_features, file_paths)

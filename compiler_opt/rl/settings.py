@@ -15,6 +15,7 @@ class Collect:
     """How a compile becomes a trace."""
 
     moving_average_decay_rate: float = settings.within(0.8, 0, 1)
+    exploration: float = settings.within(0.0, 0, 1)
     sample: bool = False
     call_sites: bool = False
     runner: Callable | None = None

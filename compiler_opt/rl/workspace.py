@@ -26,6 +26,7 @@ from compiler_opt.rl import (
     size_cache,
 )
 from compiler_opt.rl import own_runner as own
+from compiler_opt.rl.exploration import Exploration
 
 _Runner = TypeVar("_Runner", bound=compilation_runner.CompilationRunner)
 
@@ -119,32 +120,39 @@ class LearningWorkspace(Workspace):
         modules = tuple(map(link_runner.LinkModule.of, self.corpus.links))
         return dataclasses.replace(self, corpus=dataclasses.replace(self.corpus, modules=modules))
 
-    def problem_runner(self, seed: int | None = None) -> problem_runner.ProblemRunner:
+    def problem_runner(
+        self, seed: int | None = None, exploration: Exploration | None = None
+    ) -> problem_runner.ProblemRunner:
         """Our own runner, for work that needs more of a compile than its trace and its cost."""
         arguments: dict[str, Any] = self._arguments() | {
             "problem": self.problem,
             "edits": self.edits,
         }
         if not self.is_linked:
-            return self._ordered(problem_runner.ProblemRunner(**arguments), seed)
+            return self._ordered(problem_runner.ProblemRunner(**arguments), seed, exploration)
         sources = self.corpus.origin.get("sources", {})
         c_links = [
             module.name
             for module, link in zip(self.corpus.modules, self.corpus.links, strict=True)
             if all(command_line.is_c(sources.get(name, "")) for name in link.modules)
         ]
-        return self._ordered(link_runner.LinkRunner(self.corpus.links, c_links, **arguments), seed)
+        runner = link_runner.LinkRunner(self.corpus.links, c_links, **arguments)
+        return self._ordered(runner, seed, exploration)
 
-    def runner(self, seed: int | None = None) -> compilation_runner.CompilationRunner:
+    def runner(
+        self, seed: int | None = None, exploration: Exploration | None = None
+    ) -> compilation_runner.CompilationRunner:
         """The runner that the settings choose. With a seed, it samples a policy's decisions."""
         if self.own_runner is None:
-            return self.problem_runner(seed)
+            return self.problem_runner(seed, exploration)
         runner = copy.copy(self.own_runner)
         if isinstance(runner, problem_runner.ProblemRunner):
             runner.problem = self.problem  # It may have a vocabulary.
-        return self._ordered(runner, seed)
+        return self._ordered(runner, seed, exploration)
 
-    def _ordered(self, runner: _Runner, seed: int | None) -> _Runner:
+    def _ordered(
+        self, runner: _Runner, seed: int | None, exploration: Exploration | None
+    ) -> _Runner:
         """What a subclass chose for itself, such as another compiler, stays."""
         orders = runner._orders
         compiler = dataclasses.replace(
@@ -161,6 +169,7 @@ class LearningWorkspace(Workspace):
             size_tool=None if is_found else orders.size_tool,
             cost=self.own_cost,
             seed=orders.seed if seed is None else seed,
+            exploration=exploration,
             problem=self.problem,
             call_sites=self.collecting.call_sites,
         )
@@ -212,7 +221,7 @@ def chosen_problem(
     if policy_path and runner is None:
         problem = _policys_problem(policy_path, problem, is_chosen=bool(how.problem))
     elif policy_path and isinstance(declared, problems.Problem):
-        loading.check_problem(loading.load(policy_path), problem)
+        loading.check_problem(loading.load(policy_path, problem), problem)
         if problem.has_channel:
             problem = _policys_problem(policy_path, problem, is_chosen=True)
     if how.call_sites and problem.name != inlining.INLINING.name:
@@ -229,7 +238,7 @@ def chosen_problem(
 
 
 def _policys_problem(path: str, problem: problems.Problem, *, is_chosen: bool) -> problems.Problem:
-    trained = loading.load(path).problem
+    trained = loading.load(path, problem).problem
     if is_chosen and trained.name != problem.name:
         raise errors.PolicyError(
             f"{path} takes {trained.name} decisions, and Collect.problem is "

@@ -3,7 +3,7 @@
 usage: compiler-opt-cc COMPILER ARGUMENTS...
 
   COMPILER_OPT_PLAN     A plan from `compiler-opt shrink` or `tune`, by its absolute path.
-  COMPILER_OPT_POLICY   A policy, or "builtin", for whatever the plan does not cover.
+  COMPILER_OPT_POLICY   A policy, a FILE.py or "builtin", for whatever the plan does not cover.
                         "builtin-priority" allocates registers, on top of the plan.
   COMPILER_OPT_KEEP     A regular expression for functions that the policy must leave alone.
   COMPILER_OPT_GUARDS   If 0, the policy runs without its guards.

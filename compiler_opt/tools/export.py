@@ -27,6 +27,11 @@ COMMAND.gin()
 def main(flags: Any) -> None:
     train.register_own_code()
     source = loading.find(flags.policy_path)
+    if os.path.isfile(source):
+        raise errors.PolicyError(
+            "LLVM cannot embed a policy in Python. Clone it into a network first, with: train "
+            f"--gin_files=configs/bc.gin --data_path CORPUS --policy_path {flags.policy_path}"
+        )
     policy = loading.load(source)
     export_directory.check_output(flags.output_path, source)
     if not isinstance(policy, network.Network):

@@ -1,4 +1,4 @@
-"""Data for cloning, PPO and DQN: a round of whole compiles under a policy, into a snapshot."""
+"""A round of whole compiles under a policy, into a snapshot."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ import functools
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.policies import network
+from compiler_opt.problems import inlining
 from compiler_opt.rl import costs, function_rewards, function_traces
-from compiler_opt.training import settings
+from compiler_opt.rl.exploration import Exploration, Watch
 from compiler_opt.training.context import Context
 from compiler_opt.training.corpora import Member, sample_by_size
 from compiler_opt.training.position import Position
 
+Reward = Literal["module", "function"]
 _STRAGGLER_SHARE = 0.2
 _LEAST_PATIENCE_SECONDS = 2
+_EXPLORATION = 0.3  # Where Collect.exploration is 0. As in configs/explore.gin.
 
 
 class _Job(NamedTuple):
@@ -25,49 +28,88 @@ class _Job(NamedTuple):
     policy: str  # A directory, checked against every corpus's compiler.
     seed: int | None = None  # None is greedy.
     patience: float | None = None
+    exploration: Exploration | None = None
+
+
+def reward_for(context: Context, chosen: Reward | None) -> Reward:
+    """Unless one is chosen: by function where the bytes of a module's functions are at hand."""
+    if chosen:
+        return chosen
+    is_inlining = context.problem.name == inlining.INLINING.name and not context.snapshot_paths
+    can_share = is_inlining and all(map(function_rewards.is_possible, context.workspaces))
+    return "function" if can_share else "module"
 
 
 class CompileRounds:
-    def __init__(self, context: Context, reward: str = "module") -> None:
+    """Collects a run's rounds. `Ppo`'s settings say how modules are drawn, for every algorithm."""
+
+    def __init__(self, context: Context, reward: Reward = "module") -> None:
         if reward == "function":
             advice = "Set Ppo.reward or Dqn.reward to 'module'."
             context.workspaces[0].require_sizes("the reward 'function'", advice)
         self._context, self._corpora = context, context.corpora
         self._function_sizes: dict[Member, Mapping[str, int]] = {}  # Under the heuristic.
         self._plain_costs: dict[Member, costs.Costs] = {}
-        self._is_per_function = context.workspaces[0].is_by_function
+        self._collect = self._credited_by_function if reward == "function" else self._by_module
+        if context.workspaces[0].is_by_function:
+            self._collect = self._of_functions
+        self._watch = Watch(context.problem, "Raise the algorithm's exploration.")
 
     def collect_all(self, path: str, policy_path: str, position: Position) -> None:
         """Every module once, greedily."""
         members = self._corpora.training + self._corpora.held_out
-        collect = self._of_functions if self._is_per_function else self._by_module
-        traces = collect(_Job(members, self._corpora.checked_policy(policy_path)), Position())
+        traces = self._collect(_Job(members, self._corpora.checked_policy(policy_path)), Position())
         position.compiles += len(members)
         self._corpora.write(path, traces, position)
 
-    def sample(self, policy: network.Network, position: Position, how: settings.Ppo) -> list[str]:
-        """Compiles some training modules, sampling, and updates the averages in `position`.
+    def sample(self, policy: network.Network, position: Position) -> str:
+        """Compiles some training modules, sampling the policy, and returns their snapshot.
 
-        Returns the snapshots of the rounds that are kept, this one last.
+        It updates the moving averages in `position`.
         """
-        context = self._context
-        path = context.directory.round_path(position.round + 1)
-        context.on_chief(lambda: self._sample(path, context.stored(policy), position, how))
-        return sorted({*context.directory.keep_rounds(how.snapshots_kept), path})
+        return self._round(policy, position, 0, self._context.settings.ppo.snapshots_kept)[-1]
 
-    def _sample(self, path: str, policy_path: str, position: Position, how: settings.Ppo) -> None:
-        generator, sizes = self._corpora.generator(position), position.sizes
-        useful = [m for m in self._corpora.training if sizes.get(m.key, [1])[0]]
-        members = sample_by_size(useful, how.modules_per_round, how.size_buckets, generator)
-        collect = self._credited_by_function if how.reward == "function" else self._by_module
-        collect = self._of_functions if self._is_per_function else collect
-        policy, seed = self._corpora.checked_policy(policy_path), generator.getrandbits(32)
-        traces = collect(_Job(members, policy, seed, how.straggler_patience), position)
-        position.compiles += len(members)
-        self._corpora.write(path, traces, position)
+    def explore(
+        self, policy: network.Network | None, position: Position, kept: int, chance: float = 0
+    ) -> list[str]:
+        """As `sample`, but tries changes to a policy's best decisions, or with None, the start's.
+
+        Returns the snapshots of the latest `kept` rounds, this one last.
+        """
+        chance = chance or self._context.workspaces[0].collecting.exploration or _EXPLORATION
+        return self._round(policy, position, chance, kept)
+
+    def _round(
+        self, policy: network.Network | None, position: Position, chance: float, kept: int
+    ) -> list[str]:
+        context, corpora, how = self._context, self._corpora, self._context.settings.ppo
+        path = context.directory.round_path(position.round + 1)
+
+        def record() -> None:
+            generator = corpora.generator(position)
+            useful = [m for m in corpora.training if position.sizes.get(m.key, [1])[0]]
+            members = sample_by_size(useful, how.modules_per_round, how.size_buckets, generator)
+            stored = context.stored(policy) if policy else context.given_policy_path
+            job = _Job(members, corpora.checked_policy(stored), patience=how.straggler_patience)
+            seed = generator.getrandbits(32)
+            job = (
+                job._replace(exploration=Exploration(chance, seed))
+                if chance
+                else job._replace(seed=seed)
+            )
+            traces = self._collect(job, position)
+            position.compiles += len(members)
+            corpora.write(path, traces, position)
+            self._watch.see(filter(None, traces))
+            self._watch.finish()
+
+        context.on_chief(record)
+        return sorted({*context.directory.keep_rounds(kept), path})
 
     def _by_module(self, job: _Job, position: Position) -> list[bytes]:
-        runners = [workspace.runner(job.seed) for workspace in self._corpora.workspaces]
+        runners = [
+            workspace.runner(job.seed, job.exploration) for workspace in self._corpora.workspaces
+        ]
         tasks = {
             member: functools.partial(
                 runners[member.corpus_index].collect_data,
@@ -88,7 +130,9 @@ class CompileRounds:
         tasks = {
             member: functools.partial(
                 function_rewards.collect,
-                self._corpora.workspaces[member.corpus_index].problem_runner(job.seed),
+                self._corpora.workspaces[member.corpus_index].problem_runner(
+                    job.seed, job.exploration
+                ),
                 member.module.file_paths,
                 job.policy,
                 member.name,
@@ -110,7 +154,7 @@ class CompileRounds:
         tasks = {
             member: functools.partial(
                 function_traces.collect,
-                workspaces[member.corpus_index].problem_runner(job.seed),
+                workspaces[member.corpus_index].problem_runner(job.seed, job.exploration),
                 workspaces[0].collecting,
                 member.module.file_paths,
                 member.name,

@@ -30,6 +30,7 @@ class Contents:
     paths: tuple[str, ...]
     features: list[protocol.TensorSpec]  # In the compiler's order.
     has_flips: bool
+    has_explored: bool
     identity: str
     problem: problems.Problem
     vocabulary: str | None  # Its hash.
@@ -61,6 +62,7 @@ class Contents:
             (path,),
             [spec for spec in stored or specs.values() if spec.name not in others],
             traces.HISTORY in specs,
+            "exploration" in about or traces.EXPLORED in specs,
             committed.identity,
             problem,
             about.get("vocabulary_sha256"),
@@ -96,6 +98,7 @@ class Contents:
             paths=tuple(part.paths[0] for part in parts),
             features=[spec for spec in first.features if (spec.name, spec.format) in shared],
             has_flips=all(part.has_flips for part in parts),
+            has_explored=any(part.has_explored for part in parts),
             identity=identity.fingerprint(identities) if parts[1:] else first.identity,
             modules=[module for part in parts for module in part.modules],
             measures={path: m for part in parts for path, m in part.measures.items()},

@@ -105,7 +105,7 @@ class Context(FitContext):
 
     def warm_network(self) -> network.Network | None:
         """The given policy, if its weights are of a kind that can be trained further."""
-        given = loading.load(self.given_policy_path) if self.given_policy_path else None
+        given = loading.load(path, self.problem) if (path := self.given_policy_path) else None
         return given if isinstance(given, network.Network) and self.has_design(given) else None
 
     def stored(self, policy: network.Network) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 
 from compiler_opt import errors
 from compiler_opt.base import progress
-from compiler_opt.data import sequence_example, wire
+from compiler_opt.data import decoding, sequence_example, wire
 from compiler_opt.data import trace as traces
 from compiler_opt.data.snapshot import options
 from compiler_opt.data.tf_import import tf
@@ -30,6 +30,8 @@ from compiler_opt.training import held_out, host, strategy
 from compiler_opt.training.contents import Contents, records
 
 _LANES = 8
+# Added to a trace as it is read: at each step, its compile's default cost less its cost.
+COST_SAVED = "cost saved"
 # Columns with one row per decision: "inputs", "decision", "weight", and what an algorithm adds.
 Table = dict[str, np.ndarray]
 # Gives all of a trace's columns but "inputs". For each column whose name ends in "_step" and that
@@ -232,6 +234,8 @@ class _Parser:
                 raise errors.TrainingError(
                     f"a trace in {self._path} has lists of different lengths."
                 )
+            if (saved := decoding.cost_saved(serialized)) is not None:
+                trace[COST_SAVED] = np.full((len(next(iter(trace.values()))), 1), saved)
             yield os.fsdecode(name.numpy()), trace
 
     def _differs(self, how: str) -> errors.TrainingError:

@@ -50,13 +50,17 @@ def drawn_layers(
 
 
 def fresh_network(
-    context: FitContext, inputs: network_inputs.Inputs, data: dataset.Lanes
+    context: FitContext,
+    inputs: network_inputs.Inputs,
+    data: dataset.Lanes,
+    usual_hidden_units: Sequence[int] = (64, 64),
 ) -> network.Network:
     """Random weights, over inputs that are normalised for `data`."""
     mean, scale = data.moments()
     if inputs.candidates:
         mean[-1], scale[-1] = 0, 1  # The mask must stay 0 or 1.
     hidden, problem = context.settings.train.hidden_units, context.problem
+    hidden = usual_hidden_units if hidden is None else hidden
     if min(hidden, default=1) < 1:
         raise errors.TrainingError("Train.hidden_units must all be at least 1.")
     if design := context.design(len(mean)):

@@ -9,12 +9,12 @@ from compiler_opt import errors
 from compiler_opt.base import user_code
 from compiler_opt.compiling.workspace import describe_vocabulary
 from compiler_opt.problems import problem as problems
-from compiler_opt.rl import own_runner, workspace
+from compiler_opt.rl import exploration, own_runner, workspace
 from compiler_opt.rl.settings import Collect
-from compiler_opt.training import catalogue
+from compiler_opt.training import catalogue, host
 from compiler_opt.training import validation as validating
 from compiler_opt.training.algorithms import interface
-from compiler_opt.training.contents import Contents
+from compiler_opt.training.contents import Contents, records
 from compiler_opt.training.context import Context
 from compiler_opt.training.settings import RunSettings
 
@@ -60,6 +60,17 @@ def check_rewards(contents: Contents, settings: RunSettings) -> None:
             )
 
 
+@host.on_host()
+def warn_of_nothing_to_learn(contents: Contents, settings: RunSettings) -> None:
+    """If the snapshots never explored, or have only rewards of 0."""
+    if contents.has_flips:
+        return
+    watch = exploration.Watch(contents.problem)
+    for path in contents.paths:
+        watch.see(records(path, settings.snapshot, (0, 1)).as_numpy_iterator())
+    watch.finish()
+
+
 def counts(
     workspaces: Sequence[workspace.LearningWorkspace],
     validation: Sequence[workspace.LearningWorkspace],
@@ -84,10 +95,12 @@ def algorithm_for(
     if agent:
         name = agent
     elif contents:
-        name = "imitation" if contents.has_flips else "bc"
+        name = "imitation" if contents.has_flips else "credit" if contents.has_explored else "bc"
+    elif workspaces[0].problem.is_per_function:
+        name = "es"
     else:
         can_flip = workspaces[0].problem.default_feature and not workspaces[0].own_measure
-        name = "imitation" if can_flip else "es"
+        name = "imitation" if can_flip else "credit"
     return name, catalogue.load_all()[name]
 
 

@@ -21,7 +21,7 @@ class Train:
     network: Callable | None = None
     rounds: int | None = settings.within(None, 1)
     batch_size: int = settings.within(512, 1)
-    hidden_units: Sequence[int] = (64, 64)
+    hidden_units: Sequence[int] | None = None
     held_out_share: float = settings.within(0.15, 0, 0.9)
     gradient_clipping: float = settings.within(5.0, 1e-9)
     excluded_features: Sequence[str] = ()

@@ -66,7 +66,8 @@ class _Packer(pickle.Pickler):
             return "input", os.path.basename(value)
         if isinstance(value, loading.Directory):
             paths = {os.path.basename(path): path for path in loading.file_paths(value)}
-            return "input", self._add(paths), ""
+            is_file = os.path.isfile(value)  # A policy in Python.
+            return "input", self._add(paths), os.path.basename(value) if is_file else ""
         if isinstance(value, corpus.Local) and os.path.isfile(value):
             name = "module" + os.path.splitext(value)[1]
             if name.endswith(".cmd"):

@@ -5,8 +5,11 @@ Given corpora, it first records that snapshot, under the given policy or else th
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any
+
+import numpy as np
 
 from compiler_opt.base import progress
 from compiler_opt.data import trace as traces
@@ -140,6 +143,51 @@ def warm_start(context: Context, position: Position) -> network.Network:
     progress.say(f"Cloning {context.given_policy_path or own} to start from.")
     fresh = cloner.fresh_network(position)
     return clone(context, fresh, cloner.data(fresh.inputs, position).training)
+
+
+def is_sure_start(context: Context) -> bool:
+    """Whether `warm_start` gives a network that wants `unsure_copy`.
+
+    Random weights are unsure already, and register allocation has too many actions to try blindly.
+    """
+    return not (starts_afresh(context) or context.problem.is_per_function)
+
+
+def unsure_copy(
+    context: Context, policy: network.Network, chance: float, position: Position
+) -> tuple[network.Network, dataset.Lanes]:
+    """A network that samples as `Collect.exploration` explores around a policy, and its data.
+
+    A clone's logits lie so far apart that neither sampling nor a small step changes a decision.
+    This one takes the same decisions, but is near to changing them wherever that may pay.
+    """
+    # The moving averages start with the policy that is trained, not with this one.
+    trial = dataclasses.replace(position, sizes={}, averages={})
+    path = compile_rounds.CompileRounds(context).explore(policy, trial, 1, chance)[-1]
+    position.compiles = trial.compiles
+    data = context.load([path], policy.inputs, _with_chances)
+    start = initialisation.without_margins(policy)
+    student = learner.GradientLearner(context.placement, context.settings.train, start, _Copier)
+    for steps, rate in ((range(600), 5e-3), (range(600, 900), 1e-3)):
+        student.train(data, steps, rate, [context.seed])
+    return student.policy, data
+
+
+def _with_chances(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
+    if problem.logits_name not in trace:
+        raise dataset.Unusable("a runner must return the trace of its `decider` or its base class.")
+    chances = np.exp(trace[problem.logits_name], dtype=np.float32)
+    return dataset.decisions_taken(trace, problem) | {"chances": chances}
+
+
+class _Copier(agents.Agent):
+    def __init__(self, start: network.Network, optimizer: Any) -> None:
+        super().__init__(start)
+
+    def loss(self, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        logits = self.actor.logits(batch["inputs"])
+        surprise = -tf.reduce_sum(batch["chances"] * tf.nn.log_softmax(logits), 1)
+        return tf.nn.compute_average_loss(surprise, batch["weight"]), {}
 
 
 def _learner(context: FitContext, start: network.Network) -> learner.GradientLearner:

@@ -2,12 +2,12 @@
 
 An action's value is the observation's value plus a multiple of the policy's log-probability, so
 the policy is an ordinary network. Traces say nothing of the actions that they never took, so a
-little cloning holds the policy to theirs. Given corpora, each round adds a snapshot to replay.
+little cloning holds the policy to theirs. Given corpora, each round explores around the policy,
+and adds a snapshot to replay.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -39,7 +39,7 @@ class Dqn:
     cloning_weight: float = settings.within(0.002, 0)
     steps_per_round: int = settings.within(500, 1)
     learning_rate: float = settings.within(1e-3, 0)
-    reward: Literal["module", "function"] = "module"
+    reward: Literal[None, "module", "function"] = None
     snapshots_kept: int = settings.within(10, 1)
 
 
@@ -52,7 +52,8 @@ class DqnAlgorithm(interface.Algorithm):
         self._split: dataset.Split | None = None
         if not context.snapshot_paths:
             self.gathers_data = True
-            self._rounds = compile_rounds.CompileRounds(context, self._how.reward)
+            reward = compile_rounds.reward_for(context, self._how.reward)
+            self._rounds = compile_rounds.CompileRounds(context, reward)
 
     def begin(self, position: Position) -> interface.Start:
         context = self.context
@@ -91,10 +92,7 @@ class DqnAlgorithm(interface.Algorithm):
             return self._split.training
         paths, how = self.context.snapshot_paths, self._how
         if self.gathers_data:
-            drawing = dataclasses.replace(
-                self.context.settings.ppo, reward=how.reward, snapshots_kept=how.snapshots_kept
-            )
-            paths = self._rounds.sample(self.policy, position, drawing)
+            paths = self._rounds.explore(self.policy, position, how.snapshots_kept)
         return self._load(paths, self.policy.inputs).training
 
     def _load(self, paths: Sequence[str], inputs: network_inputs.Inputs) -> dataset.Split:

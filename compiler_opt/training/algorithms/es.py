@@ -27,6 +27,7 @@ from compiler_opt.training.position import Position
 
 _FORGETTING = 0.7  # Of the mean of earlier rounds' directions.
 _NOISES_TRIED, _DRAWS = 20, 9
+_UNSURENESS = 0.4  # The chance of another decision, under the copy that it starts from.
 
 
 @settings.group
@@ -36,7 +37,7 @@ class Es:
     modules_per_round: int = settings.within(32, 1)
     noise: float = settings.within(0.1, 1e-6)
     noise_from_scratch: float = settings.within(0.5, 1e-6)
-    initial_exploration: float = settings.within(0.01, 0, 0.45)
+    initial_exploration: float | None = settings.within(None, 0, 0.45)
     learning_rate: float = settings.within(0.3, 0)
     learning_rate_decay: float = settings.within(0.97, 0, 1)
     rounds_per_evaluation: int = settings.within(5, 1)
@@ -122,11 +123,17 @@ class EsAlgorithm(interface.Algorithm):
         )
 
     def begin(self, position: Position) -> interface.Start:
-        start = cloning.warm_start(self.context, position)
-        trial = dataclasses.replace(position, sizes={}, averages={})
-        data = self._sample(start, trial)
-        self._noise = enough_noise(start, data, self._noise, self._how.initial_exploration)
-        return interface.Start(start, start)
+        context, how = self.context, self._how
+        start = warm = cloning.warm_start(context, position)
+        if cloning.is_sure_start(context):
+            start, data = cloning.unsure_copy(context, warm, _UNSURENESS, position)
+            share = 0.1
+        else:
+            data = self._sample(start, dataclasses.replace(position, sizes={}, averages={}))
+            share = 0.01
+        share = share if how.initial_exploration is None else how.initial_exploration
+        self._noise = enough_noise(start, data, self._noise, share)
+        return interface.Start(start, warm)
 
     def set_up(self, start: network.Network) -> None:
         self.learner = Weights(start, self._noise)  # A checkpoint has its own noise.
@@ -181,9 +188,7 @@ class EsAlgorithm(interface.Algorithm):
         return self._sample(self.policy, position)
 
     def _sample(self, policy: network.Network, position: Position) -> dataset.Lanes:
-        rounds = compile_rounds.CompileRounds(self.context)
-        drawing = dataclasses.replace(self.context.settings.ppo, reward="module")
-        path = rounds.sample(policy, position, drawing)[-1]
+        path = compile_rounds.CompileRounds(self.context).sample(policy, position)
         return self.context.load([path], policy.inputs, dataset.decisions_taken)
 
 

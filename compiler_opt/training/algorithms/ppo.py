@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,7 @@ from compiler_opt.data import trace as traces
 from compiler_opt.data.tf_import import quietly, tf
 from compiler_opt.policies import inputs as network_inputs
 from compiler_opt.policies import network
-from compiler_opt.problems import inlining
 from compiler_opt.problems import problem as problems
-from compiler_opt.rl import function_rewards
 from compiler_opt.training import (
     agents,
     compile_rounds,
@@ -47,22 +45,13 @@ class Pace(NamedTuple):
     initial_exploration: float
 
 
-# A module's one reward is noisy, so it allows only a few flips and small steps. That seldom tries a
-# call that the clone is sure of, which is where the bytes are. A decision's own reward allows many.
-# Without the decay, such large steps undo what earlier rounds have learned.
+# A module's one reward is noisy, so it allows only a few steps in each round. A decision's own
+# reward allows many, and without the decay they undo what earlier rounds have learned.
 _PACES = {
-    "module": Pace(60, 3e-4, 1.0, 0.2, 0.003, 0.03),
+    "module": Pace(60, 1e-3, 1.0, 0.4, 0.003, 0.4),
     "function": Pace(300, 1.5e-3, 0.93, 0.4, 0.25, 0.2),
+    "registers": Pace(60, 3e-4, 1.0, 0.2, 0.003, 0.03),
 }
-
-
-def _reward(context: Context) -> Literal["module", "function"]:
-    """By function where the bytes of a module's own functions are at hand."""
-    if chosen := context.settings.ppo.reward:
-        return chosen
-    is_inlining = context.problem.name == inlining.INLINING.name and not context.snapshot_paths
-    can_share = is_inlining and all(map(function_rewards.is_possible, context.workspaces))
-    return "function" if can_share else "module"
 
 
 class PpoAlgorithm(interface.Algorithm):
@@ -70,9 +59,11 @@ class PpoAlgorithm(interface.Algorithm):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._how = dataclasses.replace(context.settings.ppo, reward=(reward := _reward(context)))
+        self._how = context.settings.ppo
+        self._reward = reward = compile_rounds.reward_for(context, self._how.reward)
         chosen = {name: getattr(self._how, name) for name in Pace._fields}
-        self._pace = _PACES[reward]._replace(**{n: v for n, v in chosen.items() if v is not None})
+        pace = _PACES["registers" if context.problem.is_per_function else reward]
+        self._pace = pace._replace(**{n: v for n, v in chosen.items() if v is not None})
         self._data: dataset.Lanes | None = None
         if not context.snapshot_paths:
             self.gathers_data, self.default_rounds = True, 100
@@ -83,6 +74,14 @@ class PpoAlgorithm(interface.Algorithm):
         context, warm = self.context, self.context.warm_network()
         if self.gathers_data:
             warm = cloning.warm_start(context, position)
+            if (
+                (chance := self._pace.initial_exploration)
+                and self._reward == "module"
+                and cloning.is_sure_start(context)
+            ):
+                return interface.Start(
+                    cloning.unsure_copy(context, warm, chance, position)[0], warm
+                )
             start = initialisation.without_margins(warm)
             # The moving averages start with the policy that is trained, not with this one.
             trial = dataclasses.replace(position, sizes={}, averages={})
@@ -130,7 +129,7 @@ class PpoAlgorithm(interface.Algorithm):
         return self._data
 
     def _collect(self, policy: network.Network, position: Position) -> dataset.Lanes:
-        path = self._rounds.sample(policy, position, self._how)[-1]
+        path = self._rounds.sample(policy, position)
         self._data = self.context.load([path], policy.inputs, examples)
         return self._data
 
