@@ -37,7 +37,8 @@ def test_our_problems_conform(name, ranges, compiler, tmp_path):
     ("old", "new", "fault"),
     [
         ("file_paths, tf_policy_path), 0.5", "file_paths, ''), 0.5", "are not the policy's"),
-        ("decider.trace(), cost", "decider.trace(), 5", "its default cost"),
+        ("decider.trace(), cost", "decider.trace(), 5", "the decisions change nothing"),
+        ("decider.trace(), cost", "decider.trace(), 5 + bool(tf_policy_path)", "change nothing"),
         ("decider.trace(), cost", "decider.trace(), cost + reward_only", "with reward_only"),
         ("decider.trace(),", "decider.trace() | {'x': [1]},", "x has 1 steps of 8"),
         ("decider.trace(),", "dict([*decider.trace().items()][:2]),", "lacks the logits"),

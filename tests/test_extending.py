@@ -43,15 +43,13 @@ def root(tmp_path_factory):
     ("project", "heading", "name"),
     [("options", "A runner", "OptionRunner"), ("stack", "A cost and a network", "stack_kilobytes")],
 )
-def test_ppo_and_es_beat_the_default_on_unseen_modules(root, project, heading, name):
-    assert follow(root, heading).count(f"Cost by {name} of 16 modules") == 2
-    for agent in ("ppo", "es"):
-        result = helpers.read_json(root / f"{project}-{agent}.json")
-        assert result["policy_size"] < result["default_size"]
-        assert not result["failures"]
-        policy = storage.load(str(root / f"{project}-{agent}/policy"))
-        assert (policy.provenance["agent"], bool(policy.graph)) == (agent, project == "stack")
-        assert policy.provenance["round"] > 0
+def test_what_is_learned_beats_the_default_on_unseen_modules(root, project, heading, name):
+    assert f"Cost by {name} of 16 modules" in follow(root, heading)
+    result = helpers.read_json(root / f"{project}.json")
+    assert result["policy_size"] < result["default_size"]
+    assert not result["failures"]
+    policy = storage.load(str(root / f"{project}-run/policy"))
+    assert (policy.provenance["agent"], bool(policy.graph)) == ("credit", project == "stack")
 
 
 @pytest.mark.slow

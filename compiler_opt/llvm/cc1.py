@@ -27,8 +27,13 @@ LLVM_WRITES = re.compile(
     r"(=.*)?",
     re.S,
 )
-# After -mllvm, these hand the inliner's decisions to a model, or wait for them on a channel.
-POLICY_OPTIONS = re.compile(r"-(enable-ml-inliner|inliner-interactive|training-log).*", re.S)
+# After -mllvm, these hand decisions to a model, or wait for them on a channel.
+POLICY_OPTIONS = re.compile(
+    r"--?(enable-ml-inliner|inliner-interactive|training-log|ml-inliner-model-under-training"
+    r"|regalloc-(enable-(priority-)?advisor=(release|development)|(evict|priority)-interactive"
+    r"|(priority-)?(training-log|model))).*",
+    re.S,
+)
 _LEVEL = re.compile(r"-O(\d+|[sgz]|fast)")
 
 

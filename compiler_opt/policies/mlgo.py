@@ -12,6 +12,7 @@ from ai_edge_litert import interpreter
 
 from compiler_opt import errors
 from compiler_opt.base import files
+from compiler_opt.base.quiet import quietly
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
 from compiler_opt.policies import interface
@@ -31,13 +32,14 @@ class MlgoPolicy:
         self._path = path
         spec = files.read_json(os.path.join(path, OUTPUT_SPEC), errors.PolicyError)
         try:
-            self.model = interpreter.Interpreter(
-                os.path.join(path, TFLITE_MODEL),
-                experimental_op_resolver_type=(
-                    interpreter.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-                ),
-            )
-            self.model.allocate_tensors()
+            with quietly():  # It warns about its own buffers, into the log of a user's build.
+                self.model = interpreter.Interpreter(
+                    os.path.join(path, TFLITE_MODEL),
+                    experimental_op_resolver_type=(
+                        interpreter.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+                    ),
+                )
+                self.model.allocate_tensors()
             outputs = {
                 tensor["name"]: tensor["index"] for tensor in self.model.get_output_details()
             }

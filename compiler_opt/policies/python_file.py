@@ -9,7 +9,6 @@ The file may name its problem, as in `PROBLEM = "priority"`.
 from __future__ import annotations
 
 import contextlib
-import math
 import numbers
 import os
 import sys
@@ -97,7 +96,7 @@ class PythonPolicy(interface.PolicyAdvisor):
             given = given.item()
         is_amount = isinstance(choices[0], float)
         if isinstance(given, numbers.Real):
-            if is_amount and 0 <= float(given) < math.inf:
+            if is_amount and float(given) >= 0:
                 return min(float(given), max(choices))
             if given in choices:
                 return int(float(given))

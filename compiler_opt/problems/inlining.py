@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import json
 
 from compiler_opt import errors
@@ -11,7 +12,7 @@ from compiler_opt.problems import problem
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Hashable, Mapping
     from typing import Any
 
 # LLVM stops asking, and inlining, once the IR has grown by a factor. Its own limit of 2 would
@@ -20,7 +21,8 @@ _UNLIMITED_GROWTH = 1000
 _POLICY_GROWTH = 4
 # To refuse a call that the heuristic inlines seldom pays, and to inline a large callee can lose so
 # much that it hides what all the other decisions did. LLVM's cost is about 5 an instruction.
-_PROMISE_OF_A_REFUSAL, _LARGE_COST = 0.1, 200
+_PROMISE_OF_A_REFUSAL, _LARGE_COST = 0.05, 200
+_KINDS_OF_USERS, _KINDS_OF_COST = (2, 3, 4, 6, 12), (20, 40, 80, 160, 320)
 _VOCABULARY_SECTIONS = ("Opcodes", "Types", "Arguments")
 
 
@@ -65,8 +67,14 @@ class Inlining(problem.Problem):
 
     def promise(self, features: Mapping[str, Any], action: int) -> float:
         if action:
-            return float(_LARGE_COST / max(features.get("cost_estimate", 0), _LARGE_COST))
+            return float(_LARGE_COST / max(features.get("cost_estimate", 0), _LARGE_COST)) ** 2
         return _PROMISE_OF_A_REFUSAL if features.get(self.default_feature) else 1.0
+
+    def kind_of(self, features: Mapping[str, Any]) -> Hashable:
+        if features.get(self.default_feature):
+            return None  # To refuse a whole kind would drown all else.
+        users, cost = features.get("callee_users", 0), features.get("cost_estimate", 0)
+        return bisect.bisect(_KINDS_OF_USERS, users), bisect.bisect(_KINDS_OF_COST, cost)
 
 
 INLINING = PROBLEM = Inlining()

@@ -6,7 +6,7 @@ import math
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Hashable, Mapping
     from typing import Any
 
     from compiler_opt.llvm import protocol, session
@@ -70,6 +70,10 @@ class Problem:
     def promise(self, features: Mapping[str, Any], action: int) -> float:
         """How much an action is worth trying in place of another, from 0 to 1."""
         return 1.0
+
+    def kind_of(self, features: Mapping[str, Any]) -> Hashable:
+        """Decisions of one kind are explored together in a compile. None explores one alone."""
+        return None
 
     def advice(self, action: int) -> protocol.Advice:
         """What the compiler is sent for an action."""

@@ -148,7 +148,7 @@ class CompilationRunner:
         raise NotImplementedError(f"{type(self).__name__} must override _compile_fn.")
 
     def decider(self, file_paths: Sequence[str], tf_policy_path: str) -> deciders.Decider:
-        """Takes one compile's decisions: by default or by the policy, and exploring as the run needs."""
+        """Takes one compile's decisions: by the policy, if any, exploring as the run needs."""
         problem: Any = self._orders.problem or getattr(self, "problem", None)
         orders, digest = self._orders, functools.partial(files.digest, file_paths[0])
         seed, exploration = orders.seed_for(digest), orders.exploration_for(digest)
@@ -168,7 +168,7 @@ class CompilationRunner:
         self._has_measured = True
         if (cost := self._orders.cost) is None:
             return objects.text_size(object_path, self._orders.size_tool)
-        return _number(cost(object_path), cost)
+        return checked_cost(cost(object_path), cost)
 
     def _traces_the_default(self) -> bool:
         """Whether a compile with no policy costs the same when its decisions are recorded."""
@@ -195,7 +195,7 @@ def run(
     result = runner._compile_fn(file_paths, policy_path, reward_only=reward_only)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise errors.Error(f"{name}._compile_fn returned {result!r:.80}, and not (trace, cost).")
-    trace, cost = None if reward_only else result[0], _number(result[1], runner)
+    trace, cost = None if reward_only else result[0], checked_cost(result[1], runner)
     if cost and not runner._has_measured and _has_cost(runner):
         raise errors.Error(
             f"Collect.cost is set, and {name} measures by itself. Have its _compile_fn return "
@@ -213,7 +213,8 @@ def _explores(runner: CompilationRunner) -> bool:
     return hasattr(runner, "_orders") and runner._orders.exploration is not None
 
 
-def _number(cost: Any, giver: object) -> float:
+def checked_cost(cost: Any, giver: object) -> float:
+    """A cost from the user's code, as a plain number."""
     plain = cost.item() if isinstance(cost, np.generic | np.ndarray) and cost.size == 1 else cost
     if not isinstance(plain, numbers.Real) or not math.isfinite(plain):
         raise errors.ObjectError(

@@ -65,7 +65,7 @@ class Decider:
         return int(action)
 
     def trace(self) -> traces.Trace:
-        """The features and actions so far, with what a learner must know of how they were chosen."""
+        """The features and actions so far, and how any were sampled or explored."""
         if not self._decisions:
             return {}
         trace = self._features.lists() | {self._problem.decision: np.array(self._decisions)}

@@ -7,8 +7,9 @@ changed, the logits that it drew them from, and what each would have been with n
 
 from __future__ import annotations
 
+import collections
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from compiler_opt.base import progress
 from compiler_opt.data import decoding
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import protocol, session
-from compiler_opt.policies import inputs, interface
+from compiler_opt.policies import inputs, interface, network
 from compiler_opt.problems.problem import Problem
 
 ADVICE = "Collect with --gin_files=configs/explore.gin, or raise Collect.exploration."
@@ -31,15 +32,31 @@ class Exploration(NamedTuple):
     seed: int
 
 
+class Draws:
+    """One compile's random numbers, of which each kind of decision shares one.
+
+    Were each decision drawn alone, every compile would change about the same share of every kind,
+    and no reward could tell the kinds apart.
+    """
+
+    def __init__(self, problem: Problem, seed: int) -> None:
+        self._problem, self._random = problem, random.Random(f"explore {seed}").random
+        self._by_kind: dict[Hashable, float] = collections.defaultdict(self._random)
+
+    def for_decision(self, features: Mapping[str, Any]) -> float:
+        kind = self._problem.kind_of(features)
+        return self._random() if kind is None else self._by_kind[kind]
+
+
 class Explorer:
     """Changes some of one compile's actions, and remembers which."""
 
     def __init__(self, problem: Problem, how: Exploration) -> None:
         self._problem, self._chance = problem, how.chance
-        self._random = random.Random(f"explore {how.seed}")
+        self._draws = Draws(problem, how.seed)
         self._explored: list[bool] = []
         self._defaults: list[int] = []
-        self._chances: list[np.ndarray] = []
+        self._logits: list[np.ndarray] = []
 
     def choose(
         self, features: Mapping[str, Any], usual: int, default: int, is_legal: np.ndarray
@@ -51,8 +68,8 @@ class Explorer:
         for other in others:
             odds[other] = self._chance * self._problem.promise(features, other) / len(others)
         odds[usual] = 1 - self._chance if odds.any() else 1
-        (action,) = self._random.choices(range(len(odds)), odds.tolist())
-        self._chances.append(odds / odds.sum())
+        self._logits.append(np.log(np.maximum(odds / odds.sum(), _NEVER)))
+        action = interface.pick(self._logits[-1], odds, self._draws.for_decision(features))
         self._explored.append(action != usual)
         self._defaults.append(default)
         return action
@@ -61,7 +78,7 @@ class Explorer:
         return {
             traces.EXPLORED: np.array(self._explored),
             traces.DEFAULT_ACTION: np.array(self._defaults),
-            self._problem.logits_name: np.log(np.maximum(self._chances, _NEVER)),
+            self._problem.logits_name: np.array(self._logits),
         }
 
 
@@ -89,6 +106,26 @@ class ExploringAdvisor(session.Advisor):
         is_legal = features[problem.mask_feature] if problem.mask_feature else self._all
         action = self.explorer.choose(features, usual, default, is_legal)
         return advice if action == usual else problem.advice(action)
+
+
+class SamplingAdvisor(interface.PolicyAdvisor):
+    """Samples a network's decisions with `Draws`, for a learner that has one reward for them all."""
+
+    def __init__(self, advisor: network.NetworkAdvisor, seed: int) -> None:
+        self._advisor, self._problem = advisor, advisor.network.problem
+        self._draws = Draws(self._problem, seed)
+
+    def start(self, header: protocol.Header, stderr: bytearray) -> None:
+        self._advisor.start(header, stderr)
+        self._read = interface.feature_reader(header)
+
+    def advise(self, question: session.Question) -> protocol.Advice:
+        self._advisor.advise(question)
+        draw = self._draws.for_decision(self._read(question.observation))
+        return self._problem.choose(self._advisor.scores[-1], draw)
+
+    def sampling_lists(self) -> traces.Trace:
+        return self._advisor.sampling_lists()
 
 
 class Watch:

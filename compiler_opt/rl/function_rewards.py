@@ -88,7 +88,8 @@ def collect(
     plain_sizes = plain_sizes or _sizes(
         module_unit.ModuleUnit(runner.compiler, file_paths).measure({})
     )
-    advisor = runner.advisor(file_paths, policy_path)
+    # Each decision gets a reward of its own here, so each can be sampled alone.
+    advisor = runner.advisor(file_paths, policy_path, samples_by_kind=False)
     unit = overruling.ChannelUnit(functools.partial(runner.compile, file_paths), lambda: advisor)
     unit.measure({})
     observed = unit.last

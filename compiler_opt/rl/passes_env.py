@@ -6,6 +6,7 @@ import collections
 import os
 import re
 import tempfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -18,7 +19,8 @@ from compiler_opt.compiling.settings import Compile
 from compiler_opt.data import corpus as corpora
 from compiler_opt.llvm import objects, process, toolchain
 from compiler_opt.problems import support
-from compiler_opt.rl import costs
+from compiler_opt.rl import compilation_runner, costs, own_runner
+from compiler_opt.rl.settings import Collect
 
 STOP, OWN_PIPELINE = "stop", "own-pipeline"
 # Those that are sound in one module of a larger program. Alone, instcombine would abort unless one
@@ -48,11 +50,11 @@ _AS_IT_IS = "-disable-llvm-passes"
 
 class _State(NamedTuple):
     ir: bytes
-    size: int
+    size: float
 
 
 class PassesEnv(gymnasium.Env):
-    """A step's reward is the object text that its pass saved, as a share of the plain object's."""
+    """A step's reward is the cost that its pass saved, as a share of the plain object's."""
 
     def __init__(
         self,
@@ -63,7 +65,17 @@ class PassesEnv(gymnasium.Env):
         module_filter: str | None = None,
         max_steps: int = 64,
         step_seconds: float = 60,
+        cost: Callable[..., Any] | None = None,
     ) -> None:
+        """`cost` is as `Collect.cost`, and by default gin's. With neither, it is object text."""
+        how = settings.configured(Collect)
+        if how.runner or how.reward == costs.SPILL_COST:
+            raise errors.Error(
+                "Passes-v0 compiles by itself and rewards a whole module, so it cannot use "
+                "Collect.runner or Collect.reward='spill_cost'. Unset that, or give a `cost`."
+            )
+        chosen = cost or how.cost
+        self._cost = own_runner.cost_from(chosen) if chosen else objects.text_size
         corpus = corpora.load(os.fspath(data_path), module_filter)
         clang = support.find_compiler(clang_path, corpus.origin.get("compiler"))
         if not (opt := opt_path or toolchain.companion(clang.path, "opt")):
@@ -83,8 +95,10 @@ class PassesEnv(gymnasium.Env):
         self.action_names = [STOP, OWN_PIPELINE, *passes]
         self.feature_names = [*_OPCODES, "instructions", *_COUNTED, "size", "default_size", "steps"]
         self.action_space = gymnasium.spaces.Discrete(len(self.action_names))
-        self.observation_space = gymnasium.spaces.Box(0, 64, (len(self.feature_names),), np.float32)
-        self._defaults: dict[corpora.Module, int] = {}  # 0 for one that is of no use.
+        self.observation_space = gymnasium.spaces.Box(
+            -64, 64, (len(self.feature_names),), np.float32
+        )
+        self._defaults: dict[corpora.Module, float] = {}  # 0 for one that is of no use.
         self._taken: list[str] = []
         self._is_running = False
 
@@ -127,7 +141,7 @@ class PassesEnv(gymnasium.Env):
         reward = (before - self._state.size) / self._defaults[self._module]
         return self._observe(), reward, name == STOP, is_cut, self._info()
 
-    def size_after(self, action: Any) -> int | None:
+    def size_after(self, action: Any) -> float | None:
         """What an action would give, for a search. None if its pass fails."""
         try:
             return self._after(self._name(action)).size
@@ -173,14 +187,15 @@ class PassesEnv(gymnasium.Env):
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
             return _unnamed(files.read_bytes(self._run(directory, module, flags)))
 
-    def _size(self, module: bytes, *flags: str) -> int:
+    def _size(self, module: bytes, *flags: str) -> float:
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
-            return objects.text_size(self._run(directory, module, flags))
+            cost = self._cost(self._run(directory, module, flags))
+        return compilation_runner.checked_cost(cost, self._cost)
 
     def _observe(self) -> np.ndarray:
         ir, size = self._state
         seen = collections.Counter(_INSTRUCTION.findall(ir))
-        counts = [*(seen[name.encode()] for name in _OPCODES), seen.total()]
+        counts: list[float] = [*(seen[name.encode()] for name in _OPCODES), seen.total()]
         counts += [len(pattern.findall(ir)) for pattern in _COUNTED.values()]
         counts += [size, self._defaults[self._module], len(self._taken)]
         return np.arcsinh(counts).astype(np.float32)

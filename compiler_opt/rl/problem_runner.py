@@ -16,7 +16,7 @@ from compiler_opt.compiling.workers import runner_tools
 from compiler_opt.data import corpus
 from compiler_opt.data import trace as traces
 from compiler_opt.llvm import process, protocol, remarks, session, toolchain
-from compiler_opt.policies import interface, loading
+from compiler_opt.policies import interface, loading, network
 from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support
 from compiler_opt.rl import compilation_runner, costs, exploration, features, size_check
@@ -136,8 +136,10 @@ class ProblemRunner(compilation_runner.CompilationRunner):
         """A module's cost under a policy, or under the heuristic."""
         return compilation_runner.run(self, file_paths, tf_policy_path, reward_only=True)[1]
 
-    def advisor(self, file_paths: Sequence[str], policy_path: str) -> session.Advisor:
-        """What answers for a module: the policy or the heuristic, sampled and explored as ordered."""
+    def advisor(
+        self, file_paths: Sequence[str], policy_path: str, *, samples_by_kind: bool = True
+    ) -> session.Advisor:
+        """What answers for a module: the policy or the heuristic, sampling or exploring."""
         if policy_path:
             chosen = loading.load(policy_path, self.problem)
             loading.check(chosen, self._support, has_more_features=self.adds_features)
@@ -145,6 +147,9 @@ class ProblemRunner(compilation_runner.CompilationRunner):
             advisor: session.Advisor = chosen.advisor(
                 seed, is_c=self.is_c(file_paths), is_link=self.is_link
             )
+            if samples_by_kind and seed is not None and not self.problem.is_per_function:
+                if isinstance(advisor, network.NetworkAdvisor):
+                    advisor = exploration.SamplingAdvisor(advisor, seed)
         else:
             self._support.require_default()
             advisor = self.problem.default_advisor()

@@ -22,6 +22,7 @@ from compiler_opt.policies import inputs, network, storage
 from compiler_opt.problems import problem as problems
 from compiler_opt.problems import support
 from compiler_opt.rl import compilation_runner, feature_probe, own_runner
+from compiler_opt.rl.exploration import Exploration
 from compiler_opt.rl.settings import Collect
 from compiler_opt.rl.workspace import LearningWorkspace
 
@@ -107,15 +108,20 @@ def _check_decisions(workspace: LearningWorkspace, tolerance: float) -> None:
             storage.save(policy, path)
         for module in workspace.corpus.largest_first():
             subject = _Subject(workspace, module, features, tolerance)
-            if (default := subject.check_default()) is None:
+            if subject.check_default() is None:
                 continue
-            costs = map(subject.check_greedy, policies[:2], paths)
-            is_steered |= len({default, *costs}) > 1
+            costs = list(map(subject.check_greedy, policies[:2], paths))
             is_sampled |= subject.check_sampling(policies[2], paths[2])
+            # Not against the default cost, which may differ only because there is a policy at all.
+            costs += [subject.check_exploring(paths[0], seed) for seed in range(2)]
+            is_steered |= not math.isclose(min(costs), max(costs), rel_tol=tolerance)
             if (checked := checked + 1) >= _MODULES and is_steered:
                 break
     _require(checked, "no module of the corpus has a decision")
-    _require(is_steered, "opposite policies give every module its default cost")
+    _require(
+        is_steered,
+        "the decisions change nothing: each module costs the same under opposite policies",
+    )
     _require(is_sampled, f"{_SEEDS} seeds all give the same decisions")
 
 
@@ -183,6 +189,16 @@ class _Subject:
         _require(next(is_same), f"one seed gives {self._module.name} different decisions")
         return not all(is_same)
 
+    def check_exploring(self, path: str, seed: int) -> float:
+        """Returns the cost with every decision changed that can be."""
+        trace, cost = self._traced(path, exploration=Exploration(1.0, seed))
+        _require(
+            traces.EXPLORED in trace,
+            "a trace lacks the list that says what was explored. Keep all of the lists of the "
+            "`decider`'s trace, or of the base class's",
+        )
+        return cost
+
     def _logits(self, policy: network.Network, trace: traces.Trace) -> np.ndarray:
         _require(trace, f"{self._module.name} has a trace by default, and none under a policy")
         return policy.logits(policy.inputs.rows(trace))
@@ -196,8 +212,10 @@ class _Subject:
             "noisy, give a tolerance",
         )
 
-    def _traced(self, path: str, seed: int | None = None) -> tuple[traces.Trace, float]:
-        runner, name = self._workspace.runner(seed), self._module.name
+    def _traced(
+        self, path: str, seed: int | None = None, exploration: Exploration | None = None
+    ) -> tuple[traces.Trace, float]:
+        runner, name = self._workspace.runner(seed, exploration), self._module.name
         given, cost = compilation_runner.run(runner, self._module.file_paths, path)
         if not (steps := compilation_runner.length(given)):
             return {}, cost

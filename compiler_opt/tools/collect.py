@@ -23,7 +23,7 @@ from compiler_opt.tools import cli, setup
 COMMAND = cli.Command("collect", __doc__)
 COMMAND.text("data_path", "The corpus.", required=True)
 COMMAND.text("output_path", "The snapshot's directory.", required=True)
-COMMAND.text("policy_path", 'A policy, or "builtin". Default: clang\'s heuristic.')
+COMMAND.text("policy_path", 'A policy, a FILE.py, or "builtin". Default: clang\'s heuristic.')
 COMMAND.text("output_performance_path", "Also write each module's sizes to this CSV file.")
 COMMAND.switch("append", "Add to the snapshot, and go on from its moving averages.")
 COMMAND.count("episodes", 1, "Compiles of each module. Default: 1.")
@@ -81,7 +81,8 @@ def main(flags: Any) -> None:
         )
     elif is_default:
         print(
-            "Nothing was explored, so every reward is 0. To learn more than a clone, add --gin_files=configs/explore.gin."
+            "Nothing was explored, so every reward is 0. To learn more than a clone, add "
+            "--gin_files=configs/explore.gin."
         )
     elif flags.policy_path:
         how = "the policy, exploring" if workspace.collecting.exploration else "the policy"

@@ -15,7 +15,7 @@ from compiler_opt.tools import cli, setup
 
 COMMAND = cli.Command("evaluate", __doc__)
 COMMAND.text("data_path", "The corpus.", required=True)
-COMMAND.text("policy_path", 'A policy, or "builtin".', required=True)
+COMMAND.text("policy_path", 'A policy, a FILE.py, or "builtin".', required=True)
 COMMAND.text("output_path", "The JSON file to write.", required=True)
 COMMAND.text("module_filter", "Keep modules whose names contain this regular expression.")
 COMMAND.workers()

@@ -27,11 +27,11 @@ def own_code() -> user_code.UserCode:
 def refuse_own_measure() -> None:
     """For a search or a check of size, which no runner or cost of the user's takes part in."""
     how = settings.configured(Collect)
-    if how.runner or how.cost:
+    chosen = {"runner": how.runner, "cost": how.cost, "reward": how.reward != "size"}
+    for setting in filter(chosen.get, chosen):
         raise errors.Error(
-            f"this command goes by size alone, so it cannot use "
-            f"Collect.{'runner' if how.runner else 'cost'}. Leave that setting out here; collect, "
-            "train and evaluate take it."
+            f"this command goes by size alone, so it cannot use Collect.{setting}. Leave that "
+            "setting out here; collect, train and evaluate take it."
         )
 
 

@@ -1,12 +1,13 @@
 """Learns a policy into ROOT_DIR/policy, from snapshots or by compiling corpora.
 
-$ compiler-opt train --gin_files=configs/bc.gin --snapshot_path snapshot --root_dir clone
+$ compiler-opt train --snapshot_path snapshot --root_dir run
 $ compiler-opt train --data_path corpus --root_dir run --time_budget 10m
 
-configs/bc.gin clones a snapshot's decisions. configs/imitation.gin, the default for corpora,
-learns from measured flips. configs/ppo.gin is MLGO's method, and there are es.gin and dqn.gin.
-Add configs/regalloc_priority.gin or regalloc_eviction.gin to learn those decisions, by default with
-es.gin. Run it again to resume.
+configs/credit.gin learns what each decision is worth. It is the default for a snapshot that
+explored, and for a cost of your own. configs/bc.gin clones any other snapshot.
+configs/imitation.gin, the default for corpora, learns from measured flips. configs/ppo.gin is
+MLGO's method, and there are es.gin and dqn.gin. Add configs/regalloc_priority.gin or
+regalloc_eviction.gin to learn those decisions, by default with es.gin. Run it again to resume.
 """
 
 from __future__ import annotations

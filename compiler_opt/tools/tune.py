@@ -18,7 +18,7 @@ from compiler_opt.data.snapshot import options
 from compiler_opt.policies import loading
 from compiler_opt.shrink import tuner
 from compiler_opt.shrink.guards.settings import Guards
-from compiler_opt.shrink.search import search
+from compiler_opt.shrink.search import flip_snapshot, search
 from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.tools import cli, leeway, plan_summary, setup
 
@@ -47,6 +47,9 @@ def main(flags: Any) -> None:
     workspace = setup.open_corpus(flags.data_path)
     if flags.policy_path and loading.load(flags.policy_path).problem.vocabulary:
         workspace = workspace.with_problem(flags.policy_path)
+    if flags.snapshot_path:
+        storing = settings.configured(options.Snapshot)
+        flip_snapshot.require_replaceable(flags.snapshot_path, storing)
     compiles = flags.max_compiles_per_module or (None if flags.time_budget else _DEFAULT_COMPILES)
     request = search.Request(
         flags.binary or workspace.corpus.origin.get("binaries", ()),

@@ -15,6 +15,8 @@ from compiler_opt.policies import network
 from compiler_opt.training import dataset
 from compiler_opt.training.context import FitContext
 
+SMALL_NETWORK = (32,)  # One reward for each compile cannot teach a larger one.
+
 
 def allowed_features(context: FitContext) -> tuple[protocol.TensorSpec, ...]:
     given, excluded = context.features, set(context.settings.train.excluded_features)
@@ -32,6 +34,16 @@ def embeddable_inputs(context: FitContext) -> network_inputs.Inputs:
     features, default = allowed_features(context), context.problem.default_feature
     kept = tuple(spec for spec in features if spec.name != default)
     return network_inputs.Inputs(kept, problem=context.problem)
+
+
+def local_inputs(context: FitContext) -> network_inputs.Inputs:
+    """For learning from one reward for each compile.
+
+    Module-wide features would let a network tell modules apart, and learn their rewards by heart.
+    """
+    problem, features = context.problem, allowed_features(context)
+    kept = tuple(spec for spec in features if spec.name not in problem.module_wide_features)
+    return network_inputs.Inputs(kept, uses_language=problem.uses_language, problem=problem)
 
 
 def initial_layers(widths: Sequence[int], seed: int) -> tuple[tuple[np.ndarray, np.ndarray], ...]:

@@ -243,8 +243,6 @@ class _Run:
             return f"the best saves {figures['held_out_saving']:.2%} of held-out {what}"
         if "held_out_agreement" in figures:
             return f"the best agrees on {figures['held_out_agreement']:.2%} of held-out decisions"
-        if "held_out_explained" in figures:
-            return f"it explains {figures['held_out_explained']:.0%} of held-out compiles' gains"
         return "the last is kept, since stored traces cannot judge it"
 
     def _log(self, feature_importance: dict[str, float]) -> results.TrainingLog:

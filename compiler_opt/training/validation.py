@@ -55,6 +55,31 @@ def _under(
     return unit_state.UnitState(code) if code.object_size < plain_size else None
 
 
+def linked_sizes(
+    workspace: LearningWorkspace,
+    executor: executors.Executor,
+    program: programs.Program,
+    policy_path: str,
+) -> tuple[float, float]:
+    """A surveyed corpus's linked bytes, by default and as predicted under a policy."""
+    runner, directory = workspace.problem_runner(), workspace.checked_policy(policy_path)
+    tasks = {
+        name: functools.partial(
+            _under, runner, target.module.file_paths, directory, target.plain.object_size
+        )
+        for name, target in program.targets.items()
+        if program.counts(name)
+    }
+    with fan_out.FanOut(executor, "validate", len(tasks)) as stage:
+        states = dict(stage.run(tasks.items(), name=str))
+    stage.check(workspace.compiling.max_failure_share)
+    for name in tasks:
+        program.set_state(
+            name, states.get(name) or unit_state.UnitState(program.targets[name].plain)
+        )
+    return program.default_size, program.default_size - program.saved
+
+
 class Validation:
     """Each corpus counts alike, whatever its size."""
 
@@ -67,7 +92,7 @@ class Validation:
     def sizes_under(self, policy_path: str) -> tuple[float, float]:
         """The corpora's default size, and that times the geometric mean of their ratios."""
         sizes = [
-            self._predicted(workspace, program, policy_path)
+            linked_sizes(workspace, self._executor, program, policy_path)
             if program
             else evaluation.totals(evaluation.evaluate(workspace, self._executor, policy_path))
             for workspace, program in self._corpora
@@ -77,23 +102,3 @@ class Validation:
             return default, sum(after for _, after in sizes)  # A user's costs have no such mean.
         ratios = (after / before if before and after else 1 for before, after in sizes)
         return default, default * statistics.geometric_mean(ratios)
-
-    def _predicted(
-        self, workspace: LearningWorkspace, program: programs.Program, policy_path: str
-    ) -> tuple[float, float]:
-        runner, directory = workspace.problem_runner(), workspace.checked_policy(policy_path)
-        tasks = {
-            name: functools.partial(
-                _under, runner, target.module.file_paths, directory, target.plain.object_size
-            )
-            for name, target in program.targets.items()
-            if program.counts(name)
-        }
-        with fan_out.FanOut(self._executor, "validate", len(tasks)) as stage:
-            states = dict(stage.run(tasks.items(), name=str))
-        stage.check(workspace.compiling.max_failure_share)
-        for name in tasks:
-            program.set_state(
-                name, states.get(name) or unit_state.UnitState(program.targets[name].plain)
-            )
-        return program.default_size, program.default_size - program.saved

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from compiler_opt import errors
 from compiler_opt.rl import comparing
 from compiler_opt.testing import fakes
 from tests import helpers
@@ -47,3 +48,22 @@ def test_the_command_agrees_with_evaluate_and_keeps_names_as_text(tmp_path, fake
     page = (tmp_path / "c.html").read_text()
     assert "&lt;b&gt;&amp;" in page and "<i>" not in page
     assert page == (tmp_path / "r.html").read_text()
+
+
+def test_baselines_are_the_plain_rules_and_the_best_two_thresholds(tmp_path):
+    flags = {"data_path": fakes.fake_corpus(tmp_path, 4), "gin": ["Compile.inline=True"]}
+    helpers.invoke("compare", "--baselines", output_path=tmp_path / "c.json", **flags)
+    rows = helpers.read_json(tmp_path / "c.json")["policies"]
+    sizes = {row["policy"].partition(" (")[0]: row["policy_size"] for row in rows}
+    rules = {"never": lambda *_: False, "always": lambda *_: True, "tuned rule": fakes.optimum}
+    for label, decide in rules.items():
+        assert sizes.pop(label) == sum(fakes.size(fakes.calls(n), decide) for n in range(4))
+    assert list(sizes) == ["random"]
+
+
+@pytest.mark.parametrize("command", ["compare", "tune"])
+def test_what_goes_by_size_refuses_spill_cost(tmp_path, command):
+    flags = {"data_path": fakes.fake_corpus(tmp_path, 1), "output_path": tmp_path / "out"}
+    with pytest.raises(errors.Error, match="Collect.reward"):
+        gin = ["Collect.reward='spill_cost'"]
+        helpers.invoke(command, policy_path="builtin-priority", gin=gin, **flags)

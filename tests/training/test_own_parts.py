@@ -25,6 +25,7 @@ QUICK = [
     "Cloning.steps_per_round=2",
     "Ppo.steps_per_round=10",
     "Dqn.steps_per_round=10",
+    "Credit.steps_per_round=12",
 ]
 NETWORK = """
     import gin, numpy as np
@@ -61,18 +62,22 @@ def evaluated(data, policy, *bindings):
     return result["default_size"], result["policy_size"]
 
 
-@pytest.mark.parametrize("agent", ["ppo", "es", "dqn"])
+@pytest.mark.parametrize(("agent", "rounds"), [("credit", 3), ("ppo", 10), ("es", 20), ("dqn", 3)])
 @pytest.mark.slow
-def test_an_algorithm_learns_from_the_runner_and_is_judged_by_it(tmp_path, data, own_code, agent):
+def test_an_algorithm_learns_from_the_runner_with_its_default_settings(
+    tmp_path, fake_clang, own_code, agent, rounds
+):
+    modules = {f"m{index}": ("ok", fakes.calls(index, 3)) for index in range(48)}
+    data = fakes.write_corpus(tmp_path / "corpus", fake_clang, modules)
     mine = [own_code(own_parts.CHOOSER), "Collect.runner=@Chooser"]
-    rates = ["Ppo.learning_rate=0.1", "Dqn.learning_rate=0.05", "Es.learning_rate=3"]
-    rates.append("Dqn.snapshots_kept=1")
-    more = [f"Train.agent='{agent}'", "Train.rounds=10", "Train.held_out_share=0", *rates]
-    log = train(tmp_path / "run", *mine, *more, data_path=data)
+    more = [f"Train.agent='{agent}'", f"Train.rounds={rounds}", "Train.held_out_share=0"]
+    more += ["Compile.inline=True", "Cloning.steps_per_round=20"]
+    helpers.invoke("train", root_dir=tmp_path / "run", data_path=data, gin=[*mine, *more])
+    log = helpers.read_json(tmp_path / "run/training.json")
     best = next(point for point in log["curve"] if point["round"] == log["best_round"])
     default, found = evaluated(data, tmp_path / "run/policy", *mine)
     assert (best["held_out_default_size"], best["held_out_policy_size"]) == (default, found)
-    assert (default, found) == (6 * 3.5, 6 * 0.5), "the optimum"
+    assert (default, found) == (48 * 3.5, 48 * 0.5), "the optimum"
     assert "cost by Chooser" in log["headline"]
     with pytest.raises(errors.Error, match="a runner takes that decision"):
         evaluated(data, tmp_path / "run/policy")
@@ -81,7 +86,7 @@ def test_an_algorithm_learns_from_the_runner_and_is_judged_by_it(tmp_path, data,
 def test_a_subclasss_feature_is_an_input_and_a_new_cost_judges_again(tmp_path, data, own_code):
     mine = [own_code(own_parts.EXTENDED), "Collect.runner=@Extended", "Train.held_out_share=0"]
     log = train(tmp_path / "run", *mine, data_path=data)
-    assert log["settings"]["agent"] == "es"
+    assert log["settings"]["agent"] == "credit"
     assert storage.load(str(tmp_path / "run/policy")).features[-1].name == "growth"
     mine += [own_code(own_parts.COST, "prices"), "Collect.cost=@price"]
     again = train(tmp_path / "run", *mine, data_path=data)

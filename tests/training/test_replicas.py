@@ -150,6 +150,7 @@ def train_flags(root, sampled, agent):
     ]
     short += ["Train.batch_size=64", "Train.gradient_clipping=0.2"]
     short += ["Dqn.steps_per_round=30", "Dqn.learning_rate=0.003", "Dqn.discount=0.5"]
+    short += ["Credit.steps_per_round=32"]
     config = f"configs/{agent}.gin"
     return {"root_dir": root, "snapshot_path": sampled, "gin_files": config, "gin": short}
 
@@ -158,7 +159,7 @@ def weights(path):
     return np.concatenate([a.ravel() for layer in storage.load(str(path)).layers for a in layer])
 
 
-@pytest.fixture(scope="module", params=["bc", "ppo", "dqn"])
+@pytest.fixture(scope="module", params=["bc", "ppo", "dqn", "credit"])
 def single(request, tmp_path_factory, sampled):
     root = tmp_path_factory.mktemp("single")
     helpers.invoke("train", **train_flags(root, sampled, request.param))
@@ -168,7 +169,7 @@ def single(request, tmp_path_factory, sampled):
 
 @pytest.mark.slow
 def test_replicas_reach_the_same_weights(tmp_path, sampled, single):
-    count = 2 if single[0] == "dqn" else 4  # The next test has two for each.
+    count = 2 if single[0] in ("dqn", "credit") else 4  # The next test has two for each.
     helpers.tool("train", num_replicas=count, **train_flags(tmp_path, sampled, single[0]))
     np.testing.assert_allclose(weights(tmp_path / "policy"), single[1], atol=1e-5, rtol=0)
     last = helpers.read_json(tmp_path / "training.json")["curve"][-1]

@@ -39,13 +39,7 @@ def evaluate(root, data, name="policy"):
 
 @pytest.mark.slow
 def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
-    quick = [
-        "Train.rounds=15",
-        "Cloning.steps_per_round=20",
-        "Ppo.learning_rate=0.003",
-        "Ppo.initial_exploration=0.15",
-    ]
-    quick += ["Ppo.straggler_patience=None", "Ppo.steps_per_round=20"]
+    quick = ["Train.rounds=10", "Cloning.steps_per_round=20", "Ppo.straggler_patience=None"]
     helpers.invoke(
         "train", root_dir=tmp_path, data_path=fake_corpus, gin_files="configs/ppo.gin", gin=quick
     )
@@ -53,7 +47,7 @@ def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
     best = sum(fakes.size(fakes.calls(index, 1 + index % 11), fakes.optimum) for index in range(43))
     assert result["policy_size"] == best < result["default_size"]
     assert len(list(tmp_path.glob("rounds/*"))) == 2
-    assert "Ppo.learning_rate = 0.003" in (tmp_path / "operative_config.gin").read_text()
+    assert "Train.rounds = 10" in (tmp_path / "operative_config.gin").read_text()
     assert b"clip_fraction" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
 
 
@@ -148,7 +142,7 @@ def compile_under(policy, position, data, compiler, executor, root):
     how = settings.RunSettings(settings.Train(held_out_share=0))
     given = {"workspaces": [workspaces.LearningWorkspace(data, compiler)], "executor": executor}
     context = Context(placement, how, inlining.INLINING, (), directory=directory, **given)
-    compile_rounds.CompileRounds(context).sample(storage.load(policy), position, how.ppo)
+    compile_rounds.CompileRounds(context).sample(storage.load(policy), position)
     return context.corpora.failures
 
 

@@ -29,6 +29,7 @@ FIGURES = {
     "collect": "collecting",
     "blind": "unseen",
     "starter": "starter",
+    "baselines": "learning",
     "algorithms": "learning",
     "passes": "passes",
     "registers": "registers",

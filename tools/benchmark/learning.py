@@ -17,9 +17,18 @@ _COMPILES = _MODULES * _ROUNDS
 _SAMPLED = (f"Ppo.modules_per_round={_MODULES}", "Ppo.straggler_patience=None")
 _FLIPPED = _COMPILES // _JUDGED // 5  # Imitation compiles a module five times.
 _EVERY = _ROUNDS // _JUDGED
-# For each label: its config, its rounds, and more settings. Each is judged as often.
+# Runs on the corpus. For each label: its config, its rounds, and settings that only share out the
+# compiles. Each is judged as often. A round fewer pays for the one by which it starts to explore.
 RUNS: dict[str, tuple[Any, ...]] = {
     "PPO": ("ppo", _ROUNDS, *_SAMPLED, f"Ppo.rounds_per_evaluation={_EVERY}"),
+    "PPO, with the module's reward": (
+        "ppo",
+        _ROUNDS - 1,
+        *_SAMPLED,
+        f"Ppo.rounds_per_evaluation={_EVERY}",
+        "Ppo.reward='module'",
+    ),
+    "PPO, for longer": ("ppo", 30, "Ppo.straggler_patience=None", "Ppo.rounds_per_evaluation=3"),
     "imitation": (
         "imitation",
         _JUDGED,
@@ -28,7 +37,7 @@ RUNS: dict[str, tuple[Any, ...]] = {
     ),
     "evolution strategies": (
         "es",
-        _ROUNDS,
+        _ROUNDS - 1,
         f"Es.modules_per_round={_MODULES // 2}",
         f"Es.rounds_per_evaluation={_EVERY}",
         *_SAMPLED,
@@ -38,11 +47,14 @@ RUNS: dict[str, tuple[Any, ...]] = {
         _JUDGED,
         f"Ppo.modules_per_round={_COMPILES // _JUDGED}",
         "Ppo.straggler_patience=None",
-        "Dqn.reward='function'",
     ),
 }
-RUNS["PPO, with MLGO's reward"] = (*RUNS["PPO"], "Ppo.reward='module'")
-RUNS["PPO, for longer"] = ("ppo", 30, "Ppo.straggler_patience=None", "Ppo.rounds_per_evaluation=3")
+# Runs from a snapshot that explored, each with the settings of its cost.
+CREDIT_RUNS = {
+    "credit": (),
+    "credit, for instructions": ("import tools.benchmark.costs", "Collect.cost=@instruction_count"),
+}
+_EPISODES = 2  # Of 162 modules, a few of which have no decisions.
 
 
 def length(on: bench.Bench, rounds: int) -> str:
@@ -70,27 +82,54 @@ def _clone(on: bench.Bench, data: pathlib.Path) -> pathlib.Path:
     return policy
 
 
+def _compared(data: pathlib.Path, output: pathlib.Path, *flags: str) -> dict[str, list[float]]:
+    """Each policy's saving, and the ends of its interval."""
+    paths = f"--data_path={data}", f"--output_path={output}"
+    projects.run(projects.tool("compare", *paths, *flags, "--num_workers=1"))
+    rows = json.loads(output.read_text())["policies"]
+    return {row["policy"]: [round(row[key], 2) for key in ("saved", "low", "high")] for row in rows}
+
+
+def baselines(on: bench.Bench) -> dict[str, Any]:
+    """The % of object text that `compare --baselines` gives on the starter corpus's test projects,
+    with a 95% interval. Its rule is tuned on 32 of those very modules."""
+    return _compared(starter.parts(on)["test"], on.scratch("baselines.json"), "--baselines")
+
+
 def algorithms(on: bench.Bench) -> dict[str, Any]:
-    """Each algorithm starts from one clone of the heuristic, and trains on the starter corpus with
-    three seeds, on one core each. The validation projects pick its best round. `compare` then gives
-    the % of object text that it saves on the test projects, with a 95% interval."""
+    """Each algorithm trains on the starter corpus with three seeds, on one core each. Credit reads
+    a snapshot that explored, and keeps its last round. The others start from one clone of the
+    heuristic, and the validation projects pick their best round. `compare` then gives the % of
+    object text, or of instructions, that each saves on the test projects, with a 95% interval."""
     parts = starter.parts(on)
-    flags = [f"--data_path={parts['training']}", f"--validation_path={parts['validation']}"]
-    flags += [f"--policy_path={_clone(on, parts['training'])}", "--num_workers=1"]
+    data = f"--data_path={parts['training']}"
+    labels = on.named([*CREDIT_RUNS, *RUNS])
+    clone = _clone(on, parts["training"]) if RUNS.keys() & labels else None
 
     def run(job: tuple[str, int]) -> dict[str, Any]:
-        (config, rounds, *bindings), root = RUNS[job[0]], on.work / "runs" / f"{job[0]} {job[1]}"
-        more = [f"--seed={job[1]}", length(on, rounds), *(f"--gin_bindings={b}" for b in bindings)]
-        log, found = train(root, config, *flags, *more), root / "comparison.json"
-        paths = [f"--data_path={parts['test']}", f"--policy_path={root}/policy"]
-        projects.run(projects.tool("compare", *paths, f"--output_path={found}", "--num_workers=1"))
-        (row,) = json.loads(found.read_text())["policies"]
-        test = [round(row[key], 2) for key in ("saved", "low", "high")]
+        label, seed = job
+        root = on.work / "runs" / f"{label} {seed}"
+        cost = [f"--gin_bindings={binding}" for binding in CREDIT_RUNS.get(label, ())]
+        flags = [f"--seed={seed}", "--num_workers=1", *cost]
+        no_export = (
+            "--gin_bindings=Cloning.steps_per_round=1"  # Its distilled copy is not measured.
+        )
+        if label in CREDIT_RUNS:
+            snapshot = on.scratch(f"{label} {seed}")
+            how = "--gin_files=configs/explore.gin", f"--episodes={_EPISODES}"
+            projects.run(projects.tool("collect", data, f"--output_path={snapshot}", *how, *flags))
+            log = train(root, "credit", f"--snapshot_path={snapshot}", *flags, no_export)
+        else:
+            config, rounds, *bindings = RUNS[label]
+            flags += [data, f"--validation_path={parts['validation']}", f"--policy_path={clone}"]
+            flags += [length(on, rounds), *(f"--gin_bindings={binding}" for binding in bindings)]
+            log = train(root, config, *flags, no_export)
+        policy = f"--policy_path={root}/policy"
+        (test,) = _compared(parts["test"], root / "comparison.json", policy, *cost).values()
         figures = {"test": test, "validation": held_out_curve(log), "seconds": log["wall_seconds"]}
         print(f"  ({job}: {figures})", flush=True)
         return figures
 
-    labels = on.named(list(RUNS))
     jobs = [(label, seed) for label in labels for seed in SEEDS]
     with concurrent.futures.ThreadPoolExecutor(projects.WORKERS) as pool:
         rows = dict(zip(jobs, pool.map(run, jobs), strict=True))

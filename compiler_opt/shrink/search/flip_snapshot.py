@@ -7,12 +7,24 @@ import functools
 import os
 from collections.abc import Set
 
+from compiler_opt import errors
 from compiler_opt.compiling.workers import executors, fan_out
-from compiler_opt.data.snapshot import options, writer
+from compiler_opt.data.snapshot import manifest, options, runs, writer
 from compiler_opt.shrink.search import exploration, unit_state
 from compiler_opt.shrink.search import program as programs
 
 COMPILES_PER_MODULE = 5
+
+
+def require_replaceable(path: str, storing: options.Snapshot) -> None:
+    """A search replaces the flips of an earlier one, and nothing else."""
+    target = storing.writer_path(path)
+    if storing.mode != "write" and manifest.exists(target):
+        if runs.lease(target).metadata.get("made_by") != "tune":
+            raise errors.SnapshotError(
+                f"{path} holds other traces, which the measured flips would replace. Give another "
+                "--snapshot_path, or --gin_bindings=\"Snapshot.mode='write'\" to replace them."
+            )
 
 
 def write(

@@ -145,32 +145,33 @@ def warm_start(context: Context, position: Position) -> network.Network:
     return clone(context, fresh, cloner.data(fresh.inputs, position).training)
 
 
-def is_sure_start(context: Context) -> bool:
-    """Whether `warm_start` gives a network that wants `unsure_copy`.
-
-    Random weights are unsure already, and register allocation has too many actions to try blindly.
-    """
+def wants_unsure_start(context: Context) -> bool:
+    """Random weights are unsure already, and registers have too many actions to try blindly."""
     return not (starts_afresh(context) or context.problem.is_per_function)
 
 
-def unsure_copy(
-    context: Context, policy: network.Network, chance: float, position: Position
-) -> tuple[network.Network, dataset.Lanes]:
-    """A network that samples as `Collect.exploration` explores around a policy, and its data.
+def unsure_start(
+    context: Context, chance: float, position: Position
+) -> tuple[interface.Start, dataset.Lanes]:
+    """A network that samples as `Collect.exploration` explores around the start, and its data.
 
     A clone's logits lie so far apart that neither sampling nor a small step changes a decision.
-    This one takes the same decisions, but is near to changing them wherever that may pay.
+    This takes the same decisions, but is near to changing them wherever that may pay.
     """
     # The moving averages start with the policy that is trained, not with this one.
     trial = dataclasses.replace(position, sizes={}, averages={})
-    path = compile_rounds.CompileRounds(context).explore(policy, trial, 1, chance)[-1]
-    position.compiles = trial.compiles
-    data = context.load([path], policy.inputs, _with_chances)
-    start = initialisation.without_margins(policy)
+    path = compile_rounds.CompileRounds(context).explore(None, trial, 1, chance)[-1]
+    position.compiles, warm = trial.compiles, context.warm_network()
+    if warm and warm.provenance.get("agent") != "bc":
+        start = initialisation.without_margins(warm)
+        data = context.load([path], start.inputs, _with_chances)
+    else:  # A clone's weights know nothing that the heuristic's own decision, as an input, does not.
+        data = context.load([path], inputs := initialisation.local_inputs(context), _with_chances)
+        start = initialisation.fresh_network(context, inputs, data, initialisation.SMALL_NETWORK)
     student = learner.GradientLearner(context.placement, context.settings.train, start, _Copier)
     for steps, rate in ((range(600), 5e-3), (range(600, 900), 1e-3)):
         student.train(data, steps, rate, [context.seed])
-    return student.policy, data
+    return interface.Start(student.policy, warm or student.policy), data
 
 
 def _with_chances(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:

@@ -34,9 +34,8 @@ from compiler_opt.training.algorithms import interface, judging
 from compiler_opt.training.context import Context
 from compiler_opt.training.position import Position
 
-_HIDDEN_UNITS = (32,)  # One number for each compile cannot teach a larger network.
 _RATE_SHARES = (1, 1, 0.3, 0.1)
-_LARGE_MISS = 0.5  # Beyond it the loss is linear, so that one odd compile cannot decide the fit.
+_LARGE_MISS = 0.25  # Beyond it the loss is linear, so that one odd compile cannot decide the fit.
 
 
 @settings.group
@@ -45,8 +44,8 @@ class Credit:
 
     steps_per_round: int = settings.within(1000, 1)
     learning_rate: float = settings.within(5e-3, 0)
-    weight_decay: float = settings.within(5.0, 0)
-    margin: float = settings.within(0.0, 0)
+    weight_decay: float = settings.within(3.0, 0)
+    margin: float = settings.within(0.05, 0)
     refusal_margin: float = settings.within(0.3, 0)
     snapshots_kept: int = settings.within(50, 1)
 
@@ -60,7 +59,7 @@ class CreditAlgorithm(interface.Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._how = context.settings.of(Credit)
-        self._split: dataset.Split | None = None
+        self._data: dataset.Lanes | None = None
         if not context.snapshot_paths:
             self.gathers_data, self.default_rounds = True, 10
             self._rounds = compile_rounds.CompileRounds(context)
@@ -68,14 +67,10 @@ class CreditAlgorithm(interface.Algorithm):
             progress.say("warning: credit learns from the snapshot alone, not from --policy_path.")
 
     def begin(self, position: Position) -> interface.Start:
-        context, problem = self.context, self.context.problem
-        # These would let the network tell modules apart, and learn their rewards by heart.
-        allowed = initialisation.allowed_features(context)
-        features = tuple(spec for spec in allowed if spec.name not in problem.module_wide_features)
-        inputs = Inputs(features, uses_language=problem.uses_language, problem=problem)
-        data = self._load(inputs, position).training
+        context, inputs = self.context, initialisation.local_inputs(self.context)
+        data = self._load(inputs, position)
         given = context.warm_network() if self.gathers_data else None
-        fresh = initialisation.fresh_network(context, inputs, data, _HIDDEN_UNITS)
+        fresh = initialisation.fresh_network(context, inputs, data, initialisation.SMALL_NETWORK)
         return interface.Start(fresh, given)
 
     def set_up(self, start: Network) -> None:
@@ -89,7 +84,7 @@ class CreditAlgorithm(interface.Algorithm):
     def run_round(self, position: Position) -> interface.Figures:
         how = self._how
         if self.gathers_data and position.round:
-            self._split = None  # The first round's traces were collected to begin with.
+            self._data = None  # The first round's traces were collected to begin with.
         data = packed(self.training_data(position), self.context.settings.train.batch_size)
         # The loss is a mean, and more compiles should count for more against the decay.
         self._decay.assign(how.weight_decay / max(_count_compiles(data), 1))
@@ -111,15 +106,12 @@ class CreditAlgorithm(interface.Algorithm):
     def judge(self, policy: Network) -> interface.Verdict:
         if self.gathers_data:
             return judging.by_size(policy, self.context)
-        assert self._split is not None
-        # A few held-out compiles are too noisy to choose a round by, so the last is kept.
-        explained = share_explained(self.learner.policy, self._split.for_judging)
-        return interface.Verdict(None, {"held_out_explained": explained})
+        return interface.Verdict(None, {})  # Stored traces cannot say what other decisions give.
 
     def training_data(self, position: Position) -> dataset.Lanes:
-        return (self._split or self._load(self.policy.inputs, position)).training
+        return self._data or self._load(self.policy.inputs, position)
 
-    def _load(self, inputs: Inputs, position: Position) -> dataset.Split:
+    def _load(self, inputs: Inputs, position: Position) -> dataset.Lanes:
         context, paths = self.context, self.context.snapshot_paths
         if self.gathers_data:
             explored = self.policy if position.round else None
@@ -133,9 +125,8 @@ class CreditAlgorithm(interface.Algorithm):
         # Costs come in any unit. A typical decision is now worth about 1.
         typical = data.total(lambda table: np.array([abs(table["gain"]) @ table["weight"] ** 1.5]))
         unit = np.float32(typical[0] / compiles or 1)
-        data = data.map(lambda table: {**table, "gain": table["gain"] / unit})
-        self._split = data.split(0 if self.gathers_data else context.settings.train.held_out_share)
-        return self._split
+        self._data = data.map(lambda table: {**table, "gain": table["gain"] / unit})
+        return self._data
 
 
 ALGORITHM = CreditAlgorithm
@@ -169,17 +160,13 @@ def _count_compiles(data: dataset.Lanes) -> int:
     return int(data.total(lambda table: np.array([table["is_first"].sum()]))[0])
 
 
-def _changed(table: dataset.Table) -> dataset.Table:
-    return {name: column[table["weight"] > 0] for name, column in table.items()}
-
-
 def packed(data: dataset.Lanes, batch_size: int) -> dataset.Lanes:
     """The changed decisions, in padded rows of whole compiles, so that no batch splits a sum."""
 
     def lengths(table: dataset.Table) -> np.ndarray:
         return np.bincount(table["is_first"].cumsum(), minlength=1)[1:]
 
-    data = data.map(_changed)
+    data = data.map(lambda t: {name: column[t["weight"] > 0] for name, column in t.items()})
     longest = data.gather(lambda table: np.array([lengths(table).max(initial=0)])).max()
     width = max(int(longest), batch_size // data.count, 1)
 
@@ -205,20 +192,6 @@ def _logit_unit(problem: Problem) -> float:
     return float(np.ptp(problem.logits(np.zeros((1, problem.outputs)))) or 1)
 
 
-def share_explained(policy: Network, data: dataset.Lanes) -> float:
-    """How much nearer to the compiles' gains the predicted ones are than 0 is."""
-
-    def misses(table: dataset.Table) -> np.ndarray:
-        logits = policy.logits(table["inputs"]) / _logit_unit(policy.problem)
-        rows, compiles = np.arange(len(logits)), table["is_first"].cumsum()
-        worth = logits[rows, table["decision"]] - logits[rows, table["default"]]
-        predicted = np.bincount(compiles, worth, 1)[compiles]
-        return abs(np.stack([table["gain"] - predicted, table["gain"]])) @ table["weight"] ** 1.5
-
-    missed, whole = data.map(_changed).total(misses)
-    return float(1 - missed / whole) if whole else 0.0
-
-
 class CreditAgent(agents.Agent):
     """A Huber loss on each compile's sum, with weight decay on the kernels."""
 
@@ -233,8 +206,8 @@ class CreditAgent(agents.Agent):
         worth = tf.reduce_sum(logits * (taken - default), 1) / _logit_unit(self.actor.problem)
         compiles = tf.cumsum(flat["is_first"])
         sums = tf.math.unsorted_segment_sum(worth, compiles, worth.shape[0] + 1)
-        # The error of a sum grows with the root of its terms.
-        miss = (tf.gather(sums, compiles) - flat["gain"]) * tf.sqrt(weight)
+        # The error of a sum of n terms grows as n**0.5 if they are independent, and as n if not.
+        miss = (tf.gather(sums, compiles) - flat["gain"]) * weight**0.75
         huber = tf.keras.losses.huber(0.0, miss[:, None], delta=_LARGE_MISS)
         mean = tf.math.divide_no_nan(
             tf.tensordot(huber, weight, 1), agents.all_sum(tf.reduce_sum(weight))

@@ -124,16 +124,16 @@ class EsAlgorithm(interface.Algorithm):
 
     def begin(self, position: Position) -> interface.Start:
         context, how = self.context, self._how
-        start = warm = cloning.warm_start(context, position)
-        if cloning.is_sure_start(context):
-            start, data = cloning.unsure_copy(context, warm, _UNSURENESS, position)
+        if cloning.wants_unsure_start(context):
+            start, data = cloning.unsure_start(context, _UNSURENESS, position)
             share = 0.1
         else:
-            data = self._sample(start, dataclasses.replace(position, sizes={}, averages={}))
+            start = interface.Start(warm := cloning.warm_start(context, position), warm)
+            data = self._sample(warm, dataclasses.replace(position, sizes={}, averages={}))
             share = 0.01
         share = share if how.initial_exploration is None else how.initial_exploration
-        self._noise = enough_noise(start, data, self._noise, share)
-        return interface.Start(start, warm)
+        self._noise = enough_noise(start.network, data, self._noise, share)
+        return start
 
     def set_up(self, start: network.Network) -> None:
         self.learner = Weights(start, self._noise)  # A checkpoint has its own noise.

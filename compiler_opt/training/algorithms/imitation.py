@@ -31,7 +31,7 @@ class ImitationAlgorithm(interface.Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         for workspace in context.workspaces:
-            workspace.require_sizes("imitation", "Use configs/es.gin, ppo.gin or dqn.gin.")
+            workspace.require_sizes("imitation", "Use configs/credit.gin.")
         if not context.problem.default_feature:
             raise errors.TrainingError(
                 f"imitation flips the compiler's own decisions, which it does not report for "

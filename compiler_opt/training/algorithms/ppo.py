@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ with quietly():
     from tf_agents.agents import PPOAgent
 
 _REWARD_SCALE = 100  # Percent, so that the critic's targets are near 1.
+_FEW_DECISIONS = 100
 
 
 class Pace(NamedTuple):
@@ -48,7 +50,7 @@ class Pace(NamedTuple):
 # A module's one reward is noisy, so it allows only a few steps in each round. A decision's own
 # reward allows many, and without the decay they undo what earlier rounds have learned.
 _PACES = {
-    "module": Pace(60, 1e-3, 1.0, 0.4, 0.003, 0.4),
+    "module": Pace(60, 2e-3, 1.0, 0.4, 0.003, 0.4),
     "function": Pace(300, 1.5e-3, 0.93, 0.4, 0.25, 0.2),
     "registers": Pace(60, 3e-4, 1.0, 0.2, 0.003, 0.03),
 }
@@ -60,9 +62,10 @@ class PpoAlgorithm(interface.Algorithm):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._how = context.settings.ppo
-        self._reward = reward = compile_rounds.reward_for(context, self._how.reward)
+        reward = compile_rounds.reward_for(context, self._how.reward)
         chosen = {name: getattr(self._how, name) for name in Pace._fields}
         pace = _PACES["registers" if context.problem.is_per_function else reward]
+        self._is_by_module = pace is _PACES["module"]
         self._pace = pace._replace(**{n: v for n, v in chosen.items() if v is not None})
         self._data: dataset.Lanes | None = None
         if not context.snapshot_paths:
@@ -73,15 +76,10 @@ class PpoAlgorithm(interface.Algorithm):
     def begin(self, position: Position) -> interface.Start:
         context, warm = self.context, self.context.warm_network()
         if self.gathers_data:
+            chance = self._pace.initial_exploration
+            if chance and self._is_by_module and cloning.wants_unsure_start(context):
+                return cloning.unsure_start(context, chance, position)[0]
             warm = cloning.warm_start(context, position)
-            if (
-                (chance := self._pace.initial_exploration)
-                and self._reward == "module"
-                and cloning.is_sure_start(context)
-            ):
-                return interface.Start(
-                    cloning.unsure_copy(context, warm, chance, position)[0], warm
-                )
             start = initialisation.without_margins(warm)
             # The moving averages start with the policy that is trained, not with this one.
             trial = dataclasses.replace(position, sizes={}, averages={})
@@ -124,14 +122,19 @@ class PpoAlgorithm(interface.Algorithm):
         return self._read(self.policy.inputs)
 
     def _read(self, inputs: network_inputs.Inputs) -> dataset.Lanes:
-        data = self.context.load(self.context.snapshot_paths, inputs, examples)
+        data = self._load(self.context.snapshot_paths, inputs)
         self._data = data.split(self.context.settings.train.held_out_share).training
         return self._data
 
     def _collect(self, policy: network.Network, position: Position) -> dataset.Lanes:
         path = self._rounds.sample(policy, position)
-        self._data = self.context.load([path], policy.inputs, examples)
+        self._data = self._load([path], policy.inputs)
         return self._data
+
+    def _load(self, paths: Sequence[str], inputs: network_inputs.Inputs) -> dataset.Lanes:
+        if not self._is_by_module:
+            return self.context.load(paths, inputs, examples)
+        return balanced(self.context.load(paths, inputs, examples_of_a_module))
 
 
 ALGORITHM = PpoAlgorithm
@@ -165,8 +168,34 @@ def examples(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
     return {
         **dataset.decisions_taken(trace, problem),
         "logits": trace[problem.logits_name].astype(np.float32),
-        "return": (_REWARD_SCALE * trace[traces.REWARD][:, 0]).astype(np.float32),
+        "return": (percent := (_REWARD_SCALE * trace[traces.REWARD][:, 0]).astype(np.float32)),
+        "percent": percent,
     }
+
+
+def examples_of_a_module(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
+    """The more decisions share one reward, the less it says of each, and the less each weighs."""
+    table = examples(trace, problem)
+    return table | {"weight": table["weight"] / max(len(table["weight"]), _FEW_DECISIONS)}
+
+
+def balanced(data: dataset.Lanes) -> dataset.Lanes:
+    """With weights of 1 on average, and standardised returns.
+
+    With returns far from 0, the critic's gradient is so large that clipping leaves the actor none.
+    """
+    weight, first, second = data.total(
+        lambda t: np.array([t["weight"] @ t["return"].astype(float) ** power for power in range(3)])
+    )
+    mean = first / weight
+    spread = max(second / weight - mean**2, 1e-12) ** 0.5
+    return data.map(
+        lambda table: {
+            **table,
+            "weight": (table["weight"] * len(data) / weight).astype(np.float32),
+            "return": ((table["return"] - mean) / spread).clip(-3, 3).astype(np.float32),
+        }
+    )
 
 
 class PpoAgent(agents.Agent):
@@ -215,7 +244,7 @@ class PpoAgent(agents.Agent):
             "kl": tf.reduce_sum(tf.exp(old) * (old - new), 1),
             "entropy": -tf.reduce_sum(tf.exp(new) * new, 1),
             "clip_fraction": tf.abs(ratio - 1) > self._clipping,
-            "return_percent": batch["return"],
+            "return_percent": batch["percent"],
         }
 
 
