@@ -109,7 +109,7 @@ class ExploringAdvisor(session.Advisor):
 
 
 class SamplingAdvisor(interface.PolicyAdvisor):
-    """Samples a network's decisions with `Draws`, for a learner that has one reward for them all."""
+    """Samples a network's decisions with `Draws`, for a learner with one reward for all."""
 
     def __init__(self, advisor: network.NetworkAdvisor, seed: int) -> None:
         self._advisor, self._problem = advisor, advisor.network.problem

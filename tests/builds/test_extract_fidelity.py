@@ -164,6 +164,8 @@ def test_a_build_recorded_under_a_policy_gives_a_plain_corpus(tree, tmp_path):
         "-enable-ml-inliner=release",
         "-mllvm",
         "-inliner-interactive-channel-base=gone",
+        "-mllvm",
+        "-regalloc-enable-advisor=release",
     ]
     (warning,) = tree.extract(tree.entry(*recorded, "-o", "ref.o")).warnings
     assert "built under a plan or a policy" in warning

@@ -50,7 +50,10 @@ def test_a_file_that_names_no_problem_takes_the_runners(data, own_code):
 def test_a_file_may_name_its_problem(tmp_path):
     data = fakes.fake_corpus(tmp_path, 2, asks_about="registers")
     source = "PROBLEM = 'priority'\ndef decide(f): return {}"
-    assert len({evaluated(data, source.format(p)) for p in ("f['li_size']", "f['weight']")}) == 2
+    assert (
+        len({evaluated(data, source.format(p)) for p in ("f['li_size']", "1 / f['li_size'] * 1e6")})
+        == 2
+    )
 
 
 @pytest.mark.parametrize(

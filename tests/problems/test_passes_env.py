@@ -1,9 +1,12 @@
+import os
 import warnings
 
+import gin
 import gymnasium
 import pytest
 from gymnasium.utils import env_checker
 
+from compiler_opt import errors
 from tests import helpers
 
 
@@ -43,3 +46,14 @@ def test_a_pass_that_crashes_or_hangs_ends_only_its_episode(project, tmp_path):
         helpers.wait_for(lambda: not helpers.processes_naming("sleep 417"))
         env.reset()
         assert env.step(env.unwrapped.action_names.index("mem2reg"))[1] > 0
+
+
+def test_a_cost_of_the_users_is_rewarded_and_spill_cost_refused(project):
+    with make(project, cost=lambda path: 1e6 + os.path.getsize(path)) as env:
+        assert env.reset(seed=0)[1]["default_size"] > 1e6
+    try:
+        gin.parse_config("Collect.reward = 'spill_cost'")
+        with pytest.raises(errors.Error, match="cannot use"):
+            make(project)
+    finally:
+        gin.clear_config()

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from compiler_opt import errors
+from compiler_opt.llvm import objects
 from compiler_opt.rl import comparing
 from compiler_opt.testing import fakes
 from tests import helpers
@@ -67,3 +68,15 @@ def test_what_goes_by_size_refuses_spill_cost(tmp_path, command):
     with pytest.raises(errors.Error, match="Collect.reward"):
         gin = ["Collect.reward='spill_cost'"]
         helpers.invoke(command, policy_path="builtin-priority", gin=gin, **flags)
+
+
+def test_a_corpus_with_a_binary_gets_linked_bytes(tmp_path, project):
+    helpers.tool(
+        "extract", input=project.build_dir, output_dir=tmp_path / "c", binary=project.binary
+    )
+    project_binary = objects.text_size(str(project.binary))
+    (policy := tmp_path / "same.py").write_text("def decide(f): return f['inlining_default']")
+    flags = {"policy_path": policy, "gin": ["Compile.inline=True"]}
+    helpers.invoke("compare", data_path=tmp_path / "c", output_path=tmp_path / "c.json", **flags)
+    result = helpers.read_json(tmp_path / "c.json")
+    assert result["linked_default_size"] == result["policies"][0]["linked_size"] == project_binary

@@ -5,6 +5,7 @@ import collections
 import numpy as np
 import pytest
 
+from compiler_opt import errors
 from compiler_opt.data import snapshot
 from compiler_opt.problems.inlining import INLINING
 from compiler_opt.rl.exploration import Exploration, Explorer
@@ -26,15 +27,23 @@ def collect(data, path, *bindings, **flags):
 
 @pytest.mark.parametrize(
     ("chance", "cost", "heuristic", "expected"),
-    [(0.3, 50, 0, 0.3), (0.3, 300, 0, 0.075 / 0.775), (0.8, 0, 1, 0.024 / 0.224), (1, 0, 1, 1)],
+    [(0.3, 50, 0, 0.3), (0.3, 400, 0, 0.075 / 0.775), (0.8, 0, 1, 0.04 / 0.24), (1, 0, 1, 1)],
 )
 def test_exploration_is_spent_where_it_may_pay(chance, cost, heuristic, expected):
-    explorer = Explorer(INLINING, Exploration(chance, 0))
+    explorers = [Explorer(INLINING, Exploration(chance, seed)) for seed in range(1000)]
     features = {"cost_estimate": cost, "inlining_default": heuristic}
-    actions = [explorer.choose(features, heuristic, heuristic, np.ones(2)) for _ in range(2000)]
+    actions = [each.choose(features, heuristic, heuristic, np.ones(2)) for each in explorers]
     assert np.mean(np.array(actions) != heuristic) == pytest.approx(expected, rel=0.25)
-    logits = explorer.lists()[INLINING.logits_name]
+    logits = explorers[0].lists()[INLINING.logits_name]
     assert np.exp(logits[0, 1 - heuristic]) == pytest.approx(expected)
+
+
+def test_calls_of_one_kind_are_changed_together():
+    seen = set()
+    for seed in range(40):
+        choose = Explorer(INLINING, Exploration(0.5, seed)).choose
+        seen.add(tuple(choose({"cost_estimate": c}, 0, 0, np.ones(2)) for c in (50, 55, 100)))
+    assert seen == {(0, 0, 0), (0, 0, 1), (1, 1, 0), (1, 1, 1)}
 
 
 @pytest.mark.parametrize("threshold", [None, 30])
@@ -108,3 +117,11 @@ def test_collect_and_train_say_when_there_is_nothing_to_learn(tmp_path, data, ow
     assert "warning: every reward in 4 traces is 0" in capsys.readouterr().err
     collect(data, tmp_path / "sound", gin_files="configs/explore.gin")
     assert "warning" not in capsys.readouterr().err
+
+
+def test_tune_does_not_replace_collected_traces(tmp_path, data):
+    count = len(collect(data, tmp_path / "s"))
+    with pytest.raises(errors.SnapshotError, match="holds other traces"):
+        flags = {"output_path": tmp_path / "plan", "snapshot_path": tmp_path / "s"}
+        helpers.invoke("tune", data_path=data, **flags)
+    assert len(list(snapshot.arrays(str(tmp_path / "s")))) == count

@@ -165,7 +165,7 @@ def unsure_start(
     if warm and warm.provenance.get("agent") != "bc":
         start = initialisation.without_margins(warm)
         data = context.load([path], start.inputs, _with_chances)
-    else:  # A clone's weights know nothing that the heuristic's own decision, as an input, does not.
+    else:  # A clone is made again, small, and with the heuristic's decision as an input.
         data = context.load([path], inputs := initialisation.local_inputs(context), _with_chances)
         start = initialisation.fresh_network(context, inputs, data, initialisation.SMALL_NETWORK)
     student = learner.GradientLearner(context.placement, context.settings.train, start, _Copier)

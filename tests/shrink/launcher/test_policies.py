@@ -192,3 +192,11 @@ def test_with_no_rules_for_a_file_any_flags_give_the_compilers_own_results(
         for path in made:
             path.unlink()
     assert found[0] == found[1] == found[2]
+
+
+def test_a_policy_in_python_builds_what_the_like_network_does(moved, eager, tmp_path):
+    moved.launch(**eager)
+    expected = moved.output()
+    (tmp_path / "rule.py").write_text("def decide(f): return f['cost_estimate'] < 9999")
+    assert moved.launch(**eager | {"policy": tmp_path / "rule.py"}).stderr == ""
+    assert moved.output() == expected != moved.plain()
