@@ -90,7 +90,7 @@ def test_a_subclasss_feature_is_an_input_and_a_new_cost_judges_again(tmp_path, d
     assert storage.load(str(tmp_path / "run/policy")).features[-1].name == "growth"
     mine += [own_code(own_parts.COST, "prices"), "Collect.cost=@price"]
     again = train(tmp_path / "run", *mine, data_path=data)
-    sizes = [run["curve"][log["best_round"]]["held_out_policy_size"] for run in (log, again)]
+    sizes = [run["curve"][0]["held_out_policy_size"] for run in (log, again)]
     assert sizes[1] == 0.25 * sizes[0]
 
 
