@@ -43,7 +43,8 @@ def reward_for(context: Context, chosen: Reward | None) -> Reward:
 class CompileRounds:
     """Collects a run's rounds. `Ppo`'s settings say how modules are drawn, for every algorithm."""
 
-    def __init__(self, context: Context, reward: Reward = "module") -> None:
+    def __init__(self, context: Context, reward: Reward = "module", *, warns: bool = True) -> None:
+        """It `warns` if the first round explores nothing."""
         if reward == "function":
             advice = "Set Ppo.reward or Dqn.reward to 'module'."
             context.workspaces[0].require_sizes("the reward 'function'", advice)
@@ -54,6 +55,7 @@ class CompileRounds:
         if context.workspaces[0].is_by_function:
             self._collect = self._of_functions
         self._watch = Watch(context.problem, "Raise the algorithm's exploration.")
+        self._watch.is_done = not warns
 
     def collect_all(self, path: str, policy_path: str, position: Position) -> None:
         """Every module once, greedily."""

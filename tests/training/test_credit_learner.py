@@ -34,20 +34,25 @@ def test_explore_then_train_finds_the_optimum(tmp_path, data, own_code, is_contr
     mine = [own_code(own_parts.CONTRARY), "Collect.runner=@Contrary"] if is_contrary else []
     flags = {"gin_files": "configs/explore.gin", "episodes": 4, "gin": [*INLINE, *mine]}
     helpers.invoke("collect", data_path=data, output_path=tmp_path / "s", **flags)
-    helpers.invoke("train", snapshot_path=tmp_path / "s", root_dir=tmp_path, gin=[SHORT_CLONING])
-    assert helpers.read_json(tmp_path / "training.json")["settings"]["agent"] == "credit"
+    helpers.invoke(
+        "train",
+        snapshot_path=tmp_path / "s",
+        root_dir=(run := tmp_path / "run"),
+        gin=[SHORT_CLONING],
+    )
+    assert helpers.read_json(run / "training.json")["settings"]["agent"] == "credit"
     if is_contrary:  # It must then refuse calls that the heuristic inlines.
         worst = total(lambda cost, users: not fakes.optimum(cost, users))
-        share = (48 * 3000.5 - cost_under(data, tmp_path, *mine) - total(fakes.heuristic)) / (
+        share = (48 * 3000.5 - cost_under(data, run, *mine) - total(fakes.heuristic)) / (
             worst - total(fakes.heuristic)
         )
         assert share > 0.95
     else:
-        assert cost_under(data, tmp_path) == total(fakes.optimum)
+        assert cost_under(data, run) == total(fakes.optimum)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("agent", "rounds"), [("dqn", 4), ("es", 10)])
+@pytest.mark.parametrize(("agent", "rounds"), [("dqn", 4), ("es", 15)])
 def test_a_clone_is_improved_on(tmp_path, data, agent, rounds):
     gin = [*INLINE, SHORT_CLONING, f"Train.agent='{agent}'", f"Train.rounds={rounds}"]
     helpers.invoke("train", data_path=data, root_dir=tmp_path, gin=gin)

@@ -39,7 +39,12 @@ def evaluate(root, data, name="policy"):
 
 @pytest.mark.slow
 def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
-    quick = ["Train.rounds=10", "Cloning.steps_per_round=20", "Ppo.straggler_patience=None"]
+    quick = [
+        "Train.rounds=20",
+        "Compile.inline=True",
+        "Cloning.steps_per_round=20",
+        "Ppo.straggler_patience=None",
+    ]
     helpers.invoke(
         "train", root_dir=tmp_path, data_path=fake_corpus, gin_files="configs/ppo.gin", gin=quick
     )
@@ -47,7 +52,7 @@ def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
     best = sum(fakes.size(fakes.calls(index, 1 + index % 11), fakes.optimum) for index in range(43))
     assert result["policy_size"] == best < result["default_size"]
     assert len(list(tmp_path.glob("rounds/*"))) == 2
-    assert "Train.rounds = 10" in (tmp_path / "operative_config.gin").read_text()
+    assert "Train.rounds = 20" in (tmp_path / "operative_config.gin").read_text()
     assert b"clip_fraction" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
 
 

@@ -27,6 +27,7 @@ from compiler_opt.training.position import Position
 
 _FORGETTING = 0.7  # Of the mean of earlier rounds' directions.
 _NOISES_TRIED, _DRAWS = 20, 9
+_ENOUGH_CHANGED, _NOISE_GROWTH, _MOST_NOISE = 0.8, 1.3, 4.0
 _UNSURENESS = 0.4  # The chance of another decision, under the copy that it starts from.
 
 
@@ -95,6 +96,10 @@ class Weights:
         momentum = (_FORGETTING * momentum + (1 - _FORGETTING) * direction).astype(np.float32)
         self.state[:2] = weights + np.float32(rate) * self.deviations * momentum, momentum
 
+    def raise_noise(self) -> None:
+        most = deviations(self.policy, _MOST_NOISE)
+        self.state[2] = np.minimum(self.deviations * np.float32(_NOISE_GROWTH), most)
+
 
 def direction(gains: Sequence[float], noises: Sequence[np.ndarray], size: int) -> np.ndarray:
     """The noises, weighted by what each gained. If gains are chance, its elements are normal.
@@ -145,6 +150,9 @@ class EsAlgorithm(interface.Algorithm):
         totals = context.placement.sum(totals)
         rate = learner.decayed(how.learning_rate, how.learning_rate_decay, position.round)
         self.learner.step(totals[:-2], rate)
+        # As the policy grows surer, the same noise changes fewer compiles, and would stop learning.
+        if cloning.wants_unsure_start(context) and totals[-1] < _ENOUGH_CHANGED * totals[-2]:
+            self.learner.raise_noise()
         position.take_steps(1)
         return {"episodes": totals[-2], "episodes_changed": totals[-1]}
 
@@ -188,7 +196,7 @@ class EsAlgorithm(interface.Algorithm):
         return self._sample(self.policy, position)
 
     def _sample(self, policy: network.Network, position: Position) -> dataset.Lanes:
-        path = compile_rounds.CompileRounds(self.context).sample(policy, position)
+        path = compile_rounds.CompileRounds(self.context, warns=False).sample(policy, position)
         return self.context.load([path], policy.inputs, dataset.decisions_taken)
 
 
