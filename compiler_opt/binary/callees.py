@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from compiler_opt.binary.atoms import Atom
 from compiler_opt.binary.code import Code, Row
-from compiler_opt.binary.machines.machine import SP, Flow
+from compiler_opt.binary.machines.machine import SP, Flow, Operand
 from compiler_opt.binary.values import Entry, Link, Stack, State, Value
 
 # An address, a symbol of a shared library, or None through a pointer.
@@ -37,11 +37,12 @@ class _Read(Protocol):
 
 
 class _Ends(NamedTuple):
-    """How a function can end, as a glance at its instructions shows."""
+    """How a function can end, and in what state, as a glance at its instructions shows."""
 
     has_return: bool
     may_leave: bool
     popped: int  # Bytes of its arguments.
+    written: frozenset[Operand] | None  # Its registers, unless it runs other code.
 
 
 def is_veneer(atom: Atom) -> bool:
@@ -92,11 +93,13 @@ class Callees:
     def parts_of(self, atom: Atom) -> list[Atom]:
         """Those that are known by name to have a function's unlikely blocks."""
         is_unique = len(self._image.named.get(atom.name, ())) == 1
-        return self._parts.get(atom.symbol, []) if is_unique else []
+        names = sorted({atom.symbol, *atom.names}) if is_unique else []
+        return [part for name in names for part in self._parts.get(name, ())]
 
     def part_at(self, address: int, user: Atom) -> Atom | None:
         holders = (each for each in self._image.holders(address, user) if each.is_code)
-        own = (each for each in holders if each.symbol.startswith(f"{user.symbol}."))
+        prefixes = tuple(f"{name}." for name in user.names)
+        own = (each for each in holders if each.symbol.startswith(prefixes))
         return next(filter(is_fragment, own), None)
 
     def saved_bytes(self, target: Value) -> int | None:
@@ -172,6 +175,10 @@ class Callees:
     def may_return(self, atom: Atom) -> bool:
         return self._ends(atom).has_return or self._ends(atom).may_leave
 
+    def spares(self, atom: Atom, register: str) -> bool:
+        """Whether a function is sure to leave a register alone."""
+        return (written := self._ends(atom).written) is not None and register not in written
+
     def popped_by(self, atom: Atom) -> int:
         """Only on i386 does a callee pop arguments."""
         return self._ends(atom).popped if self._code.machine.pushed_by_call == 4 else 0
@@ -184,4 +191,6 @@ class Callees:
         may_leave = any(row.effect.target not in listing.rows for row in jumps)
         may_leave |= not rows or rows[-1].effect.flow in (Flow.NEXT, Flow.BRANCH)
         popped = (int(row.operands or "0", 0) for row in returns if not self._code.machine.link)
-        return _Ends(bool(returns), may_leave, min(popped, default=0))
+        written = frozenset(op.register for row in rows for op in row.effect.ops)
+        is_leaf = not may_leave and all(r.effect.flow not in (Flow.CALL, Flow.PAUSE) for r in rows)
+        return _Ends(bool(returns), may_leave, min(popped, default=0), written if is_leaf else None)

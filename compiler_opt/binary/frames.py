@@ -17,6 +17,7 @@ from compiler_opt.binary.machines.machine import ADDRESS, SP, SPARE, TARGET, Flo
 from compiler_opt.binary.values import Entry, Guess, Link, Slack, Stack, State, Value
 
 _MOST_DEEPENINGS = 4  # With more at one place, a loop adds to the stack.
+_PROBING_BYTES = 24  # The most that a loop which probes a frame has.
 _MOST_CASES = 4096
 _FAR_BYTES = 1500  # In a longer function of Thumb-1, `bl` may be a jump that `b` cannot reach.
 _CASE, _AFTER_CALL = range(2)  # Doubtful ways, the likelier first.
@@ -249,7 +250,8 @@ class _Walk:
             return self._after_call(row, target, state)
         if flow is Flow.BRANCH:
             probed = state.pop(PROBED, None)
-            if probed and isinstance(target, int) and target <= row.address:
+            is_loop = isinstance(target, int) and 0 < row.address - target <= _PROBING_BYTES
+            if probed and is_loop and row.mnemonic.endswith("ne") and target in self._visited:
                 self.execution.move_stack(probed, row, state)  # Where that loop ends.
             else:
                 self._jump(row, target, dict(state))
@@ -306,24 +308,24 @@ class _Walk:
         if callee and (table := callees.table_after(callee, row)):
             self._switch(row, table, state)
             return False
-        self._forget_unsaved(state, is_in_sight=callee is not None)
+        self._forget_unsaved(state, callee)
         if not self._at_deepest_call or depth > stack_pointer(self._at_deepest_call).depth:
             self._at_deepest_call = self._at_deepest_call if self._is_guessing else dict(state)
         if callee and (popped := callees.popped_by(callee)):
             state[SP] = Stack(depth - popped, slack)
         return self._resume(row, state, callee)
 
-    def _forget_unsaved(self, state: State, *, is_in_sight: bool = False) -> None:
+    def _forget_unsaved(self, state: State, callee: Atom | None = None) -> None:
         """gcc goes on using any register that it knows a callee to leave alone."""
         machine = self._machine
         for key in [k for k in state if isinstance(k, str) and k != SP]:
             value = state[key] if key in machine.preserved else state.pop(key)
-            if is_in_sight and key not in state and key != machine.results[0]:
+            if callee and key not in state and key != machine.results[0]:
                 number = values.number_of(value) or 0
                 if isinstance(value, Stack):
                     state[key] = value
                 elif number > 0xFF and number not in self._watched and key not in machine.results:
-                    state[key] = Guess(number)
+                    state[key] = value if self._callees.spares(callee, key) else Guess(number)
         if self._machine.link:
             state[self._machine.link] = Link.CALLER
 
