@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import re
 from collections.abc import Iterator, Set
 from typing import NamedTuple
@@ -13,14 +11,13 @@ from compiler_opt.binary.atoms import Atom
 from compiler_opt.binary.callees import Callees, Target
 from compiler_opt.binary.code import Code, Listing, Row
 from compiler_opt.binary.execution import PROBED, Execution, stack_pointer
-from compiler_opt.binary.machines.machine import ADDRESS, SP, SPARE, TARGET, Flow
-from compiler_opt.binary.values import Entry, Guess, Link, Slack, Stack, State, Value
+from compiler_opt.binary.machines.machine import SP, TARGET, Flow
+from compiler_opt.binary.values import Entry, Guess, Link, Stack, State, Value
+from compiler_opt.binary.ways import Doubt, Ways
 
-_MOST_DEEPENINGS = 4  # With more at one place, a loop adds to the stack.
 _PROBING_BYTES = 24  # The most that a loop which probes a frame has.
 _MOST_CASES = 4096
 _FAR_BYTES = 1500  # In a longer function of Thumb-1, `bl` may be a jump that `b` cannot reach.
-_CASE, _AFTER_CALL = range(2)  # Doubtful ways, the likelier first.
 
 
 class Call(NamedTuple):
@@ -67,11 +64,7 @@ def read(code: Code, callees: Callees, atom: Atom, start: int) -> Frame:
 
 
 class _Walk:
-    """Goes on until what is known at each place holds for every way there.
-
-    Some ways are doubtful: a call may never return, and a table's length is not known. Those are
-    taken last, and not at all if they disagree with a certain one on the depth.
-    """
+    """One reading of a function. Where the `watched` constants go is noted in `escaped`."""
 
     def __init__(
         self,
@@ -95,17 +88,14 @@ class _Walk:
         self._add_part(atom)
         for part in callees.parts_of(atom) if self._is_whole else ():
             self._add_part(part)
-        self._states: dict[int, State] = {}
-        self._deepenings: dict[int, int] = {}
-        self._pending: list[int] = []
-        self._doubtful: list[tuple[int, int, int, State]] = []
-        self._order, self._visited = itertools.count(), set[int]()
+        self._ways, self._visited = Ways(self._stops, watched), set[int]()
         self._cases: dict[int, list[int]] = {}  # Of each jump that was seen to be a switch.
         self._at_deepest_call: State | None = None
-        self._is_guessing = False
-        self._enter(start, callees.state_at_entry(atom))
+        self._ways.enter(start, callees.state_at_entry(atom))
         self._finish()
         self._add_unreached()
+        self.execution.is_variable |= self._ways.has_growing_loop
+        self.escaped |= self._ways.lost
 
     def _add_part(self, atom: Atom) -> None:
         listing = self._code.listing(atom)
@@ -121,65 +111,20 @@ class _Walk:
         return next((a for a in self.atoms if 0 <= address - a.address < a.size), None)
 
     def _finish(self) -> None:
-        while self._pending or self._doubtful:
-            if self._pending:
-                address = heapq.heappop(self._pending)
-                if not self._pending or self._pending[0] != address:
-                    self._run(address, dict(self._states[address]))
-            else:
-                _, address, _, state = heapq.heappop(self._doubtful)
-                self._enter(address, state, is_certain=False)
+        for address, state in self._ways:
+            self._run(address, state)
 
     def _add_unreached(self) -> None:
         """Such a block handles an exception of one of the calls, or is entered from elsewhere."""
-        self._is_guessing = True
+        self._ways.is_guessing = True
         for address in sorted(self._blocks) if self._is_whole else ():
             if address not in self._visited:
                 state = self._at_deepest_call or self._callees.state_at_entry(self._atom)
                 guessed: State = {
                     k: Guess(v) if isinstance(v, int) else v for k, v in state.items()
                 }
-                self._enter(address, guessed)
+                self._ways.enter(address, guessed)
                 self._finish()
-
-    def _enter(self, address: int, state: State, *, is_certain: bool = True) -> None:
-        for register in (TARGET, ADDRESS, SPARE):
-            state.pop(register, None)
-        if (known := self._states.get(address)) is None:
-            self._states[address] = dict(state)
-            self._stops.add(address)
-        elif (merged := self._merge(address, known, state, is_certain)) != known:
-            self._states[address] = merged
-        else:
-            return
-        heapq.heappush(self._pending, address)
-
-    def _merge(self, address: int, known: State, state: State, is_certain: bool) -> State:
-        old, new = stack_pointer(known), stack_pointer(state)
-        if old.depth != new.depth and (self._is_guessing or not is_certain):
-            return known
-        merged: State = {}
-        for key, value in known.items():
-            other = state.get(key)
-            if (value := value if value == other else values.either(value, other)) is not None:
-                merged[key] = value
-        for key, value in (*known.items(), *state.items()) if self._watched else ():
-            if (number := values.number_of(value)) in self._watched and number is not None:
-                if values.number_of(merged.setdefault(key, Guess(number))) != number:
-                    self.escaped.add(number)
-        depth, slack = max(old.depth, new.depth), max(old.slack, new.slack)
-        if new.depth > old.depth:
-            self._deepenings[address] = self._deepenings.get(address, 0) + 1
-            if self._deepenings[address] > _MOST_DEEPENINGS:
-                depth, self.execution.is_variable = old.depth, True
-        merged[SP] = Stack(depth, slack if old.depth == new.depth else max(slack, Slack.AT_MOST))
-        return merged
-
-    def _doubt(self, rank: int, address: int, state: State) -> None:
-        if address in self._states:
-            self._enter(address, state, is_certain=False)
-        else:
-            heapq.heappush(self._doubtful, (rank, address, next(self._order), dict(state)))
 
     def _run(self, address: int, state: State) -> None:
         """To the next place where ways may meet."""
@@ -216,8 +161,8 @@ class _Walk:
     def _go_on(self, row: Row, state: State) -> None:
         """To the next instruction, which may be the next function's."""
         if row.end in self._rows:
-            self._enter(row.end, state)
-        elif self._is_guessing or row.effect.flow is Flow.UNKNOWN:
+            self._ways.enter(row.end, state)
+        elif self._ways.is_guessing or row.effect.flow is Flow.UNKNOWN:
             return
         elif self._holder(row.end):
             self.execution.give_up(row, "runs on into data")
@@ -262,7 +207,7 @@ class _Walk:
             self._return(row, target, state)
         elif flow is Flow.PAUSE:
             self._resume(row, state)
-        elif flow is Flow.UNKNOWN and (self._cases or not self._is_guessing):
+        elif flow is Flow.UNKNOWN and (self._cases or not self._ways.is_guessing):
             self.execution.give_up(row, "is not an instruction that is known")
         self.has_return |= flow in (Flow.EXIT, Flow.UNKNOWN)
         self.has_trap |= flow is Flow.FAILED_CHECK
@@ -295,7 +240,7 @@ class _Walk:
             if row.address - 4 <= target <= row.end:  # Or a linker took out a weak symbol's call.
                 return self._resume(row, state)
             if self._code.is_arm and self._is_whole and self._atom.size > _FAR_BYTES:
-                self._enter(target, state)
+                self._ways.enter(target, state)
                 return self._resume(row, state)
         callee = callees.starting_at(callees.behind(target, self._atom)[0], self._atom)
         if saved := callees.saved_bytes(target):
@@ -310,7 +255,7 @@ class _Walk:
             return False
         self._forget_unsaved(state, callee)
         if not self._at_deepest_call or depth > stack_pointer(self._at_deepest_call).depth:
-            self._at_deepest_call = self._at_deepest_call if self._is_guessing else dict(state)
+            self._at_deepest_call = self._at_deepest_call if self._ways.is_guessing else dict(state)
         if callee and (popped := callees.popped_by(callee)):
             state[SP] = Stack(depth - popped, slack)
         return self._resume(row, state, callee)
@@ -349,9 +294,9 @@ class _Walk:
             and has_frame_pointer
             and self._machine.pushed_by_call != 4
         ):
-            self._enter(address, state)
+            self._ways.enter(address, state)
         elif address in self._rows:
-            self._doubt(_AFTER_CALL, address, state)
+            self._ways.doubt(Doubt.AFTER_CALL, address, state)
         elif returns and not stack_pointer(state).depth and not self._holder(address):
             self._go_on(row._replace(end=address), state)
         return False
@@ -393,9 +338,9 @@ class _Walk:
         if isinstance(target, Link) and target is Link.CALLER:
             self._return(row, target, state)
         elif isinstance(target, int) and self._leads_inside(target) and is_direct:
-            self._enter(target, state)
+            self._ways.enter(target, state)
         elif isinstance(target, int) and target != self._start and target in self._rows:
-            self._doubt(_CASE, target, state)
+            self._ways.doubt(Doubt.CASE, target, state)
         elif not is_direct and self._switch(row, target, state):
             return
         elif isinstance(back := state.get(self._machine.link or ""), int) and (
@@ -403,7 +348,7 @@ class _Walk:
         ):  # A call, as on Armv4T, which sets the link register by hand.
             self._call(row, target, state, is_tail=False)
             self._forget_unsaved(state)
-            self._enter(back & self._callees.mask, state)
+            self._ways.enter(back & self._callees.mask, state)
         elif isinstance(target, int | str) or depth <= 0:
             self._leave(row, target, state)
         elif not self._atom.has_jump_table or not self._switch(row, Guess(row.address), state):
@@ -430,7 +375,7 @@ class _Walk:
             and final in self._rows
             and final != target
         ):
-            self._enter(final, state)  # By way of a linker's patch for an erratum.
+            self._ways.enter(final, state)  # By way of a linker's patch for an erratum.
             return
         is_at_end = target == self._atom.address + self._atom.size and stack_pointer(state).depth
         if is_at_end and not callees.runs_on(self._atom):
@@ -442,7 +387,7 @@ class _Walk:
     def _return(self, row: Row, target: Value, state: State) -> None:
         depth, slack = stack_pointer(state)
         depth += self._machine.pushed_by_call if row.effect.flow is Flow.RETURN else 0
-        is_sure = not slack and not self._is_guessing
+        is_sure = not slack and not self._ways.is_guessing
         number = values.number_of(target)
         if number and self._code.image.holders(number & self._callees.mask, self._atom):
             # A veneer pushes its target, and then returns to it.
@@ -483,7 +428,7 @@ class _Walk:
                 return False
             self._cases[row.address] = list(dict.fromkeys(cases))
         for address in self._cases[row.address]:
-            self._doubt(_CASE, address, state)
+            self._ways.doubt(Doubt.CASE, address, state)
         return True
 
     def _is_inner(self, address: int) -> bool:
