@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 FORMAT_VERSION = 1
 GROUPS = ("directories", "files", "libraries", "symbols")
@@ -30,12 +30,14 @@ class Row(Struct):
 
 
 class Leaf(Struct, array_like=True):
-    """The stored bytes of one name in one file."""
+    """The bytes of one name in one file. `change` is that of its flash."""
 
     file: str
     name: str
     flash: int
     change: int = 0
+    ram: int = 0
+    ram_change: int = 0
 
 
 class Root(Struct):
@@ -62,6 +64,49 @@ class Chain(Struct):
     reason: str
 
 
+class Cut(Struct):
+    """A reference, and the `bytes` of flash and the `ram` that it alone keeps.
+
+    `source` is FILE:LINE, or less without debug information. `within` is the rank, from 1, of the
+    nearest cut whose bytes include these.
+    """
+
+    user: str = field(name="from")
+    target: str = field(name="to")
+    bytes: int
+    ram: int
+    source: str
+    within: int | None
+
+
+class Reference(Struct):
+    """As in a cut."""
+
+    user: str = field(name="from")
+    target: str = field(name="to")
+    source: str
+
+
+class Suspect(Struct):
+    """A usual cause of size. `users` has the first few of the `num_users` that refer to it."""
+
+    name: str
+    bytes: int
+    ram: int
+    remedy: str
+    users: list[Reference] = []
+    num_users: int = 0
+
+
+class String(Struct):
+    """The start of a text, the `bytes` of its `count` copies, and the first few `users`."""
+
+    text: str
+    bytes: int = 0
+    count: int = 0
+    users: list[str] = []
+
+
 class Explanation(Struct):
     """Each of the four groups adds up to `flash` and to `ram`."""
 
@@ -77,6 +122,10 @@ class Explanation(Struct):
     stack: list[Root]
     notes: list[str]
     why: list[Chain] = []
+    cuts: list[Cut] = []
+    suspects: list[Suspect] = []
+    strings: list[String] = []  # The largest.
+    string_bytes: int = 0  # Of all.
     baseline: str | None = None
     flash_change: int = 0
     ram_change: int = 0

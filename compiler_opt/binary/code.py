@@ -88,6 +88,10 @@ class Code:
                     marks[symbol.value] = mapping[1]
             elif symbol.type == elf_file.FUNCTION and not self.is_arm:
                 marks[symbol.value] = "x"
+        # LLVM gives a section with only data no mark, and a table of vectors comes first.
+        functions = (s.value for s in self.image.symbols_in[output] if s.type == elf_file.FUNCTION)
+        if self.is_arm and marks and min(marks) <= min(functions, default=-1):
+            marks.setdefault(self.image.outputs[output].address, "d")
         return sorted(marks.items())
 
     def _relocated(self) -> Iterator[tuple[int, int | str | None]]:

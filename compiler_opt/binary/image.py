@@ -135,6 +135,12 @@ class Image:
     def at(self, address: int) -> Atom | None:
         return next(iter(self.holders(address)), None)
 
+    def content(self, atom: Atom, address: int, size: int) -> bytes:
+        """Some bytes of the section that an atom is in."""
+        header = self.outputs[atom.source.output]
+        offset = header.offset + address - header.address
+        return self.file.content(header._replace(offset=offset, size=size))
+
     @functools.cached_property
     def entry(self) -> Atom | None:
         code = {atom.address: atom for atom in reversed(self.atoms) if atom.is_code}
@@ -181,6 +187,13 @@ class Image:
             if address > start:
                 yield atom("", start, address, False)
             start = min(address + best.size, end) if best.size else following
+            # Assembly may give a size that runs into the next function, as newlib's strcmp does.
+            inner = addresses[
+                bisect.bisect(addresses, address) : bisect.bisect_left(addresses, start)
+            ]
+            start = next(
+                (at for at in inner if at + max(s.size for s in groups[at]) > start), start
+            )
             made = atom(best.name, address, start, has_code and best.type != elf_file.OBJECT)
             made.names = {base_name(symbol.name) for symbol in groups[address]}
             yield made

@@ -8,11 +8,10 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 
+from compiler_opt.binary import unwind
 from compiler_opt.llvm.objects import elf_file, leb128, relocations
 
 _COMPRESSED = 0x800
-_PC_RELATIVE = 0x10
-_FORMS = {2: "H", 3: "I", 4: "Q", 10: "h", 11: "i", 12: "q"}  # By DWARF's encoding of a pointer.
 # The operands of DWARF's instructions: a count of bytes, a (n)umber, a (b)lock, or the (o)ffset
 # from the stack pointer to the top of the frame. One that is not here ends the reading.
 _OPERANDS = {0: "", 2: "1", 3: "2", 4: "4", 5: "nn", 6: "n", 7: "n", 8: "n", 9: "nn", 10: ""}
@@ -31,7 +30,10 @@ class RecordedFrames:
             if name == ".stack_sizes":
                 rows = self._stack_sizes(file.content(header))
             elif name in (".eh_frame", ".debug_frame") and header.type != elf_file.NOBITS:
-                rows = self._unwind(file.content(header), header.address, name, pushed_by_call)
+                rows = (
+                    (record.address, record.size, _deepest(record.program) - pushed_by_call)
+                    for record in unwind.records(file, header)
+                )
             else:
                 continue
             for address, size, frame in rows:
@@ -48,39 +50,6 @@ class RecordedFrames:
             (address,) = struct.unpack_from(self._word, data, at)
             frame, at = leb128.read(data, at + struct.calcsize(self._word))
             yield address, None, frame
-
-    def _unwind(
-        self, data: bytes, base: int, name: str, pushed: int
-    ) -> Iterator[tuple[int, int | None, int]]:
-        is_loaded, at = name == ".eh_frame", 0
-        encodings: dict[int, int | None] = {}  # Of the addresses under each common entry.
-        while at + 8 <= len(data):
-            start, (length, parent) = at, struct.unpack_from("<II", data, at)
-            at += 4 + length
-            if not length or at > len(data):
-                return
-            if parent == (0 if is_loaded else 0xFFFFFFFF):
-                encodings[start] = self._encoding(data[start + 8 : at])
-                continue
-            encoding = encodings.get(start + 4 - parent if is_loaded else parent)
-            if encoding is not None and is_loaded == bool(encoding):
-                form = "<" + 2 * _FORMS.get(encoding & 15, self._word[1])
-                address, size = struct.unpack_from(form, data, start + 8)
-                address += base + start + 8 if encoding & _PC_RELATIVE else 0
-                program = data[start + 8 + struct.calcsize(form) : at]
-                if encoding:
-                    program = program[sum(leb128.read(program, 0)) :]
-                yield address, size, _deepest(program) - pushed
-
-    def _encoding(self, entry: bytes) -> int | None:
-        """0 for plain addresses with nothing after them, and None for a form that is not read."""
-        augmentation, _, rest = entry[1:].partition(b"\0")
-        if augmentation not in (b"zR", b"zPLR"):
-            return None if augmentation else 0
-        at = 0
-        for _ in range(3):  # Two factors, and the register with the return address.
-            _, at = leb128.read(rest, at)
-        return rest[sum(leb128.read(rest, at)) - 1] or None
 
 
 def _deepest(program: bytes) -> int:

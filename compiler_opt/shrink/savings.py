@@ -61,9 +61,10 @@ def explained(shipped: Built, built: Built, output: str) -> views.Explanation:
 
     def explain(run: Built) -> views.Explanation:
         link = run.links[output]
-        texts = link.map, [*link.script_texts.values()]
         return explanation.explain(
-            link.link.file("binary"), lambda image: link_files.of_texts(image, *texts)
+            link.link.file("binary"),
+            lambda image: link_files.of_texts(image, link.map, link.script_texts),
+            with_cuts=run is built,
         )
 
     explanation.subtract(found := explain(built), explain(shipped))

@@ -1,14 +1,15 @@
 """Shows where a binary's flash, RAM and stack go. It takes any ELF binary, and needs no plan.
 
-$ compiler-opt explain --binary build/app --why printf --output_path app.html
+$ compiler-opt explain --binary build/app --cuts --output_path app.html
 
-Debug information (-g) names the files, and a map (-Wl,-Map=app.map) the libraries.
+Debug information (-g) names the files and lines, and a map (-Wl,-Map=app.map) the libraries.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import textwrap
 from typing import Any
 
 from compiler_opt import errors
@@ -17,10 +18,12 @@ from compiler_opt.shrink.explain import explanation
 from compiler_opt.tools import cli
 
 _ROWS_SHOWN, _ROOTS_SHOWN, _WIDTH = 8, 4, 100
+_CUTS_SHOWN, _USERS_SHOWN = 12, 2
 
 COMMAND = cli.Command("explain", __doc__)
 COMMAND.text("binary", "The program, shared library or firmware.", required=True)
 COMMAND.text("baseline", "Show each view as a difference from this binary.")
+COMMAND.switch("cuts", "Show what to cut: the references that alone keep the most bytes.")
 COMMAND.text("why", "Show the chain of references that keeps this symbol.")
 COMMAND.text("map_path", "The linker's map. Default: one that fits, near the binary.")
 COMMAND.text("script_path", "The linker script, for its regions. Default: likewise.")
@@ -36,7 +39,13 @@ def main(flags: Any) -> None:
             raise errors.Error(f"{path} is not a file. Build first, or correct the path.")
         if flags.output_path and files.is_same_file(path, flags.output_path):
             raise errors.Error(f"--output_path is {path}. Name a new file, such as app.html.")
-    found = explanation.of_file(flags.binary, flags.why, flags.map_path, flags.script_path)
+    found = explanation.of_file(
+        flags.binary,
+        flags.why,
+        flags.map_path,
+        flags.script_path,
+        with_cuts=flags.cuts or bool(flags.output_path),
+    )
     if flags.baseline:
         explanation.compare(found, flags.baseline)
     if flags.output_path:
@@ -46,7 +55,11 @@ def main(flags: Any) -> None:
     if flags.json:
         print(json.dumps(records.plain(found), indent=1))
         return
-    (_print_chains if flags.why else _print_views)(found)
+    _print_chains(found)
+    if flags.cuts:
+        _print_cuts(found)
+    elif not flags.why:
+        _print_views(found)
     if flags.output_path:
         print(f"The page is in {flags.output_path}")
 
@@ -63,6 +76,48 @@ def _print_chains(found: views.Explanation) -> None:
             print(f"  -> {_short(name, 2 * _WIDTH)}")
 
 
+def describe(reference: views.Cut | views.Reference) -> str:
+    """On one line."""
+    place = f", at {_short(reference.source, 2 * _WIDTH)}" if reference.source else ""
+    return f"{_short(reference.user, 50)} -> {_short(reference.target, 50)}{place}"
+
+
+def _print_cuts(found: views.Explanation) -> None:
+    print(f"{found.binary}: {found.flash:,} bytes of flash, and {found.ram:,} of RAM.")
+    if found.cuts:
+        print(f"\n{'flash':>10}{'RAM':>10}  that one reference alone keeps")
+    else:
+        print("No reference was found that alone keeps much.")
+    for rank, cut in enumerate(found.cuts[:_CUTS_SHOWN], 1):
+        within = f" (part of {cut.within})" if cut.within else ""
+        print(f"{cut.bytes:10,}{cut.ram:10,}  {rank}. {describe(cut)}{within}")
+    if found.suspects:
+        print(f"\n{'flash':>10}{'RAM':>10}  the usual suspects, whose prices may overlap")
+    indent = " " * 24
+    for suspect in found.suspects:
+        print(f"{suspect.bytes:10,}{suspect.ram:10,}  {suspect.name}")
+        for user in suspect.users[:_USERS_SHOWN]:
+            print(f"{indent}{describe(user)}")
+        if suspect.num_users > _USERS_SHOWN:
+            print(f"{indent}and from {suspect.num_users - _USERS_SHOWN:,} more")
+        lines = textwrap.wrap(suspect.remedy, _WIDTH - len(indent), break_on_hyphens=False)
+        print(textwrap.indent("\n".join(lines), indent))
+    _print_notes(found)
+
+
+def _print_notes(found: views.Explanation) -> None:
+    for note in found.notes:
+        print(f"note: {note}")
+
+
+def _print_strings(found: views.Explanation) -> None:
+    print(f"\n{'bytes':>10}{'':10}  strings, {found.string_bytes:,} bytes in all")
+    for row in found.strings[: _ROWS_SHOWN // 2]:
+        user = f", in {_short(row.users[0], 30)}" if row.users else ""
+        text = row.text if len(row.text) <= 40 else f"{row.text[:18]}...{row.text[-19:]}"
+        print(f"{row.bytes:10,}{'':10}  {text!r}{user}")
+
+
 def _print_views(found: views.Explanation) -> None:
     def change(count: int) -> str:
         return f" ({count:+,})" if found.baseline else ""
@@ -74,6 +129,8 @@ def _print_views(found: views.Explanation) -> None:
         print(f"  {_short(region.name, 30):12} {used}, {region.used / (region.size or 1):.2%}")
     for group in views.GROUPS:
         _print_rows(group, getattr(found, group), is_change=bool(found.baseline))
+    if found.strings and not found.baseline:
+        _print_strings(found)
     roots = sorted(found.stack, key=lambda root: -abs(root.change))
     for at, root in enumerate(roots[:_ROOTS_SHOWN]):
         start = "" if at else "\n"
@@ -82,8 +139,7 @@ def _print_views(found: views.Explanation) -> None:
         print(f"  {_short(' > '.join(f'{_short(n, 30)} {size}' for n, size in root.path), 200)}")
         for reason in root.reasons:
             print(f"  unbounded: {_short(reason, 2 * _WIDTH)}")
-    for note in found.notes:
-        print(f"note: {note}")
+    _print_notes(found)
 
 
 def _print_rows(title: str, rows: list[views.Row], *, is_change: bool) -> None:

@@ -6,14 +6,14 @@ import collections
 import itertools
 import textwrap
 
-from compiler_opt.base import progress, results
+from compiler_opt.base import progress, results, views
 from compiler_opt.base.results import FlagTrial, Outcome
 from compiler_opt.shrink.flags import rows
 from compiler_opt.shrink.guards import stack, turns
 from compiler_opt.shrink.plan import build_flags, index
-from compiler_opt.tools import plan_summary
+from compiler_opt.tools import explain, plan_summary
 
-_REPAIRS_LISTED, _CHOICES_LISTED, _WIDTH = 4, 4, 200
+_REPAIRS_LISTED, _CHOICES_LISTED, _CUTS_LISTED, _WIDTH = 4, 4, 3, 200
 _LIFTED_BY = {
     stack.GUARD: "--max_stack BYTES if there is stack to spare",
     turns.GUARD: "--accept REGEX for a recursion that stays shallow",
@@ -46,6 +46,16 @@ def print_all(result: results.PlanResult, path: str) -> None:
     if lifts := [advice for guard, advice in _LIFTED_BY.items() if guard in repaired]:
         print(f"To lift such repairs, give {', or '.join(lifts)}.")
     plan_summary.print_findings(result)
+    _print_cuts(result.binaries)
+
+
+def _print_cuts(binaries: list[views.Explanation]) -> None:
+    cuts = [(cut, each.binary) for each in binaries for cut in each.cuts]
+    if cuts:
+        print("The references that alone keep the most, of which the report has more:")
+    for cut, binary in sorted(cuts, key=lambda pair: -pair[0].bytes)[:_CUTS_LISTED]:
+        where = f"{binary}: " if binaries[1:] else ""
+        print(f"{cut.bytes:10,} bytes  {where}{explain.describe(cut)}")
 
 
 def _print_sizes(result: results.PlanResult) -> None:

@@ -31,6 +31,8 @@ def test_each_step_is_measured_and_credited_to_its_owner(shrunk, tmp_path):
     for step in result["steps"]:
         assert f"{step['name']:12}{step['text']:12,}{step['data']:10,}" in shrunk.printed
     assert "Who saved what" in (shrunk.plan / "report.html").read_text()
+    cut = result["binaries"][0]["cuts"][0]
+    assert f"{cut['bytes']:,} bytes  {cut['from'][:40]}" in shrunk.printed
 
     flags = index.read(str(shrunk.plan)).flags
     assert {"lld", "gc-sections", "lto"} <= set(flags)

@@ -5,22 +5,17 @@ from __future__ import annotations
 import difflib
 import heapq
 import itertools
-import re
 
 from compiler_opt import errors
 from compiler_opt.base import views
 from compiler_opt.binary.image import Atom, Image
-from compiler_opt.binary.references import References
-from compiler_opt.shrink.explain import names
+from compiler_opt.shrink.explain import names, roots
+from compiler_opt.shrink.explain.holding import Holding, Node
+from compiler_opt.shrink.explain.parts import Part
 
 _MOST_CHAINS = 20
 _WEIGHT_OF_A_GUESS = 8  # A number that falls inside a variable may be no address at all.
 _WEIGHT_OF_NO_ROOT = 1000
-_RUN_AT_START = re.compile(r"\.((pre)?init|fini)(_array)?|\.[cd]tors")
-_UNUSED = (
-    "nothing that runs is seen to refer to it, so KEEP, `used`, or a section that it shares holds "
-    "it. Build with -ffunction-sections -fdata-sections and -Wl,--gc-sections to drop the rest"
-)
 
 
 def matching(image: Image, wanted: str) -> list[Atom]:
@@ -39,39 +34,26 @@ def matching(image: Image, wanted: str) -> list[Atom]:
     raise errors.Error(f"{image.path} has no symbol {wanted}. It may be inlined or dropped.{near}")
 
 
-def chains(image: Image, references: References, wanted: list[Atom]) -> list[views.Chain]:
+def chains(holding: Holding, wanted: list[Atom]) -> list[views.Chain]:
     """The shortest for each."""
-    used = {
-        target for user, targets in references.uses.items() for target in targets.keys() - {user}
-    }
-    reasons: dict[Atom, str] = {}
-    for atom in image.atoms:
-        if atom is image.entry:
-            reasons[atom] = "it is the entry"
-        elif _RUN_AT_START.fullmatch(atom.source.output):
-            reasons[atom] = "it runs when the program starts or ends"
-        elif not image.exports.keys().isdisjoint(atom.names):
-            reasons[atom] = "it is exported"
-        elif atom not in used:
-            reasons[atom] = _UNUSED
-    order, before = itertools.count(), dict[Atom, Atom | None]()
-    heap: list[tuple[int, int, Atom, Atom | None]] = [
-        (_WEIGHT_OF_NO_ROOT * (why == _UNUSED), next(order), atom, None)
-        for atom, why in reasons.items()
+    order, before = itertools.count(), dict[Node, Node]()
+    heap: list[tuple[int, int, Node, Node]] = [
+        (_WEIGHT_OF_NO_ROOT * (why == roots.UNUSED), next(order), root, None)
+        for root, why in holding.roots.items()
     ]
     heapq.heapify(heap)
     while heap:
-        weight, _, atom, user = heapq.heappop(heap)
-        if atom not in before:
-            before[atom] = user
-            for target, is_start in references.uses.get(atom, {}).items():
-                more = 1 if is_start and target.symbol else _WEIGHT_OF_A_GUESS
-                heapq.heappush(heap, (weight + more, next(order), target, atom))
+        weight, _, node, user = heapq.heappop(heap)
+        if node not in before:
+            before[node] = user
+            for target, use in holding.edges[node].items():
+                more = 1 if use and not use.is_guess else _WEIGHT_OF_A_GUESS
+                heapq.heappush(heap, (weight + more, next(order), target, node))
     found = []
     for atom in wanted:
-        chain = [atom]
-        while user := before.get(chain[-1]):
+        chain: list[Node] = [holding.parts.at(atom, atom.address)]
+        while user := before[chain[-1]]:
             chain.append(user)
-        shown = [names.shown(each.name) for each in reversed(chain)]
-        found.append(views.Chain(shown, reasons.get(chain[-1], _UNUSED)))
+        shown = [each.name if isinstance(each, Part) else "(linked in with it)" for each in chain]
+        found.append(views.Chain(shown[::-1], holding.roots[chain[-1]]))
     return found

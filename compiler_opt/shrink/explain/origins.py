@@ -4,53 +4,78 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import os
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from compiler_opt import errors
 from compiler_opt.binary.image import Atom, Image
-from compiler_opt.llvm import link_map, process, toolchain
+from compiler_opt.llvm import link_map
 from compiler_opt.llvm.objects import elf_file
+from compiler_opt.shrink.explain import source_lines
 
 UNKNOWN, OWN, LINKER, MERGED = "(unknown)", "(no library)", "(the linker)", "(merged by LTO)"
 _OF_LTO = re.compile(r"\.lto\.|lto-llvm-|\.ltrans\d*\.|ld-temp\.o$|/code\d*$")
-_OF_THE_SYSTEM = ("/usr/", "/opt/", "/lib/")
+OF_THE_SYSTEM = ("/usr/", "/opt/", "/lib/")
+_OF_TOOLCHAIN = re.compile(
+    r"(^|/)(lib(c|g|m|m-[\d.]+|gcc(_eh)?|nosys|(std|sup)?c\+\+(abi)?|unwind|clang_rt\.[\w-]+)(_nano)?\.a\("
+    r"|[Sr]?crt\w*\.o$)"
+)
+# GNU ld's map lists what the linker makes as a section of the first input.
+_MADE_BY_LINKER = re.compile(
+    r"\.(interp|dyn\w+|hash|gnu\.(hash|version\w*)|rel[ar]?\.\w+|i?(plt|got)(\.\w+)?|eh_frame_hdr"
+    r"|note\.gnu\.[\w-]+|glue_7t?|v4_bx|vfp11_veneer|.*\.__stub|.*\.stub)"
+)
+# Since binutils 2.41 it puts all merged strings in the first such section, which so grows.
+_RESIZED = re.compile(r" 0x([0-9a-f]+) +0x([0-9a-f]+) \S.*\n +0x([0-9a-f]+) \(")
 _PARTS_SHOWN = 4
 
 
 class Piece(NamedTuple):
-    """All of an atom, or the part of an unnamed one that came from one input."""
+    """All of an atom, or the part of an unnamed one that came from one `row` of the map."""
 
     atom: Atom
+    address: int
     size: int
     file: str
     library: str
+    row: link_map.InputSection | None
+
+    @property
+    def member(self) -> str:
+        """ARCHIVE(MEMBER), if it came from one."""
+        return self.row.file if self.row and self.row.file.endswith(")") else ""
+
+    @property
+    def is_of_toolchain(self) -> bool:
+        return bool(self.row and _OF_TOOLCHAIN.search(self.row.file))
 
 
-def pieces(image: Image, map_text: str, notes: list[str]) -> list[Piece]:
-    """Debug information names a file best, then the map, and then the table of symbols."""
-    sources = _from_debug_information(image, notes)
-    rows: dict[str, list[link_map.InputSection]] = collections.defaultdict(list)
-    for row in sorted(link_map.input_sections(map_text), key=lambda row: row.address):
-        rows[row.output] += [row] if row.size else []
+def pieces(
+    image: Image, map_text: str, notes: list[str]
+) -> tuple[list[Piece], Callable[[str], str]]:
+    """With what shortens a path as their files are.
+
+    Debug information names a file best, then the map, and then the table of symbols.
+    """
+    sources, rows = _from_debug_information(image, notes), _rows(map_text)
     parts = [
-        (atom, size, row.file if row else "")
+        (atom, address, size, row)
         for atom in image.atoms
-        for size, row in _split(atom, rows[atom.source.output])
+        for address, size, row in _split(atom, rows[atom.source.output])
     ]
     by_input: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-    for atom, size, name in parts:
-        if name and atom in sources and not _OF_LTO.search(name):
-            by_input[name][sources[atom]] += size
+    for atom, _, size, row in parts:
+        if row and atom in sources and not _OF_LTO.search(row.file):
+            by_input[row.file][sources[atom]] += size
     members = (
         each.removesuffix(")").rpartition("(") for each in link_map.extracted_members(map_text)
     )
     archives = {_stem(member): os.path.basename(path) for path, _, member in members}
     found, table_files = [], _from_symbol_table(image)
-    for atom, size, name in parts:
+    for atom, address, size, row in parts:
+        name = row.file if row else ""
         archive, _, member = (
             name.removesuffix(")").rpartition("(") if name[-1:] == ")" else ("", "", name)
         )
@@ -58,7 +83,7 @@ def pieces(image: Image, map_text: str, notes: list[str]) -> list[Piece]:
         file = sources.get(atom) or "".join(each for each, _ in by_input[name].most_common(1))
         if _OF_LTO.search(name):
             file, library = file or MERGED, archives.get(_stem(file), MERGED)
-        elif name.startswith(("<", "linker stubs")) or map_text and not name:
+        elif map_text and not name:
             file, library = file or LINKER, LINKER
         elif name:
             library = os.path.basename(archive) or OWN
@@ -68,9 +93,24 @@ def pieces(image: Image, map_text: str, notes: list[str]) -> list[Piece]:
                 file or (MERGED if _OF_LTO.search(listed) else listed or UNKNOWN),
                 UNKNOWN,
             )
-        found.append(Piece(atom, size, file, library))
-    shown = _shortened({piece.file for piece in found})
-    return [piece._replace(file=shown[piece.file]) for piece in found]
+        found.append(Piece(atom, address, size, file, library, row))
+    files = {piece.file for piece in found}
+    shorten = functools.partial(_shortened, _root(files))
+    shown = {file: shorten(file) for file in files}
+    return [piece._replace(file=shown[piece.file]) for piece in found], shorten
+
+
+def _rows(map_text: str) -> dict[str, list[link_map.InputSection]]:
+    """By output section and address, less what the linker made, which belongs to no file."""
+    resized = ([int(n, 16) for n in numbers] for numbers in _RESIZED.findall(map_text))
+    grown = {address for address, size, before in resized if size > before}
+    rows = collections.defaultdict(list)
+    for row in sorted(link_map.input_sections(map_text), key=lambda row: row.address):
+        is_merged = row.address in grown and re.search(r"\.(str|cst)\d", row.name)
+        is_made = row.file.startswith(("<", "linker stubs")) or _MADE_BY_LINKER.fullmatch(row.name)
+        if row.size and not is_merged and not is_made:
+            rows[row.output].append(row)
+    return rows
 
 
 def _from_symbol_table(image: Image) -> dict[tuple[str, int], str]:
@@ -89,7 +129,7 @@ def _stem(path: str) -> str:
 
 def _split(
     atom: Atom, rows: Sequence[link_map.InputSection]
-) -> Iterator[tuple[int, link_map.InputSection | None]]:
+) -> Iterator[tuple[int, int, link_map.InputSection | None]]:
     at, end = atom.address, atom.address + atom.size
     while at < end:
         place = bisect.bisect_right(rows, at, key=lambda row: row.address)
@@ -101,45 +141,27 @@ def _split(
         edges = [each.address for each in rows[place : place + 1]]
         edges += [row.address + row.size] if row else []
         stop = end if atom.symbol else min([end, *edges])
-        yield stop - at, row
+        yield at, stop - at, row
         at = stop
 
 
 def _from_debug_information(image: Image, notes: list[str]) -> dict[Atom, str]:
-    sections = set(map(image.file.name, image.file.headers))
-    if sections.isdisjoint((".debug_info", ".zdebug_info", ".gnu_debuglink")):
-        return {}
-    if not (tools := toolchain.installed("llvm-symbolizer")):
+    if source_lines.has_debug_information(image) and not source_lines.symbolizer():
         notes.append("Reading debug information needs llvm-symbolizer. Debian has it in llvm.")
-        return {}
-    newest = max(tools, key=lambda path: [*map(int, re.findall(r"\d+", os.path.realpath(path)))])
     atoms = [atom for atom in image.atoms if atom.symbol]
-    with tempfile.NamedTemporaryFile("w", prefix="compiler-opt-") as questions:
-        questions.writelines(f"{'CODE' if a.is_code else 'DATA'} {a.address:#x}\n" for a in atoms)
-        questions.flush()
-        # Its JSON leaves out the file of data.
-        tool = [newest, "--no-demangle", "--no-debuginfod", f"--obj={image.path}"]
-        try:
-            done = process.run(["/bin/sh", "-c", 'exec "$@" <"$0"', questions.name, *tool])
-        except process.ToolError as error:
-            raise errors.Error(
-                f"the debug information of {image.path} cannot be read: {error}"
-            ) from None
-    # An answer's last line is the place of the data, or of the outermost function.
-    answers = done.stdout.decode(errors="replace").split("\n\n")
-    paths = (re.sub(r"(:[\d?]+)+$", "", answer.rpartition("\n")[2]) for answer in answers)
-    return {a: os.path.normpath(p) for a, p in zip(atoms, paths, strict=False) if p.strip("?")}
+    answers = source_lines.of(image, [(atom.address, atom.is_code) for atom in atoms])
+    return {atom: lines[-1].path for atom, lines in zip(atoms, answers, strict=True) if lines}
 
 
-def _shortened(paths: set[str]) -> dict[str, str]:
-    """From the project's root, so that two checkouts agree and no page shows a home directory."""
-    absolute = [path for path in paths if os.path.isabs(path)]
-    own = [path for path in absolute if not path.startswith(_OF_THE_SYSTEM)]
+def _root(paths: set[str]) -> str:
+    """The project's directory, with its last slash."""
+    own = [path for path in paths if os.path.isabs(path) and not path.startswith(OF_THE_SYSTEM)]
     own = list(filter(os.path.exists, own)) or own
-    root = os.path.commonpath(list(map(os.path.dirname, own))) + "/" if own else "//"
-    return {
-        path: path.removeprefix(root)
-        if path.startswith(root)
-        else "/".join([part for part in path.split("/") if part.strip(".")][-_PARTS_SHOWN:])
-        for path in paths
-    }
+    return os.path.commonpath(list(map(os.path.dirname, own))) + "/" if own else "//"
+
+
+def _shortened(root: str, path: str) -> str:
+    """From the project's root, so that two checkouts agree and no page shows a home directory."""
+    if path.startswith(root):
+        return path.removeprefix(root)
+    return "/".join([part for part in path.split("/") if part.strip(".")][-_PARTS_SHOWN:])

@@ -36,9 +36,16 @@ def of_map(text: str) -> list[views.Region]:
     return [views.Region(name, int(a, 16), int(b, 16)) for name, a, b in _IN_MAP.findall(table)]
 
 
-def of_scripts(texts: Iterable[str], image: Image) -> list[views.Region]:
+def without_comments(script: str) -> str:
+    return _COMMENT.sub(" ", script)
+
+
+def of_script(text: str, image: Image) -> list[views.Region]:
     """Raises ValueError for an expression that cannot be worked out."""
-    text, regions = _COMMENT.sub(" ", "\n".join(texts)), list[views.Region]()
+    text, regions = without_comments(text), list[views.Region]()
+    notes = (image.file.content(h) for h in image.file.headers if image.file.name(h) == ".comment")
+    if any(b"LLD " in note for note in notes):  # GNU ld reads 020K as octal, and lld as decimal.
+        text = re.sub(r"(?<![\w.$])0+(?=\d)", "", text)
     # The binary has each symbol's last word, which may have come from --defsym.
     known = {s.name: s.value for s in image.file.symbols(elf_file.SYMTAB) if s.section < 0}
     for name, expression in _ASSIGNMENT.findall(text):
@@ -76,7 +83,7 @@ def _evaluate(expression: str, known: dict[str, int]) -> int:
         raise ValueError(f"{text[:80]!r} cannot be worked out") from None
 
 
-def _extents(image: Image) -> Iterator[tuple[int, int]]:
+def extents(image: Image) -> Iterator[tuple[int, int]]:
     """Where each section is when the program runs, and where it is stored."""
     for header in image.outputs.values():
         if header.takes_addresses:
@@ -89,13 +96,18 @@ def fit(regions: list[views.Region], image: Image) -> bool:
     """Whether the binary may have been linked for them."""
     return all(
         any(r.origin <= start and start + size <= r.origin + r.size for r in regions)
-        for start, size in _extents(image)
+        for start, size in extents(image)
     )
+
+
+def holding(regions: Iterable[views.Region], address: int) -> views.Region | None:
+    """The smallest that has an address."""
+    holders = (each for each in regions if each.origin <= address < each.origin + each.size)
+    return min(holders, key=lambda region: region.size, default=None)
 
 
 def fill(regions: list[views.Region], image: Image) -> None:
     """As the linker's --print-memory-usage counts."""
-    for start, size in _extents(image):
-        holders = (r for r in regions if r.origin <= start < r.origin + r.size)
-        if region := min(holders, key=lambda region: region.size, default=None):
+    for start, size in extents(image):
+        if region := holding(regions, start):
             region.used = max(region.used, start + size - region.origin)

@@ -83,7 +83,7 @@ def _template(name: str) -> jinja2.Template:
         "bytes": "{:,}".format,
         "by_saving": _by_saving,
         "by_option": _by_option,
-        "treemap": lambda found: treemap.tree(os.path.basename(found.binary), found.leaves),
+        "treemap": lambda found: treemap.trees(os.path.basename(found.binary), found.leaves),
     }
     return environment.get_template(name)
 

@@ -1,12 +1,12 @@
 // Names only ever go into textContent and title, so they stay text.
 for (const holder of document.querySelectorAll(".treemap")) {
-  const root = JSON.parse(holder.querySelector("script").textContent);
-  const [search, trail, frame, found] = ["input", "nav", ".frame", ".found"].map(s => holder.querySelector(s));
+  const trees = JSON.parse(holder.querySelector("script").textContent);
+  const [search, trail, frame, found] = ["[type=search]", "nav", ".frame", ".found"].map(s => holder.querySelector(s));
   const isDifference = "difference" in holder.dataset, leaves = [];
   const bytes = count => count.toLocaleString("en-US");
   const words = node => bytes(node.size) + (isDifference ? ` (${node.change > 0 ? "+" : ""}${bytes(node.change)})` : "");
   const element = (tag, parent, text = "") => Object.assign(parent.appendChild(document.createElement(tag)), {textContent: text});
-  let shown = root;
+  let root = trees.flash, shown = root, hues = 0;
 
   function mark(node, wanted, isAbove) {
     const isMatch = isAbove || node !== root && node.name.toLowerCase().includes(wanted);
@@ -22,25 +22,29 @@ for (const holder of document.querySelectorAll(".treemap")) {
     return node.matched;
   }
 
-  function drawParts(node, parent, width, height, hue) {
-    node.parts.forEach((part, at) => {
+  // Boxes are drawn inside boxes for as long as there is room, so the first view shows names.
+  function drawParts(node, parent, width, height, hue, depth = 0) {
+    node.parts.forEach(part => {
       const [left, top, dx, dy] = part.box, [w, h] = [width * dx / 100, height * dy / 100];
       if (w * h < 4) return;
-      const isOuter = hue === undefined, own = isOuter ? (210 + 47 * at) % 360 : hue;
-      const tile = element(isOuter ? "button" : "span", parent);
+      const own = hue ?? (210 + 47 * (hues++)) % 360, isOpen = part.parts.length && w > 50 && h > 44;
+      const tile = element(depth ? "span" : "button", parent);
       const colour = !isDifference ? `${own} 55%` : part.change ? `${part.change > 0 ? 5 : 140} 55%` : "210 10%";
       tile.className = part.matched ? "tile" : "tile faded";
-      tile.style.cssText = `left:${left}%;top:${top}%;width:${dx}%;height:${dy}%;background:hsl(${colour} ${isOuter ? 76 : 87}%)`;
+      tile.style.cssText = `left:${left}%;top:${top}%;width:${dx}%;height:${dy}%;background:hsl(${colour} ${part.parts.length ? 72 + 4 * (depth % 3) : 89}%)`;
       tile.title = `${part.name}: ${words(part)} bytes`;
-      if (w > 34 && h > 16) element("span", tile, `${part.name} ${words(part)}`).className = "label";
-      if (!isOuter) return;
-      tile.addEventListener("click", () => part.parts.length ? draw(part) : found.replaceChildren(tile.title));
-      if (w > 50 && h > 44) drawParts(part, Object.assign(element("span", tile), {className: "inner"}), w, h - 18, own);
+      const isUpright = !isOpen && w > 16 && w < 60 && h > 1.5 * w;
+      if (w > 34 && h > 16 || isUpright) element("span", tile, `${part.name} ${words(part)}`).className = isUpright ? "label upright" : "label";
+      if (!depth) tile.addEventListener("click", () => part.parts.length ? draw(part) : found.replaceChildren(tile.title));
+      // The parts of a box that fills much of the frame get colours of their own.
+      const shared = part.size > shown.size / 4 && part.parts.some(each => each.parts.length) ? undefined : own;
+      if (isOpen) drawParts(part, Object.assign(element("span", tile), {className: "inner"}), w - 6, h - 21, shared, depth + 1);
     });
   }
 
   function draw(node) {
     shown = node;
+    hues = 0;
     frame.replaceChildren();
     trail.replaceChildren();
     drawParts(node, frame, frame.clientWidth, frame.clientHeight);
@@ -64,6 +68,10 @@ for (const holder of document.querySelectorAll(".treemap")) {
     draw(shown);
   }
 
+  holder.querySelector("select").addEventListener("change", event => {
+    shown = root = trees[event.target.value];
+    find();
+  });
   search.addEventListener("input", find);
   addEventListener("resize", () => draw(shown));
   find();

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import squarify
@@ -12,16 +12,24 @@ from compiler_opt.base import views
 _WIDTH, _HEIGHT = 1.4, 1  # The shape that the layout aims at. A page stretches it to fit.
 
 
-def tree(name: str, leaves: Sequence[views.Leaf]) -> dict[str, Any]:
-    """Each node has its `box` within its parent's, in percent."""
+def trees(name: str, leaves: Sequence[views.Leaf]) -> dict[str, Any]:
+    """One for flash, and one for RAM."""
+    return {
+        "flash": _tree(name, ((leaf, leaf.flash, leaf.change) for leaf in leaves if leaf.flash)),
+        "RAM": _tree(name, ((leaf, leaf.ram, leaf.ram_change) for leaf in leaves if leaf.ram)),
+    }
+
+
+def _tree(name: str, leaves: Iterable[tuple[views.Leaf, int, int]]) -> dict[str, Any]:
+    """Each leaf has a size and a change. Each node gets its `box` in its parent's, in percent."""
     root = _node(name)
-    for leaf in leaves:
+    for leaf, size, change in leaves:
         path = [root]
         for part in (*leaf.file.split("/"), f"/{leaf.name}"):  # A name may be that of a file too.
             path.append(path[-1]["parts"].setdefault(part, _node(part.removeprefix("/"))))
         for node in path:
-            node["size"] += leaf.flash
-            node["change"] += leaf.change
+            node["size"] += size
+            node["change"] += change
     pending = [root]
     for node in pending:
         parts = sorted(node["parts"].values(), key=lambda part: -part["size"])

@@ -237,3 +237,87 @@ def test_what_cannot_be_explained_gets_its_cause(tmp_path):
         assert cause in helpers.error_of("explain", cwd=tmp_path, **flags)
     build(tmp_path, link=["-s"])
     assert explained(tmp_path).flash and "Link without -s" in " ".join(explained(tmp_path).notes)
+
+
+def linked_by_script(root, source, script, flags=CORTEX_M, **more):
+    for name, text in {"main.c": source, "link.ld": script, **more}.items():
+        (root / name).write_text(text)
+    inputs = ["main.c", *(name for name in more if name.endswith((".c", ".S")))]
+    words = [helpers.need("clang-22"), *flags.split(), "-Os", "-g", "-w", "-c", *inputs]
+    helpers.run(words, cwd=root)
+    words = [helpers.need("ld.lld-22"), "-Tlink.ld", "-Map=app.map", "-o", "app.elf"]
+    helpers.run([*words, *(f"{name[:-2]}.o" for name in inputs)], cwd=root)
+
+
+@pytest.mark.parametrize("has_script", [True, False])
+def test_flash_and_ram_go_by_where_bytes_lie(tmp_path, has_script):
+    source = """const char curve[4000] = {1}; volatile int level, start = 3;
+      char settings[200] __attribute__((section(".eeprom"))) = {1};
+      int serial[25] __attribute__((section(".factory"))) = {1};
+      __attribute__((constructor)) static void prepare(void) { level = start; }
+      void reset(void) { for (;;) level = curve[level]; }"""
+    script = """MEMORY { A : ORIGIN = 0x8000000, LENGTH = 64K  B : ORIGIN = 0x20000000, LENGTH = 2K
+                         C : ORIGIN = 0x8080000, LENGTH = 1K }
+      ENTRY(reset) SECTIONS {
+        .text : { *(.text* .rodata*) KEEP(*(.init_array)) } > A  .factory : { *(.factory) } > A
+        .data : { *(.data*) } > B AT > A  .bss : { *(.bss*) } > B  .eeprom : { *(.eeprom) } > C
+        /DISCARD/ : { *(.ARM.exidx*) } }"""
+    linked_by_script(tmp_path, source, script)
+    if not has_script:
+        (tmp_path / "link.ld").unlink()
+    found = explained(tmp_path)
+    rows = {row.name: (row.flash, row.ram) for row in found.symbols}
+    assert bool(found.regions) == has_script and found.ram == 8
+    expected = {"curve": (4000, 0), "start": (4, 4), "settings": (0, 0), "serial": (100, 0)}
+    assert expected.items() <= rows.items()
+    assert sum(leaf.ram for leaf in found.leaves) == 8
+
+
+def test_a_scripts_includes_are_followed(tmp_path):
+    script = """MEMORY { INCLUDE "rom.inc" RAM : ORIGIN = 0x20000000, LENGTH = 020K }
+      /* INCLUDE gone.inc */ ENTRY(reset)
+      SECTIONS { .text : { *(.text*) } > ROM  /DISCARD/ : { *(.ARM.exidx*) } }"""
+    more = {"rom.inc": "INCLUDE inner.inc\n", "inner.inc": "ROM : ORIGIN = 0x1000, LENGTH = 64K\n"}
+    linked_by_script(tmp_path, "void reset(void) {}", script, **more)
+    sizes = {region.name: region.size for region in explained(tmp_path).regions}
+    assert sizes == {"ROM": 65536, "RAM": 20480}
+    (tmp_path / "inner.inc").write_text("INCLUDE rom.inc\nINCLUDE gone.inc")
+    (tmp_path / "rom.inc").write_text("INCLUDE gone.inc INCLUDE inner.inc")
+    error = helpers.error_of("explain", binary="app.elf", script_path="link.ld", cwd=tmp_path)
+    assert "includes gone.inc" in error
+
+
+@pytest.mark.parametrize("origin", ["0", "0x8000000"])
+@pytest.mark.parametrize("language", ["c", "S"])
+def test_a_table_of_vectors_is_a_root(tmp_path, origin, language):
+    source = """volatile int healthy = 1; void tick(void) { healthy = 2; }
+      void reset(void) { for (;;) healthy = healthy; }"""
+    table = {
+        "S": '.section .first, "a"\n.global table\ntable: .word 0x20004000, reset, tick\n',
+        "c": """void reset(void), tick(void); __attribute__((section(".first")))
+          void (*const table[])(void) = {(void *)0x20004000, reset, tick};""",
+    }
+    script = f"""ENTRY(reset) SECTIONS {{ .text {origin} : {{ *(.first) *(.text*) }}
+      .data 0x20000000 : {{ *(.data*) }} /DISCARD/ : {{ *(.ARM.exidx*) }} }}"""
+    linked_by_script(tmp_path, source, script, **{f"table.{language}": table[language]})
+    (chain,) = explained(tmp_path, "tick").why
+    assert chain.names == ["table", "tick"] and "table of vectors" in chain.reason
+
+
+def test_merged_strings_belong_to_no_file_and_have_their_own_view(tmp_path):
+    source = f"""const char *volatile out; int weight(int);
+      void reset(void) {{ out = "{"long " * 100}"; out = "short" + weight(1); }}"""
+    small = "int weight(int n) { static const int weights[4] = {3, 5, 7, 9}; return weights[n]; }"
+    linked_by_script(tmp_path, source, "ENTRY(reset)", **{"small.c": small})
+    found = explained(tmp_path)
+    assert flash(found.files)["small.c"] < 100 and flash(found.files)["(the linker)"] > 500
+    assert [(row.bytes, row.users) for row in found.strings] == [(501, ["reset"]), (6, ["reset"])]
+
+
+def test_gnu_lds_own_tables_belong_to_no_file(tmp_path):
+    (tmp_path / "a.c").write_text('int puts(const char *); int main(void) { puts("hello"); }')
+    helpers.run([helpers.need("gcc"), "a.c", "-Wl,-Map=app.map", "-o", "app.elf"], cwd=tmp_path)
+    tables = [
+        leaf for leaf in explained(tmp_path).leaves if leaf.name.startswith(("(.dyn", "(.plt"))
+    ]
+    assert {leaf.file for leaf in tables} == {"(the linker)"}

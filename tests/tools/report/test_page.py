@@ -4,6 +4,7 @@ import os
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.select import Select
 
 from compiler_opt.tools.report import page
 from tests import helpers
@@ -137,4 +138,8 @@ def test_explains_treemap_zooms_and_searches_and_keeps_names_as_text(browser, tm
     browser.find_element(By.CSS_SELECTOR, "input").send_keys("<IMG")
     assert "Matches: 1, with 2,000 bytes" in browser.find_element(By.CLASS_NAME, "found").text
     assert "faded" in tiles()[1].get_attribute("class")
+    Select(browser.find_element(By.CSS_SELECTOR, ".treemap select")).select_by_value("RAM")
+    assert "buffer 900" in [each.text for each in browser.find_elements(By.CLASS_NAME, "label")]
+    cuts = browser.find_element(By.CLASS_NAME, "cuts").get_property("textContent")
+    assert "1. reset → decode app/main.c:7" in cuts
     assert not browser.find_elements(By.TAG_NAME, "img") and browser.get_log("browser") == []
