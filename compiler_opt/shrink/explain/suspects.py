@@ -114,10 +114,7 @@ def _routines(holding: Holding, memories: Memories, places: sites.Sites) -> Iter
             continue
         staying = holding.reached(without=own)
         taken = [memories.taken(part.atom, part.size) for part in parts if part not in staying]
-        firsts = list(_users(holding, staying, own))
-        # Those of the project come first, and of them the ones whose routine needs the most.
-        needs = {t: len(holding.beyond(staying, [t])) for t in {target for _, target, _ in firsts}}
-        firsts.sort(key=lambda use: (use[0].piece.is_of_toolchain, -needs[use[1]]))
+        firsts = _users(holding, staying, own)
         lines = places.of([(user, site) for user, _, site in firsts[:_MOST_USERS]])
         users = [
             views.Reference(user.name, target.name, line)
@@ -126,12 +123,22 @@ def _routines(holding: Holding, memories: Memories, places: sites.Sites) -> Iter
         yield views.Suspect(suspect.name, *_sums(taken), suspect.remedy, users, len(firsts))
 
 
-def _users(
-    holding: Holding, staying: set[Node], own: set[Part]
-) -> Iterator[tuple[Part, Part, int]]:
-    """Each other part's first reference to one of a suspect's routines, with its site."""
-    for user in filter(staying.__contains__, holding.parts.all):
-        for target, use in holding.edges[user].items():
-            if use and isinstance(target, Part) and target in own:
-                yield user, target, use.site
-                break
+def _users(holding: Holding, staying: set[Node], own: set[Part]) -> list[tuple[Part, Part, int]]:
+    """One reference from each part that stays to a suspect's routines, with its site.
+
+    The project's come first, and of those the ones whose routine needs the most.
+    """
+    uses = [
+        (user, target, use.site)
+        for user in filter(staying.__contains__, holding.parts.all)
+        for target, use in holding.edges[user].items()
+        if use and isinstance(target, Part) and target in own
+    ]
+    needs = {
+        target: sum(p.size for p in holding.beyond(staying, [target]) if isinstance(p, Part))
+        for target in {target for _, target, _ in uses}
+    }
+    firsts: dict[Part, tuple[Part, Part, int]] = {}
+    for each in sorted(uses, key=lambda use: (use[0].piece.is_of_toolchain, -needs[use[1]])):
+        firsts.setdefault(each[0], each)
+    return list(firsts.values())
