@@ -11,7 +11,7 @@ from compiler_opt.builds import link_inputs
 from compiler_opt.llvm import link_map
 
 # LTO tells local symbols of one name apart by a number, and names the parts and copies of one.
-_SUFFIX = re.compile(r"(\.(llvm\.|__uniq\.|specialized\.)?\d+|\.cfi)+$")
+_SUFFIX = re.compile(r"(\.((llvm|__uniq|specialized|lto_priv|constprop|isra)\.)?\d+|\.cfi)+$")
 # Where the compiler itself puts things.
 USUAL_SECTION = re.compile(
     r"\.(l?text|data\.rel\.ro|[ls]?(?:ro)?data|[lst]?bss|tdata|gcc_except_table|tm_clone_table"

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import files
-from compiler_opt.builds import link_record, link_recorder, link_watch, shell
-from compiler_opt.llvm import driver, toolchain
+from compiler_opt.builds import gcc_commands, link_record, link_recorder, link_watch, shell
+from compiler_opt.llvm import driver, gcc, toolchain
 
 BUILD_AFRESH = (
     "make the command build everything, as `make -B` and `cmake --build build --clean-first` do, "
@@ -37,12 +37,13 @@ class BuildError(errors.CorpusError):
 
 
 class Compile(NamedTuple):
-    """One source that clang compiled, with a command for it alone. The paths are absolute."""
+    """One source that was compiled, with a command for it alone. The paths are absolute."""
 
     directory: str
     source: str
     output: str
     words: tuple[str, ...]  # The driver, -xLANGUAGE, the source, and flags other than -o.
+    gcc: str = ""  # Its release, if it is gcc and not clang.
 
     @property
     def is_temporary(self) -> bool:
@@ -71,6 +72,11 @@ class BuildRun(NamedTuple):
     untouched: list[str]  # The binaries that it left as they were.
     headers: list[Compile]  # Those that it precompiled.
     grouped: set[str]  # The sources whose command did more than compile that one.
+    by_gcc: Sequence[gcc_commands.Command] = ()
+
+    def of_clang(self) -> BuildRun:
+        """Without gcc's compiles."""
+        return self._replace(compiles=[step for step in self.compiles if not step.gcc])
 
 
 def scratch_directory() -> tempfile.TemporaryDirectory[str]:
@@ -97,6 +103,7 @@ def run(
     """
     fragments, jobs = os.path.join(scratch, "compiles"), os.path.join(scratch, "jobs")
     os.makedirs(fragments)
+    os.makedirs(notes := os.path.join(scratch, "gcc"))
     link_recorder.prepare(records := os.path.join(scratch, "links"), binaries)
     # Each ^ puts a word first. Without the brackets, a link with -Werror would fail.
     edits += f" ^--end-no-unused-arguments ^{fragments} ^-gen-cdb-fragment-path"
@@ -110,6 +117,7 @@ def run(
             **(environment or {}),
             **(recording if records_links else {}),
             "CCC_OVERRIDE_OPTIONS": f"# {theirs} {edits}",
+            gcc_commands.VARIABLE: notes,
             "CC_PRINT_OPTIONS": "1",
             "CC_PRINT_OPTIONS_FILE": jobs,
         }
@@ -126,12 +134,26 @@ def run(
     headers = [step for step in steps if step.output.endswith((".pch", ".gch"))]
     # The fragment of a run with -M has neither that flag nor -c.
     steps = [step for step in steps if not step.is_temporary or step.output.endswith(".o")]
+    by_gcc = gcc_commands.read_all(notes)
+    commands += (of_gcc := list(map(_gcc_compiles, by_gcc)))
+    steps += (step for command in of_gcc for step in command)
     grouped = {step.source for step in steps if step.is_temporary}
     for sources in ({step.source for step in command} for command in commands):
         grouped |= sources if len(sources) > 1 else set()
     log = files.read_text(jobs, errors.CorpusError) if os.path.exists(jobs) else ""
     links = link_record.read_all(records)
-    return BuildRun(steps, links, driver.printed_jobs(log), untouched, headers, grouped)
+    return BuildRun(steps, links, driver.printed_jobs(log), untouched, headers, grouped, by_gcc)
+
+
+def _gcc_compiles(command: gcc_commands.Command) -> list[Compile]:
+    release = gcc.release(command.driver)
+    steps = (Compile(command.directory, *each, release) for each in command.sources())
+    return [step for step in steps if _is_real(step.directory, step.source, step.output)]
+
+
+def _is_real(directory: str, source: str, output: str) -> bool:
+    is_probe = _PROBE.search(source) or _PROBE.search(directory + "/")
+    return output not in ("-", os.devnull) and not is_probe
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -170,7 +192,7 @@ def _read_line(line: str) -> Compile | None:
     texts = record["directory"], record["file"], record.get("output", "-"), *record["arguments"]
     directory, source, output, executable, *words = map(files.native, texts)
     source = files.absolute(directory, source)
-    if output in ("-", os.devnull) or _PROBE.search(source) or _PROBE.search(directory + "/"):
+    if not _is_real(directory, source, output):
         return None
     if not {"-E", "-S", "-fsyntax-only"}.isdisjoint(words):
         return None

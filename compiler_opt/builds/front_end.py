@@ -1,10 +1,11 @@
-"""Runs only clang's front end for one of a build's compiles, and writes none of its files."""
+"""Runs only the front end for one of a build's compiles, and writes none of its files."""
 
 from __future__ import annotations
 
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import cc1, process
@@ -12,15 +13,22 @@ from compiler_opt.llvm import cc1, process
 IR = ("-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes")
 _WRITES_WITH_VALUE = frozenset(("-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics"))
 _WRITES = re.compile(
-    r"-c|-(M|Wp,-M|save-temps|ftime-trace|fsave-optimization|flto|g(?!cc)).*", re.S
+    r"-c|-(M|Wp,-M|save-temps|ftime-trace|fsave-optimization|flto|g(?!cc)"
+    r"|fstack-usage|fcallgraph-info|fdump-|fopt-info|Wa,-a).*",
+    re.S,
 )
 _NEED_LTO = ("-fno-sanitize=cfi", "-fno-whole-program-vtables")
 
 
-def run(step: Compile, flags: tuple[str, ...]) -> bytes:
+def writing_nothing(words: Sequence[str]) -> list[str]:
+    """A compile's words, less those that say what it is to write."""
+    return cc1.without(words, _WRITES_WITH_VALUE, _WRITES)
+
+
+def run(step: Compile, flags: tuple[str, ...], output: str = "-") -> bytes:
     """What the front end prints with `flags`. Raises process.ToolError."""
-    words = cc1.without(step.words, _WRITES_WITH_VALUE, _WRITES)
-    command = [*words, "-w", *_NEED_LTO, *flags, "-o", "-"]
+    without_lto = () if step.gcc else _NEED_LTO
+    command = [*writing_nothing(step.words), "-w", *without_lto, *flags, "-o", output]
     return bytes(process.run(command, process.Limits(None, None), cwd=step.directory).stdout)
 
 

@@ -1,6 +1,7 @@
 // Preloaded into the processes of a build. A listed tool starts again behind the launcher, and a
 // linker behind the recorder. Each takes its own variable out of the environment, so that this
-// happens once. There are no headers, since a machine that only cross-compiles may have none.
+// happens once. A gcc that is about to run leaves a note of its command. There are no headers, since
+// a machine that only cross-compiles may have none.
 char *getenv(const char *);
 char *strstr(const char *, const char *);
 char *strrchr(const char *, int);
@@ -8,6 +9,10 @@ long readlink(const char *, char *, unsigned long);
 int execv(const char *, char *const *);
 int open(const char *, int, ...), close(int), statx(int, const char *, int, unsigned, void *);
 long pread(int, void *, unsigned long, long);
+long write(int, const void *, unsigned long);
+int mkstemp(char *), snprintf(char *, unsigned long, const char *, ...);
+char *getcwd(char *, unsigned long);
+unsigned long strlen(const char *);
 long long atoll(const char *);
 int memcmp(const void *, const void *, unsigned long);
 int strncmp(const char *, const char *, unsigned long);
@@ -36,6 +41,22 @@ static int is_linker(const char *name) {
   return 0;
 }
 
+// Its directory and its words, each ended by a zero. `gcc_commands.py` reads them.
+static void note_gcc(const char *name, int count, char **arguments) {
+  const char *marks[] = {"gcc\n", "gcc-", "g++", "/cc\n", "-cc\n", "c++\n", 0}, **mark = marks;
+  char *notes = getenv("_COMPILER_OPT_GCC"), path[LONGEST_PATH], directory[LONGEST_PATH];
+  while (*mark && !strstr(name, *mark)) mark++;
+  if (!notes || !*mark || strstr(name, "clang") || !getcwd(directory, sizeof directory)) return;
+  snprintf(path, sizeof path, "%s/XXXXXX", notes);
+  int file = mkstemp(path);
+  if (file < 0) return;
+  for (int at = -1; at < count; at++) {
+    char *word = at < 0 ? directory : at ? arguments[at] : (char *)getauxval(AT_EXECFN);
+    write(file, word, strlen(word) + 1);
+  }
+  close(file);
+}
+
 // Only glibc passes the arguments to a constructor.
 __attribute__((constructor)) static void interpose(int count, char **arguments) {
   char *python = getenv("_COMPILER_OPT_PYTHON"), *program = 0;
@@ -51,6 +72,8 @@ __attribute__((constructor)) static void interpose(int count, char **arguments) 
     program = getenv("_COMPILER_OPT_LAUNCHER");
   else if (is_linker(name))
     program = getenv("_COMPILER_OPT_RECORDER");
+  else
+    note_gcc(name, count, arguments);
   if (!program) return;
 
   char *words[count + 5];

@@ -7,28 +7,30 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from compiler_opt.base import files, graphs
 from compiler_opt.builds import link_record, linker_script
 from compiler_opt.builds.build_run import Compile
-from compiler_opt.llvm import input_files, link_map, lto_plugin
-from compiler_opt.llvm.objects import archive
+from compiler_opt.llvm import gcc, input_files, link_map, lto_plugin
+from compiler_opt.llvm.objects import archive, elf_file
 
 _TEMPORARY = re.compile(r"(.*)-[0-9a-f]{6}\.o", re.S)
+_GCC_TEMPORARY = re.compile(r"cc\w{6}\.o")
 
 
 class Input:
     """An object, or a member of an archive.
 
     `file` is its path, or its archive's. `unit` is the key of the compile that made it, or else its
-    name. That of an object that LTO made is empty.
+    name. That of an object that LTO made is empty. `takes` are the sections that the link would
+    read for LTO, in an object that has them.
     """
 
     def __init__(
-        self, file: str, member: archive.Member, unit: str | None, takes_fat: bool = False
+        self, file: str, member: archive.Member, unit: str | None, takes: Sequence[bytes] = ()
     ) -> None:
-        self.file, self._member, self._takes_fat = file, member, takes_fat
+        self.file, self._member, self._takes = file, member, takes
         self.name = file if member.name == file else f"{file}({os.path.basename(member.name)})"
         self.is_compiled = unit is not None  # By this build.
         self.unit = self.name if unit is None else unit
@@ -39,9 +41,9 @@ class Input:
 
     @functools.cached_property
     def is_bitcode(self) -> bool:
-        """Whether the link took it as bitcode. A fat object has both that and code."""
-        is_fat = self._takes_fat and lto_plugin.FAT_SECTION in self.content
-        return is_fat or self.content.startswith(input_files.BITCODE)
+        """Whether the link took it for LTO. A fat object has both bitcode and code."""
+        is_wrapped = any(section in self.content for section in self._takes)
+        return is_wrapped or self.content.startswith(input_files.BITCODE)
 
 
 class Origins:
@@ -88,6 +90,8 @@ class Origins:
     def unit(self, path: str, member: archive.Member, is_fresh: bool) -> str | None:
         """The key of the object's compile, even if the build changed the object on its way."""
         named = self._by_name.get(stable_name(member.name), [])
+        if not named and _GCC_TEMPORARY.fullmatch(os.path.basename(member.name)):
+            named = self._by_name.get(_named_for_source(member.read()), [])
         step = _written_to(path, named) or self.compile_of(path, member, is_fresh)
         if step is None and is_fresh and named:
             step = named[0]
@@ -98,9 +102,18 @@ def _written_to(path: str, steps: list[Compile]) -> Compile | None:
     return next((s for s in steps if os.path.realpath(s.output) == os.path.realpath(path)), None)
 
 
+def _named_for_source(content: bytes) -> str:
+    """The name of a temporary object of gcc's says nothing, but one of its symbols does."""
+    symbols = elf_file.ElfFile(content).symbols(elf_file.SYMTAB)
+    source = next((symbol.name for symbol in symbols if symbol.type == elf_file.FILE), "")
+    return f"{os.path.splitext(os.path.basename(source))[0]}-.o"
+
+
 def stable_name(path: str) -> str:
-    """A file's base name, less the random part that clang gives a temporary object."""
+    """A file's base name, less the random part that a driver gives a temporary object."""
     name = os.path.basename(path)
+    if _GCC_TEMPORARY.fullmatch(name):
+        return "-.o"
     return f"{match[1]}-.o" if (match := _TEMPORARY.fullmatch(name)) else name
 
 
@@ -113,9 +126,15 @@ class LinkInputs:
     def __init__(self, link: link_record.LinkRecord, origins: Origins) -> None:
         self.link, self._origins = link, origins
         self.map = os.fsdecode(files.read_bytes(link.file("map")))
-        self._takes_fat = any(
-            w.endswith((lto_plugin.NAME, "--fat-lto-objects")) for w in link.command
-        )
+        readers = {
+            lto_plugin.FAT_SECTION: (lto_plugin.NAME, "--fat-lto-objects"),
+            gcc.LTO_SECTION: (gcc.LTO_PLUGIN,) if link.lto_objects else (),
+        }
+        self._takes = [
+            section
+            for section, ends in readers.items()
+            if any(w.endswith(ends) for w in link.command)
+        ]
         self.lto = [Input("", archive.Member("", path), "") for path in link.lto_objects]
         self._by_name: dict[tuple[str, str], list[Input]] = collections.defaultdict(list)
         self._objects: list[Input] = []
@@ -135,7 +154,7 @@ class LinkInputs:
                 is_thin, name = member.path != stored, os.path.basename(member.name)
                 place = os.path.realpath(member.path) if is_thin else path
                 unit = self._origins.unit(place, member, is_thin or stored != path)
-                each = Input(path, member, unit, self._takes_fat)
+                each = Input(path, member, unit, self._takes)
                 self._by_name[path, name].append(each)
                 if is_thin:
                     self._by_name[place, ""] = [each]
@@ -144,7 +163,7 @@ class LinkInputs:
             if not is_shared and (path, "") not in self._by_name:
                 member = archive.Member(path, stored)
                 unit = self._origins.unit(path, member, stored != path)
-                self._objects.append(Input(path, member, unit, self._takes_fat))
+                self._objects.append(Input(path, member, unit, self._takes))
                 self._by_name[path, ""].append(self._objects[-1])
         elif b"\0" not in start:
             text = os.fsdecode(files.read_bytes(stored))
@@ -158,7 +177,8 @@ class LinkInputs:
             real = os.path.realpath(os.path.join(self.link.directory, key[0]))
             if known := self._by_name.get((real, key[1])):
                 return known
-        return self.lto if ".lto." in name or name.startswith(self.link.file("code")) else []
+        is_made = ".lto." in name or name.endswith(gcc.LTO_OUTPUT)
+        return self.lto if is_made or name.startswith(self.link.file("code")) else []
 
     @functools.cached_property
     def loaded(self) -> list[Input]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from collections.abc import Iterable, Sequence
 from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.builds import link_record, overflow
-from compiler_opt.llvm import cc1, command_line, process, toolchain
+from compiler_opt.llvm import cc1, command_line, gcc, process, toolchain
 
 VARIABLE = "_COMPILER_OPT_RECORDS"
 EXACT = "_COMPILER_OPT_EXACT"  # Set if the output must be the same as without us, byte for byte.
@@ -75,7 +76,22 @@ class Recorder:
             flags += [f"--lto-obj-path={self._place}/code", "--thinlto-cache-dir="]
         elif any(word.endswith("LLVMgold.so") for word in self._command):
             flags += [f"-plugin-opt=obj-path={self._place}/code"]
+        elif self._has_gcc_plugin:
+            flags += ["-plugin-opt=-save-temps"]
         return flags
+
+    @property
+    def _has_gcc_plugin(self) -> bool:
+        return any(word.endswith(gcc.LTO_PLUGIN) for word in self._command)
+
+    def _keep_gcc_objects(self, names: Iterable[str]) -> None:
+        """Its plugin also leaves a file of arguments beside the output."""
+        for number, name in enumerate(n for n in names if n.endswith(gcc.LTO_OUTPUT)):
+            shutil.copyfile(os.path.join(self._directory, name), f"{self._place}/code-{number}")
+        options = shlex.split(os.environ.get("COLLECT_GCC_OPTIONS", ""))
+        if prefix := cc1.value_of(options, "-dumpdir"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._directory, f"{prefix}lto_wrapper_args"))
 
     def link(self) -> int:
         """Runs the user's link, and returns its status. What cannot be recorded still links."""
@@ -86,6 +102,8 @@ class Recorder:
         command = self._given if is_hindered else [*self._given, *flags]
         may_overflow = os.environ.get(overflow.VARIABLE) and not self._overflow
         variables = os.environ | ({"LANGUAGE": "C"} if may_overflow else {})
+        if self._has_gcc_plugin and not is_hindered:
+            variables["TMPDIR"] = self._place  # What its LTO leaves then goes with the record.
         done = subprocess.run(command, stderr=subprocess.PIPE, close_fds=False, env=variables)
         if done.returncode and may_overflow and self._make_room(os.fsdecode(done.stderr)):
             return self.link()
@@ -117,6 +135,7 @@ class Recorder:
         """Links into the record alone. Raises process.ToolError."""
         outputs = [*self._flags(_LISTINGS), "-o", f"{self._place}/binary"]
         command = [*link_record.recordable(self._command), *outputs]
+        command[:0] = ["env", f"TMPDIR={self._place}"] if self._has_gcc_plugin else []
         with process.Process(command, process.Limits(seconds, None), cwd=self._directory) as linker:
             # The build's own link may end first, and its temporary objects go with it.
             temporary = self._preserve([w for w in self._command if w.endswith(".o")], {})
@@ -131,6 +150,8 @@ class Recorder:
         names = [line.removesuffix(" \\").strip() for line in rule.split("\n")[1:]]
         if link_record.runs_lld(self._command):
             names = [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]
+        self._keep_gcc_objects(names)
+        names = [name for name in names if not name.endswith((gcc.LTO_OUTPUT, ".debug.temp.o"))]
         record = link_record.LinkRecord(
             self._place,
             self._command,

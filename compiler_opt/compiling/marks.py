@@ -1,7 +1,7 @@
 """The marks that a plan leaves in what it builds, by which `check` knows what was applied.
 
-A compile's mark is a string in a section that is not loaded, and a link's is a hidden symbol with
-no bytes. Each is a hash of what that part of the plan does. plan.cmake works out the same.
+Clang's mark is a string in a section that is not loaded. That of gcc, or of a link, is a symbol
+with no bytes. Each is a hash of what that part of the plan does. plan.cmake works out the same.
 """
 
 from __future__ import annotations
@@ -44,6 +44,16 @@ def of_rules(source: str, options: Iterable[str], content: bytes) -> str:
 def for_compile(mark: str) -> list[str]:
     """The flags that leave a mark. Joined, since CMake drops a word that repeats."""
     return [f"-Xclang={OPTION}", f"-Xclang={mark}"]
+
+
+def as_symbol(mark: str) -> str:
+    """How gcc, which has no flag that records a string, leaves a compile's mark."""
+    return SYMBOL + mark[1:]
+
+
+def for_gcc(symbol: str) -> list[str]:
+    """The flags that leave a mark from `as_symbol`, if there is one."""
+    return [f"-Wa,--defsym,{symbol}=0"] if symbol else []
 
 
 def script(kind: str, binary: str) -> str:

@@ -32,27 +32,27 @@ def steps(
     A row between the flags and the last takes a build, or else a share of the search's `credit`.
     """
     kinds, with_plan = {key.kind for key in plan.settings}, builds.footprint()
-    rows, so_far = [_step("as shipped", shipped), _step("free flags", with_flags)], set[str]()
+    rows, so_far = [step("as shipped", shipped), step("free flags", with_flags)], set[str]()
     for kind in ["option", "attribute"] if "attribute" in kinds else ["option"]:
         so_far.add(kind)
-        step, name = rows[-1], f"{kind}s"
+        row, name = rows[-1], f"{kind}s"
         if kinds and kinds <= so_far:
-            step = _step(name, with_plan)
+            row = step(name, with_plan)
         elif kind in kinds and budget.has_time_for_credit:
             part = plan.only(lambda key: key.kind in so_far)
             if verifier.measure(part, f"the plan up to its {name}, to credit them"):
-                step = _step(name, builds.footprint())
+                row = step(name, builds.footprint())
         elif kind in kinds:
             share: float = sum(max(credit.get(each, 0), 0) for each in so_far)
             share /= sum(max(each, 0) for each in credit.values()) or 1
             text = with_flags.text - round(share * (with_flags.text - with_plan.text))
-            step = results.Step(text, with_flags.data, None, 0, name, estimated=True)
-        rows.append(msgspec.structs.replace(step, name=name))
+            row = results.Step(text, with_flags.data, None, 0, name, estimated=True)
+        rows.append(msgspec.structs.replace(row, name=name))
     verifier.require(plan)
-    return [*rows, _step("rules", builds.footprint())]
+    return [*rows, step("rules", builds.footprint())]
 
 
-def _step(name: str, size: results.Footprint) -> results.Step:
+def step(name: str, size: results.Footprint) -> results.Step:
     return results.Step(size.text, size.data, size.stripped, size.padding, name)
 
 
@@ -81,11 +81,11 @@ def flashed_span(shipped: Built, built: Built, output: str) -> str:
     saved = before.content - after.content
     if not (script and script.is_whole and after.gap) or 2 * (before.span - after.span) >= saved:
         return ""
-    step = after.step(
+    boundary = after.step(
         int(n, 0) for n in re.findall(r"ALIGN\s*\(\s*(0x\w+|[1-9]\d*)\s*\)", script.text)
     )
     return (
         f"The image that is flashed, {os.path.basename(output)} with the gaps between its "
         f"sections: {progress.size_change(before.span, after.span)}. The script aligns "
-        f"{after.aligned}, so about {step - after.gap:,} more bytes must go before it moves."
+        f"{after.aligned}, so about {boundary - after.gap:,} more bytes must go before it moves."
     )

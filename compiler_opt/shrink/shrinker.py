@@ -20,6 +20,7 @@ from compiler_opt.shrink.flags import build_unit, estimates, flag_search, speed_
 from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.flags.reach import Reach, describe_choices, repairs_of
+from compiler_opt.shrink.gcc_search import step as gcc_step
 from compiler_opt.shrink.guards.guarded_build import Built
 from compiler_opt.shrink.guards.repair import Fix
 from compiler_opt.shrink.guards.settings import Guards
@@ -125,12 +126,14 @@ class _Shrinker:
         )
         progress.say(f"  {self._shipped.flashed:,} bytes of text and data.")
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
-        self._reach, key = Reach(builds, leave), self._key(leave)
+        self._reach, self._build_key = Reach(builds, leave), self._key(leave)
         self._consent = Consent(frozenset(builds.allowed), builds.is_tested, self._reach.has_lto)
         self._speed = self._speed_terms()
         self._budget.bytes_to_explain = 2 * self._shipped.flashed
         self._budget.limit = self._speed.limit if self._speed else None
-        self._unit = build_unit.BuildUnit(builds, self._reach, output.path, key, self._speed)
+        self._unit = build_unit.BuildUnit(
+            builds, self._reach, output.path, self._build_key, self._speed
+        )
 
     def run(self) -> results.PlanResult | None:
         builds, budget, output, shipped = self._builds, self._budget, self._output, self._shipped
@@ -140,11 +143,12 @@ class _Shrinker:
         budget.step = "flags"
         climb = build_unit.BuildClimb(self._unit, shipped, self._consent)
         climb.run([flags := flag_search.FlagSteps(climb, builds, self._reach, budget)])
+        with_flags, for_gcc = climb.measurement.size, self._search_gcc(climb)
         self._best, scope = climb.best, self._unit.scope(climb.best)
         start = output.start(builds.head(climb.best.flags, scope)._replace(keep=builds.keep))
         try:
             with contextlib.ExitStack() as workers:
-                if reason := self._search(start, workers):
+                if self._reach.has_clang and (reason := self._search(start, workers)):
                     progress.say(f"warning: {reason}")
                 chosen = verifier.choose(start.head, self._request.tuning, self._objection())
             if not chosen:
@@ -154,6 +158,9 @@ class _Shrinker:
             budget.step, budget.saved = "last", shipped.flashed - builds.footprint().flashed
             ends = shipped, climb.measurement.size
             result.steps = savings.steps(builds, verifier, budget, chosen, result.credit, *ends)
+            result.steps[1] = savings.step("free flags", with_flags)
+            if for_gcc:
+                for_gcc.add_to(result)
         except user_build.ControlError:
             self._unit.forget()
             raise
@@ -232,6 +239,21 @@ class _Shrinker:
             [request.build_command, request.test_command, builds.compiler.identity],
             records.plain(builds.footprint()),
         )
+
+    def _search_gcc(self, climb: build_unit.BuildClimb) -> gcc_step.GccStep | None:
+        """Adds gcc's options to the best flags, if it compiles anything."""
+        request, reach, budget, output = self._request, self._reach, self._budget, self._output
+        if not request.tuning.llvm_options or not any(s.gcc for s in reach.compiles.values()):
+            return None
+        budget.step, earlier = "search", output.earlier.head.scope
+        wanted = gcc_step.Wanted(request.num_workers, output.path, earlier, self._build_key)
+        try:
+            step = gcc_step.GccStep(climb, self._builds, reach, budget, wanted, self._scratch)
+        except image.CannotSeeError as error:
+            progress.say(f"warning: no options of gcc's are tried, since {error}.")
+            return None
+        climb.take(step.proposals(budget.for_gcc(is_last=not reach.has_clang)))
+        return step
 
     def _search(self, start: plan.Plan, workers: contextlib.ExitStack) -> str:
         """Searches on top of the best flags, or returns why it cannot."""

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from compiler_opt import errors
 from compiler_opt.builds import build_run, link_inputs, link_record, link_recorder
 from compiler_opt.data import links
-from compiler_opt.llvm import lto_plugin, toolchain
+from compiler_opt.llvm import gcc, lto_plugin, toolchain
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.shrink.guards import guarded_build
 
@@ -28,7 +28,7 @@ def for_corpus(
     recorded, binaries = built.run.links, []
     for path, output in named.items():
         link = built.links.get(output or "")
-        if link and link.lto and not link.link.is_lld:
+        if link and link.lto and not link.link.is_lld and not _is_by_gcc(link):
             path = os.path.join(tempfile.mkdtemp(dir=scratch), os.path.basename(link.link.output))
             command = [_lld(built.run), *_arguments(link), "-o", path]
             records = os.path.dirname(link.link.place)  # These know which inputs the build made.
@@ -39,8 +39,12 @@ def for_corpus(
     return built.run._replace(links=recorded), binaries
 
 
+def _is_by_gcc(link: link_inputs.LinkInputs) -> bool:
+    return any(gcc.LTO_SECTION in each.content for each in link.loaded if each.is_bitcode)
+
+
 def _lld(run: build_run.BuildRun) -> str:
-    clang = toolchain.inspect(run.compiles[0].words[0])
+    clang = toolchain.inspect(run.of_clang().compiles[0].words[0])
     if not (lld := toolchain.companion(clang.path, "ld.lld")):
         raise errors.ToolchainError(
             f"a search under LTO needs lld beside clang. Debian has it in lld-{clang.release[0]}."

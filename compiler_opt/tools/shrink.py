@@ -1,4 +1,4 @@
-"""Makes a clang build smaller: tries build flags, tunes on top, tests, and writes a plan.
+"""Makes a build by clang or gcc smaller: tries build flags, tunes on top, tests, and writes a plan.
 
 $ compiler-opt shrink --build_command 'cmake --build build --clean-first' --binary build/app \\
     --test_command 'ctest --test-dir build' --output_path plan --time_budget 10m

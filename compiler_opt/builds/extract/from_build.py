@@ -17,7 +17,8 @@ def load(run: build_run.BuildRun, options: Options, inventory: Inventory) -> Non
         raise errors.CorpusError(
             "--build_command succeeded, but clang compiled nothing. If the tree was up to "
             f"date or a cache had every file, {build_run.BUILD_AFRESH} A build with gcc, or "
-            "one that clears the environment (Bazel, a container), needs --input."
+            "one that clears the environment (Bazel, a container), needs --input. A corpus is "
+            "always clang's, though `shrink` takes a build by gcc as it is."
         )
     for path in options.binaries:
         if not os.path.isfile(path):

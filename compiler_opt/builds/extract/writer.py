@@ -64,7 +64,7 @@ def extract_build(command: str, options: Options) -> ExtractSummary:
 def extract_run(run: build_run.BuildRun, options: Options) -> ExtractSummary:
     """Writes a corpus of the compiles of a build that has just run, and its binaries' LTO links."""
     options, inventory = _checked(options)
-    from_build.load(run, options, inventory)
+    from_build.load(run := run.of_clang(), options, inventory)
     # Another clang's objects are not what the links were given.
     return _write(inventory, "the build", options, None if options.clang_path else run)
 

@@ -88,7 +88,7 @@ class Findings:
         Returns the hot functions that it should have a symbol for, and has not.
         """
         name, present, missing, lost_hot = applied.compare(plan, path, self._binary)
-        is_empty = not (plan.flags or plan.has_rules)
+        is_empty = not (plan.changes_build or plan.has_rules)
         used = not missing if present or missing or is_empty else self._by_size(path)
         self.record["plan"] = {"path": path, "used": used, "applied": len(present)}
         self.record["plan"] |= {"not_applied": list(map(str, missing))}

@@ -32,7 +32,8 @@ class Budget:
         return f" [{self.step}: {self.saved:,} bytes saved{progress.time_left(self.deadline)}]"
 
     @property
-    def _checked_build(self) -> float:
+    def checked_build(self) -> float:
+        """The seconds for a build, its guards and its tests."""
         benchmarked = self.limit.last_seconds if self.limit else 0
         builds = self._builds
         return builds.full_seconds + builds.guard_seconds + builds.test_seconds + benchmarked
@@ -44,8 +45,7 @@ class Budget:
 
     def _last_steps(self) -> float:
         credit = 3 * self._builds.full_seconds if self.has_time_for_credit else 0
-        report = _SPARE_SECONDS + self.bytes_to_explain / _BYTES_EXPLAINED_A_SECOND
-        return self._checked_build + credit + self._builds.trial_seconds + report
+        return self.checked_build + credit + self._builds.trial_seconds + self._for_report
 
     def _least_for_search(self) -> float:
         trials = (_TRIALS_TO_START + _TRIALS_TO_SEARCH) * self._builds.trial_seconds
@@ -54,11 +54,11 @@ class Budget:
     def is_ample(self, builds: int) -> bool:
         """Whether so many more builds would end within the first half."""
         end = self._started + self._seconds / 2
-        return time.monotonic() + builds * self._checked_build <= end
+        return time.monotonic() + builds * self.checked_build <= end
 
     def fits_flags(self, builds: float, *, is_extra: bool) -> bool:
         """For so many builds, and the last. A trial that seldom wins leaves the search its time."""
-        end = self.deadline - self._checked_build
+        end = self.deadline - self.checked_build
         if is_extra:  # It leaves the tree with other flags, so the search needs another build.
             end = self.deadline - self._least_for_search()
             end = min(end, self._started + self._for_extras * self._seconds)
@@ -66,13 +66,23 @@ class Budget:
         each = self._builds.full_seconds + self._builds.guard_seconds
         return time.monotonic() + builds * each <= end
 
+    def for_gcc(self, *, is_last: bool) -> float:
+        """The seconds for gcc's options, with the builds that confirm them."""
+        if not is_last:
+            return self.for_search() / 2
+        return self.deadline - time.monotonic() - self.checked_build - self._for_report
+
+    @property
+    def _for_report(self) -> float:
+        return _SPARE_SECONDS + self.bytes_to_explain / _BYTES_EXPLAINED_A_SECOND
+
     def for_search(self) -> float:
         """The seconds that are left, less those of the steps after it."""
         return self.deadline - time.monotonic() - self._last_steps()
 
     def shortfall(self, builds: int) -> str:
         """A warning, if after so many builds there will be no time to search."""
-        needed = builds * self._checked_build + self._least_for_search()
+        needed = builds * self.checked_build + self._least_for_search()
         if (now := time.monotonic()) + needed <= self.deadline:
             return ""
         enough = progress.duration(10 * math.ceil(0.15 * (now - self._started + needed)))

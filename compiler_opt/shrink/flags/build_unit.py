@@ -41,6 +41,14 @@ class _Repaired(Setting):
         self.repair = repair
 
 
+class _GccOptions(Setting):
+    kind = "gcc"
+
+    def __init__(self, key: str, words: tuple[str, ...]) -> None:
+        super().__init__(" ".join([key, *words]), Scope.BUILD)
+        self.pair = key, words
+
+
 class _Accepted(Setting):
     kind = "accepted"
 
@@ -56,6 +64,7 @@ class BuildSettings(NamedTuple):
     repairs: frozenset[Repair] = frozenset()
     accepted: frozenset[str] = frozenset()
     rung: int = 0
+    options: frozenset[tuple[str, tuple[str, ...]]] = frozenset()  # gcc's, by compile or link.
 
     @classmethod
     def of(cls, settings: Iterable[Setting]) -> BuildSettings:
@@ -64,13 +73,17 @@ class BuildSettings(NamedTuple):
             frozenset(key.repair for key in settings if isinstance(key, _Repaired)),
             frozenset(key.name for key in settings if isinstance(key, _Accepted)),
             sum(int(key.name) for key in settings if isinstance(key, _Rung)),
+            frozenset(key.pair for key in settings if isinstance(key, _GccOptions)),
         )
 
     def settings(self) -> Settings:
         flags = (BuildFlag(name, Scope.BUILD) for name in self.flags)
         accepted = (_Accepted(text, Scope.BUILD) for text in self.accepted)
         rung = [_Rung(str(self.rung), Scope.BUILD)] if self.rung else []
-        return dict.fromkeys([*flags, *map(_Repaired, self.repairs), *accepted, *rung], ON)
+        options = (_GccOptions(*pair) for pair in self.options)
+        return dict.fromkeys(
+            [*flags, *map(_Repaired, self.repairs), *accepted, *rung, *options], ON
+        )
 
 
 class BuildMeasurement(msgspec.Struct):
@@ -107,7 +120,7 @@ class BuildUnit:
         return repairs.buildable(every, self._reach)
 
     def scope(self, chosen: BuildSettings) -> scopes.Scope:
-        scope = self._reach.scope(self.repairs(chosen), chosen.accepted)
+        scope = self._reach.scope(self.repairs(chosen), chosen.accepted, dict(chosen.options))
         return scope._replace(hot=self.speed.patterns) if self.speed else scope
 
     def _path(self, chosen: BuildSettings) -> str:
@@ -147,9 +160,9 @@ class BuildUnit:
             self._tree, builds = None, self._builds
             plan = builds.plan_of(chosen.flags, self.scope(chosen))
             try:
-                built = builds.with_flags(
-                    chosen.flags, plan, ", repaired" if chosen.repairs else ""
-                )
+                note = ", repaired" if chosen.repairs else ""
+                note = ", and gcc's options" if chosen.options else note
+                built = builds.with_flags(chosen.flags, plan, note)
             except build_run.BuildError as error:
                 if chosen == self._base()[0]:
                     raise user_build.ControlError(str(error)) from None
@@ -160,6 +173,11 @@ class BuildUnit:
 
     def _base(self) -> tuple[BuildSettings, guarded_build.Built]:
         return self._passed or (BuildSettings(), self._builds.shipped)
+
+    def in_tree(self, chosen: BuildSettings) -> guarded_build.Built:
+        """A run after which the tree is as it left it."""
+        is_as_shipped = chosen == BuildSettings() and not self._builds.tree
+        return self._builds.shipped if is_as_shipped else self._build(chosen)[1]
 
     def whole_build(self, chosen: BuildSettings) -> guarded_build.Built:
         """A run that compiled everything, and after which the tree is as it left it."""
@@ -176,7 +194,7 @@ class BuildUnit:
             *map(build_flags.group_of, chosen.flags)
         }
         is_for_links = all(build_flags.CATALOGUE[name].linker for name in changed)
-        is_same = (chosen.repairs, chosen.rung) == (base.repairs, base.rung)
+        is_same = chosen._replace(flags=(), accepted=base.accepted) == base._replace(flags=())
         return is_undone or not is_for_links or not is_same or not changed
 
     def _relinked(self, chosen: BuildSettings) -> results.Footprint:
@@ -205,13 +223,16 @@ class BuildUnit:
         """The tests run only if the guards hold, and the benchmark only if those pass."""
         if measurement.violations is None:
             told = terms.of(chosen.flags, self.repairs(chosen), ())
+            told = told._replace(changes_code=told.changes_code or bool(chosen.options))
             try:
                 built = self._build(chosen)[1]
             except build_run.BuildError as error:  # Only its link had run.
                 return [Violation(TESTS, "", str(error))]
             measurement.size = self._builds.footprint()
             measurement.violations = [
-                v._replace(units={*v.units}, remedies=[*map(set, v.remedies)], functions=set())
+                v._replace(
+                    units={*v.units}, remedies=[*map(set, v.remedies)], functions={*v.functions}
+                )
                 for v in self._builds.violations(built, told)
             ]
         broken = [each for each in measurement.violations if str(each) not in chosen.accepted]
@@ -246,6 +267,7 @@ class BuildUnit:
                 return [Violation(TESTS, "", str(error))]
             progress.say(f"  It takes {speed.limit.describe(trial)}." if trial else "")
         keeps_code = not terms.of(chosen.flags, frozenset(), ()).changes_code
+        keeps_code &= not chosen.options
         is_cautious = keeps_code or speed.is_cautious(chosen.rung)
         fault = speed.fault(self.speeds[chosen], is_cautious=is_cautious)
         return [Violation(speed_terms.GUARD, "it", fault)] if fault else []

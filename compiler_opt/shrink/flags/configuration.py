@@ -8,7 +8,7 @@ from typing import NamedTuple
 from compiler_opt.llvm import lto_plugin, toolchain
 from compiler_opt.shrink.flags import reach as reaches
 from compiler_opt.shrink.flags import target as targets
-from compiler_opt.shrink.plan import build_flags
+from compiler_opt.shrink.plan import build_flags, gcc_options
 from compiler_opt.shrink.plan import scope as scopes
 
 _LTO = {"full": "lto", "thin": "thin-lto", None: "no-lto"}
@@ -48,9 +48,13 @@ def of(reach: reaches.Reach, *, has_hot_list: bool = False) -> Configuration:
     if reach.gnu.keys() >= {*reach.named}:
         why = "it needs lld, and the build keeps its own linker"
         barred |= dict.fromkeys(build_flags.ONLY_FOR_LLD - present, why)
-    if {scopes.GCC, scopes.LD} & {*reach.gnu.values()}:
-        barred["no-pie"] = "clang does not run the link"
-    for step in list(reach.compiles.values())[:1] if reach.gnu else ():
+    drivers = {scopes.CLANG} if reach.has_clang else {scopes.GCC}
+    if {*reach.gnu.values()} - drivers:
+        barred["no-pie"] = "the compiler does not run the link"
+    if any(step.gcc for step in reach.compiles.values()):
+        barred |= dict.fromkeys(gcc_options.ONLY_FOR_CLANG, "gcc does not have it")
+    by_clang = [step for step in reach.compiles.values() if not step.gcc]
+    for step in by_clang[:1] if reach.gnu else ():
         if not lto_plugin.beside(clang := step.words[0]):
             barred |= dict.fromkeys(
                 ("lto", "thin-lto"), lto_plugin.advice(toolchain.inspect(clang).release[0])

@@ -15,7 +15,7 @@ from compiler_opt.shrink.guards.sources import Source
 _FORGOTTEN = re.compile(
     r"-(mcmse|fropi|frwpi|f(no-)?emulated-tls|fsjlj-exceptions|fno-use-init-array|meabi"
     r"|mthread-model|mtls-(size|dialect)=.*|mno-outline|mno-global-merge|mrestrict-it"
-    r"|mbranches-within-32B-boundaries|malign-branch.*|Wa,.*defsym.*|mllvm.*)"
+    r"|mbranches-within-32B-boundaries|malign-branch.*|Wa,.*defsym.*|fcall-(used|saved)-.*|mllvm.*)"
 )
 _MOVABLE_LINK = frozenset(("-pie", "--pie", "-shared", "--shared"))
 

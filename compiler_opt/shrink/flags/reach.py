@@ -13,6 +13,7 @@ from compiler_opt import errors
 from compiler_opt.base import files
 from compiler_opt.builds import libraries, link_inputs
 from compiler_opt.builds.build_run import Compile
+from compiler_opt.llvm import gcc
 from compiler_opt.shrink.flags import lto_limits
 from compiler_opt.shrink.guards import guarded_build, sources
 from compiler_opt.shrink.guards.repair import Fix, Repair
@@ -48,6 +49,7 @@ class Reach:
         self.gnu = {output: kind for output in self.named if (kind := self._gnu_kind(output))}
         steps = [step for step in self._run.compiles if not step.source.endswith((".s", ".S"))]
         self.compiles = {step.key: step for step in steps if step.key in build.sources}
+        self.has_clang = not all(step.gcc for step in self.compiles.values())
         counts = collections.Counter(scopes.level(step.words) for step in self.compiles.values())
         self.level = max([*_LEVELS, *sorted(counts)], key=counts.__getitem__)
         if self._run.headers:
@@ -64,9 +66,17 @@ class Reach:
         is_linked_so = all(self.links[output].lto for output in self.named)
         return is_linked_so and all(step.lto for step in self.open_to("lto"))
 
+    def _gcc_of(self, output: str) -> str:
+        """The release of the gcc that runs a link, if gcc also compiles for it."""
+        steps = (step for step in self._run.compiles if step.key in self.units[output])
+        driver = self.links[output].link.gcc
+        return gcc.release(driver) if driver and any(step.gcc for step in steps) else ""
+
     def _gnu_kind(self, output: str) -> str:
         """lld takes the place only of a linker that clang runs, and that reads no script."""
         each = self.links[output]
+        if self._gcc_of(output):
+            return scopes.GCC
         if each.link.is_lld:
             return ""
         if os.path.basename(output) in self._by_clang:
@@ -81,13 +91,17 @@ class Reach:
         for key, step in self.compiles.items():
             source = self.sources.get(key) or sources.Source("")
             firmwares = [self.links[o] for o in self._firmwares if key in self.units[o]]
-            if (level := scopes.level(step.words)) != self.level:
+            if step.gcc and int(step.gcc.partition(".")[0]) < gcc.OLDEST:
+                yield Repair(Fix.WITHOUT, key, scopes.ALL), f"gcc {step.gcc} is too old"
+            elif (level := scopes.level(step.words)) != self.level:
                 yield Repair(Fix.WITHOUT, key, "level"), f"it is built with {level}"
                 yield Repair(Fix.WITHOUT, key, "lto"), f"it is built with {level}"
             elif step.lto:
                 pass
             elif has_lto or "-fno-lto" in step.words:
                 yield Repair(Fix.WITHOUT, key, "lto"), "it is built with -fno-lto"
+            elif step.gcc and self.has_clang:
+                yield Repair(Fix.WITHOUT, key, "lto"), "gcc cannot take part in clang's LTO"
             elif flag := lto_limits.forgotten_flag(step, source, firmwares):
                 yield Repair(Fix.WITHOUT, key, "lto"), f"LTO would forget its {flag}"
             elif source.processor not in ([*dict(processors.most_common(1))][0], frozenset()):
@@ -107,7 +121,11 @@ class Reach:
                 if {refusal, refusal[1:]} & {*words}:
                     yield Repair(Fix.LINK_WITHOUT, name, flag), f"it is linked with {refusal}"
             takes_bitcode = each.link.is_lld or name in self._by_clang and not each.script
-            if output not in self.named and (each.link.is_partial or not takes_bitcode):
+            if not self.has_clang:
+                takes_bitcode = any(word.endswith(gcc.LTO_PLUGIN) for word in words)
+                takes_bitcode &= not each.link.is_lld
+            may_load_plugin = self.has_clang and output in self.named
+            if not may_load_plugin and (each.link.is_partial or not takes_bitcode):
                 for unit in self.units[output] & self.compiles.keys():
                     yield (
                         Repair(Fix.WITHOUT, unit, "lto"),
@@ -162,8 +180,13 @@ class Reach:
         free = {step.source for step in self.open_to("level")}
         return ({step.source for step in self._run.compiles} - free) | self._run.grouped
 
-    def scope(self, repairs: Set[Repair], accepted: Iterable[str] = ()) -> scopes.Scope:
-        """For a plan, with the choices and some repairs."""
+    def scope(
+        self,
+        repairs: Set[Repair],
+        accepted: Iterable[str] = (),
+        options: Mapping[str, tuple[str, ...]] = {},
+    ) -> scopes.Scope:
+        """For a plan, with the choices, some repairs, and gcc's options by compile or link."""
         named = collections.defaultdict(list)
         for repair in sorted({*repairs, *self.choices}):
             named[repair.kind, repair.target].append(repair.what)
@@ -190,7 +213,10 @@ class Reach:
                 hot=tuple(named[Fix.HOT, step.key]),
                 held=tuple(named[Fix.HOLD, step.key]),
                 is_fat=step.key in self._archived
-                or any(step.key in self.units[o] for o in self.gnu),
+                or (not step.gcc and any(step.key in self.units[o] for o in self.gnu)),
+                gcc=step.gcc,
+                has_lto=bool(step.gcc and step.lto),
+                options=options.get(step.key, ()),
             )
             for name, step in by_name.items()
         ]
@@ -199,6 +225,8 @@ class Reach:
             scopes.Binary(name, *(tuple(named[kind, name]) for kind in kinds))._replace(
                 linker=self.gnu.get(output, ""),
                 takes_fat=output not in self.gnu and bool(self._archived & self.units[output]),
+                gcc=self._gcc_of(output),
+                options=options.get(output, ()),
             )
             for name, output in sorted(
                 {os.path.basename(each): each for each in self.named}.items()

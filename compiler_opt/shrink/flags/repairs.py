@@ -109,6 +109,8 @@ class Repairer:
             return self._helps_link(repair, made)
         if repair.target not in self._reach.compiles:
             return False
+        if self._reach.compiles[repair.target].gcc and repair.kind is not Fix.WITHOUT:
+            return False  # No flag of gcc's gives a function an attribute.
         if repair.kind is Fix.HOLD:
             same = (repair._replace(kind=Fix.HOT), Repair(Fix.WITHOUT, repair.target, "level"))
             has_level = not build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(self._flags)

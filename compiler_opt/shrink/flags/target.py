@@ -25,11 +25,12 @@ class Target:
         links = [{*reach.links[output].link.command} for output in reach.named]
         is_dynamic = any({"-shared", "-dynamic-linker", "--dynamic-linker"} & w for w in links)
         words = {word for step in steps for word in step.words}
+        is_x86 = triple.startswith(("x86", "i686", "i386"))
         is_relevant = {
+            # Elsewhere gcc's is the same as -Os.
+            "Oz": reach.has_clang or is_x86 or reach.level != "-Os",
             # It pays by making the unwind tables smaller.
-            "frame-pointer": not has_frames
-            and unwinds
-            and triple.startswith(("x86", "i686", "i386")),
+            "frame-pointer": not has_frames and unwinds and is_x86,
             "omit-frame-pointer": has_frames and bool(options),
             "save-restore": triple.startswith("riscv") and "+save-restore" not in options,
             "relax": "-mno-relax" in words,

@@ -21,4 +21,5 @@ def stored(plan: index.Index, build: guarded_build.GuardedBuild) -> guarded_buil
     """For any plan, in a build that may have changed since."""
     made = reach.repairs_of(plan.scope, build.shipped.run.compiles)
     terms = of(plan.flags, made, plan.scope.accepted if plan.scope else ())
-    return terms._replace(changes_code=terms.changes_code or plan.has_rules)
+    has_options = bool(plan.scope and plan.scope.gcc_options)
+    return terms._replace(changes_code=terms.changes_code or plan.has_rules or has_options)

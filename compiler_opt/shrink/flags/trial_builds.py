@@ -14,7 +14,8 @@ from compiler_opt import errors
 from compiler_opt.base import progress, results
 from compiler_opt.binary import image, linked
 from compiler_opt.builds import build_run, interposer, object_cache, overflow, user_build
-from compiler_opt.llvm import lld, llvm_options, objects, toolchain
+from compiler_opt.compiling import marks
+from compiler_opt.llvm import gcc, lld, llvm_options, objects, toolchain
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.guards.settings import Guards
@@ -51,9 +52,11 @@ class TrialBuilds(guarded_build.GuardedBuild):
         run = self.start({"_COMPILER_OPT_WITNESS": witness, overflow.VARIABLE: "1"}).run
         self._check_shipped(has_plan=os.path.exists(witness))
         drivers = collections.Counter(step.words[0] for step in run.compiles)
-        self.compiler = toolchain.inspect(drivers.most_common(1)[0][0])
-        probe.require_rules(self.compiler)
-        self._note_other_lld()
+        clangs = [name for name, _ in drivers.most_common() if not gcc.release(name)]
+        self.compiler = toolchain.inspect([*clangs, *drivers][0])
+        if clangs:
+            probe.require_rules(self.compiler)
+            self._note_other_lld()
         if too_large := self.shipped.overflow:
             self.tree = "against more memory than there is"
             progress.say(f"warning: {too_large}. Nothing is run until a plan makes it fit.")
@@ -67,6 +70,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
         tools = [
             *drivers,
             *(link.linker if link.is_lld else link.gcc or link.linker for link in run.links),
+            *(link.gcc for link in run.links if link.gcc and any(s.gcc for s in run.compiles)),
         ]
         variables = {
             **build_run.NO_CACHES,
@@ -105,14 +109,20 @@ class TrialBuilds(guarded_build.GuardedBuild):
                 raise errors.Error(f"--build_command did not make {path}. Correct --binary.")
         if not run.compiles and not run.untouched and not run.driver_jobs:
             raise errors.Error(
-                "the build made its binary, but clang compiled nothing. If it uses gcc, configure "
-                "it with CC=clang CXX=clang++: a plan is for clang 18 or newer. If it only linked, "
-                f"{build_run.BUILD_AFRESH}"
+                "the build made its binary, but neither clang nor gcc was seen to compile. A gcc "
+                "is seen only if it is linked with glibc, and the build keeps LD_PRELOAD. If the "
+                f"build only linked, {build_run.BUILD_AFRESH}"
             )
+        for step in run.compiles if all(step.gcc for step in run.compiles) else ():
+            if int(step.gcc.partition(".")[0]) < gcc.OLDEST:
+                raise errors.ToolchainError(
+                    f"{step.words[0]} is gcc {step.gcc}, and a plan needs gcc {gcc.OLDEST} or "
+                    "newer. Configure the build with such a gcc, or with clang."
+                )
         self._check_recompiled(run, 0)
         words = [*(step.words for step in run.compiles), *(link.command for link in run.links)]
         if has_plan or any(
-            llvm_options.MARK in word or "/marks/flags-" in word
+            llvm_options.MARK in word or "/marks/flags-" in word or f",{marks.SYMBOL}" in word
             for command in words
             for word in command
         ):

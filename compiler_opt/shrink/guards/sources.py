@@ -1,4 +1,4 @@
-"""Asks clang what no object file says of a source, such as its `used` symbols and its assembly."""
+"""Asks the compiler what no object says of a source, such as its `used` symbols and assembly."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from compiler_opt.builds import front_end
+from compiler_opt.builds import front_end, gcc_front_end
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import cc1, driver, ir, process
 
@@ -24,7 +24,7 @@ _TEMPLATE = re.compile(rb"[^(]*\((?:\s*(?:%b))*" % _STRING.pattern)
 # An instruction's labels, its mnemonic and its operands.
 _INSTRUCTION = re.compile(r"((?:\s*[\w.$]+:)*)\s*(\S*)(.*)", re.S)
 _ONLY_DECLARES = (".globl", ".global", ".extern")  # libstdc++'s <iostream> has one.
-_TARGET_PRAGMA = re.compile(rb"^#pragma clang attribute.*\btarget.*", re.M)
+_TARGET_PRAGMA = re.compile(rb"^#pragma (?:clang attribute.*\btarget|GCC target).*", re.M)
 _READS_FRAMES = re.compile(rb"__builtin_(?:frame_address|return_address\s*\(\s*[^0\s])")
 _LOOK_BACK_BYTES = 400
 
@@ -34,7 +34,7 @@ class Source(NamedTuple):
 
     digest: str  # Covers its headers too.
     used: frozenset[str] | None = None  # The symbols that are marked so.
-    options: Sequence[str] = ()  # Those that the driver gives to the compiler proper.
+    options: Sequence[str] = ()  # For clang's compiler proper, or those that would be like gcc's.
     processor: frozenset[str] = frozenset()  # Equal for compiles that may use the same features.
     assembly_words: frozenset[str] = frozenset()  # What its inline assembly might mean as symbols.
     may_use_frame_register: bool = True
@@ -51,11 +51,10 @@ def read(compiles: Sequence[Compile]) -> dict[str, Source]:
 def _read(step: Compile) -> Source:
     try:
         text, paths = front_end.preprocess(step)
-        jobs = driver.jobs(step.words[:1], step.words[1:], step.directory)
+        options = _gcc_options(step) if step.gcc else _clang_options(step)
         used = _used(step, text)
     except process.ToolError:
         return Source(os.urandom(8).hex())
-    options = next((job.options for job in reversed(jobs) if job.is_cc1), [])
     statements = [match[0] for match in _ASSEMBLY.finditer(text)]
     triple = cc1.value_of(options, "-triple") or ""
     takes_frame = any(ir.names_frame_register(triple, b" ".join(_strings(s))) for s in statements)
@@ -71,12 +70,37 @@ def _read(step: Compile) -> Source:
     )
 
 
+def _clang_options(step: Compile) -> list[str]:
+    jobs = driver.jobs(step.words[:1], step.words[1:], step.directory)
+    return next((job.options for job in reversed(jobs) if job.is_cc1), [])
+
+
+def _gcc_options(step: Compile) -> list[str]:
+    """As far as anything reads them."""
+    on = {flag for flag, state in gcc_front_end.states(step).items() if state == "[enabled]"}
+    is_cxx = step.words[1].startswith("-xc++")
+    on |= {"-fexceptions"} if is_cxx and "-fno-exceptions" not in step.words else set()
+    alike = {
+        "-fomit-frame-pointer": "-mframe-pointer=none",
+        "-fasynchronous-unwind-tables": "-funwind-tables=2",
+        "-fexceptions": "-fexceptions",
+        "-msave-restore": "+save-restore",
+    }
+    is_movable = any(word.lower() in ("-fpic", "-fpie") for word in step.words)
+    options = ["-triple", gcc_front_end.machine(step)]
+    options += ["-mrelocation-model", "pic" if is_movable else "static"]
+    options += [each for w in step.words if w.startswith("-m") for each in ("-target-feature", w)]
+    return options + [word for flag, word in alike.items() if flag in on]
+
+
 def _used(step: Compile, text: bytes) -> frozenset[str]:
     contexts = (
         text[max(m.start() - _LOOK_BACK_BYTES, 0) : m.end()] for m in _MAY_MARK.finditer(text)
     )
     if "-include-pch" not in step.words and not any(map(_ATTRIBUTE.search, contexts)):
         return frozenset()  # Most sources are spared a run of the front end.
+    if step.gcc:
+        return frozenset(name for name, s in gcc_front_end.symbols(step).items() if s.is_used)
     module = front_end.run(step, front_end.IR)
     names = (a or b for line in _LIST.findall(module) for a, b in _NAME.findall(line)[1:])
     return frozenset(name.decode(errors="replace") for name in names)

@@ -7,11 +7,10 @@ import re
 
 from compiler_opt import errors
 from compiler_opt.compiling import marks, rules
-from compiler_opt.llvm import input_files, lto_plugin
+from compiler_opt.llvm import gcc, input_files, lto_plugin
 from compiler_opt.shrink.launcher import compile_command
 from compiler_opt.shrink.plan import index, scope
 
-_GCC = re.compile(r"(.*-)?(gcc|g\+\+|cc|c\+\+)(-[\d.]+)?")
 _LD = re.compile(r"(.*-)?ld(\.bfd|\.gold)?")
 
 
@@ -20,7 +19,7 @@ def kind(command: compile_command.CompileCommand) -> str:
     name = os.path.basename(command.tool)
     if _LD.fullmatch(name) and not command.is_lld:
         return scope.LD
-    return scope.GCC if _GCC.fullmatch(name) and not command.compiler() else ""
+    return scope.GCC if gcc.has_its_name(name) and not command.compiler() else ""
 
 
 def flags(
@@ -33,7 +32,8 @@ def flags(
         )
     has_lto = not {"lto", "thin-lto"}.isdisjoint(binary.flags(plan.flags))
     plugin = lto_plugin.for_inputs(input_files.named_by(command.expanded)) if has_lto else None
-    return scope.for_tool(kind(command), binary.for_gnu(plan.flags, path, plugin))
+    words = scope.for_tool(kind(command), binary.for_gnu(plan.flags, path, plugin))
+    return [*binary.for_gcc(plan.flags), *words]
 
 
 def options(

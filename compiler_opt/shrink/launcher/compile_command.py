@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import zlib
 
@@ -183,10 +184,35 @@ def write_stderr(data: bytes) -> None:
         pass
 
 
+def filter_stderr(noise: bytes) -> None:
+    """Passes stderr through a child, which drops the lines that match a pattern.
+
+    No flag silences what a compiler says of rules. The child ends when that stderr closes.
+    """
+    try:
+        os.fstat(2)
+    except OSError:
+        return
+    source, sink = os.pipe()
+    if os.fork():
+        os.dup2(sink, 2)
+        os.close(source)
+        os.close(sink)
+        return
+    try:
+        os.close(sink)
+        with open(source, "rb") as lines:
+            for line in lines:
+                if not re.fullmatch(noise, line):
+                    write_stderr(line)
+    finally:
+        os._exit(0)
+
+
 def colour_flags(arguments: list[str]) -> list[str]:
-    """What keeps the colours that clang would use, when its stderr passes through a pipe."""
+    """What keeps the colours that a compiler would use, when its stderr passes through a pipe."""
     is_chosen = any(
         "color-diagnostics" in word or "diagnostics-color" in word for word in arguments
     )
     has_colours = os.environ.get("TERM", "dumb") != "dumb" and not os.environ.get("NO_COLOR")
-    return ["-fcolor-diagnostics"] if has_colours and os.isatty(2) and not is_chosen else []
+    return ["-fdiagnostics-color"] if has_colours and os.isatty(2) and not is_chosen else []

@@ -7,9 +7,9 @@ import zlib
 
 from compiler_opt.base import files
 from compiler_opt.compiling import marks
-from compiler_opt.llvm import input_files
+from compiler_opt.llvm import gcc, input_files
 from compiler_opt.shrink.launcher import compile_command
-from compiler_opt.shrink.plan import build_flags, index
+from compiler_opt.shrink.plan import build_flags, gcc_options, index
 from compiler_opt.shrink.plan import scope as scopes
 
 MAKES_NO_CODE = frozenset(("-E", "-S", "-M", "-MM", "-r", "-fsyntax-only", "-cc1", "-cc1as"))
@@ -22,6 +22,8 @@ def apply(
     words = command.expanded
     if not command.has_inputs() or not MAKES_NO_CODE.isdisjoint(words):
         return command, True
+    if plan.scope and gcc.has_its_name(command.tool) and (release := gcc.release(command.tool)):
+        return _for_gcc(command, plan, path, release)
     is_linker = command.is_lld
     if plan.scope and "-c" not in words:
         binary = plan.scope.binary(os.path.basename(command.named_output))
@@ -42,6 +44,12 @@ def apply(
     sources, binary = list[scopes.Source](), scopes.Binary("")
     if plan.scope:  # A plan of version 2 has none, and is for every compile and link.
         sources = _sources(plan.scope, words, output if is_compile else "")
+        if any(source.gcc for source in sources):
+            name = os.path.basename(command.tool)
+            compile_command.note_once(
+                f"the plan is for gcc, and does nothing to what {name} compiles.", key=(path, name)
+            )
+            return command, False
         binary = plan.scope.binary(os.path.basename(output))
         is_known = bool(sources) if is_compile else binary is not None
         if not is_known or _is_elsewhere(plan.scope, sources, words, output, path):
@@ -62,6 +70,42 @@ def apply(
         if own := scopes.for_compile(plan.flags, sources):
             flags += marks.for_compile(marks.of_flags(sources[0].source, own))
     return command.with_flags(flags), True
+
+
+def _for_gcc(
+    command: compile_command.CompileCommand, plan: index.Index, path: str, release: str
+) -> tuple[compile_command.CompileCommand, bool]:
+    """As `apply`, for a command of gcc's, which may compile, link or do both."""
+    words, output = command.expanded, os.path.abspath(command.named_output)
+    is_compile = "-c" in words
+    binary = None if is_compile else plan.scope.binary(os.path.basename(output))
+    binary = binary if binary and binary.linker in (scopes.GCC, scopes.LD) else None
+    sources = [s for s in _sources(plan.scope, words, output if is_compile else "") if s.gcc]
+    if not (sources if is_compile else binary):
+        return command, True
+    if _is_elsewhere(plan.scope, sources, words, output, path):
+        return command, False
+    tuned_with = next((each.gcc for each in (*sources, binary) if each and each.gcc), release)
+    if tuned_with != release:
+        compile_command.note_once(
+            f"using a plan from gcc {tuned_with} with {release}, less its options. Shrink again "
+            "to get those.",
+            key=(path, tuned_with, release),
+        )
+        sources = [source._replace(options=()) for source in sources]
+    flags = []
+    if binary:
+        from compiler_opt.shrink.launcher import at_gnu_link
+
+        flags += at_gnu_link.flags(command, plan, binary, path)
+        flags += binary.options if tuned_with == release else ()
+    flags += scopes.for_compile(plan.flags, sources) if sources else ()
+    if plan.marks and len(sources) == 1:
+        flags += marks.for_gcc(sources[0].gcc_mark(plan.flags))
+    if any(map(gcc_options.is_rule, flags)):
+        flags += compile_command.colour_flags(words)
+        compile_command.filter_stderr(gcc_options.NOISE)
+    return command.with_flags(flags), not is_compile
 
 
 def _sources(scope: scopes.Scope, words: list[str], output: str) -> list[scopes.Source]:

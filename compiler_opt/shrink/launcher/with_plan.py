@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 
 from compiler_opt import errors
 from compiler_opt.compiling import attributes, marks, rules
@@ -80,7 +79,7 @@ def _require_features(command: compile_command.CompileCommand, features: set[str
 
 
 def _with_flags(command: compile_command.CompileCommand, flags: list[str]) -> list[str]:
-    _filter_stderr()
+    compile_command.filter_stderr(rules.NOISE)
     return command.words_with(flags)
 
 
@@ -123,28 +122,3 @@ def _note_other_compiler(path: str, tuned_with: str, compiler: toolchain.Compile
         "and its saving.",
         key=(path, tuned_with, compiler.version),
     )
-
-
-def _filter_stderr() -> None:
-    """Passes stderr through a child, which drops what clang says of functions that are gone.
-
-    No flag silences that. The child ends when the compiler's stderr closes.
-    """
-    try:
-        os.fstat(2)
-    except OSError:
-        return
-    source, sink = os.pipe()
-    if os.fork():
-        os.dup2(sink, 2)
-        os.close(source)
-        os.close(sink)
-        return
-    try:
-        os.close(sink)
-        with open(source, "rb") as lines:
-            for line in lines:
-                if not re.fullmatch(rules.NOISE, line):
-                    compile_command.write_stderr(line)
-    finally:
-        os._exit(0)

@@ -69,7 +69,10 @@ def parts(plan: index.Index, path: str, name: str) -> Iterator[Part]:
         with_rules.setdefault(os.path.basename(source), []).append(source)
     flagged: dict[str, set[str]] = {}
     for each in plan.scope.sources if plan.scope else ():
-        if words := for_compile(plan.flags, [each]):
+        if each.gcc:
+            if mark := each.gcc_mark(plan.flags):
+                flagged.setdefault(each.source, set()).add(mark)
+        elif words := for_compile(plan.flags, [each]):
             own = flagged.setdefault(each.source, set())
             own.add(marks.of_flags(each.source, words))
             for other in with_rules.get(os.path.basename(each.source), ()):

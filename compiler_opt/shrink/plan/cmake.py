@@ -59,8 +59,16 @@ def _flag_lines(plan: index.Index, scope: Scope) -> Iterator[str]:
     yield _call("set", "compiler_opt_adds_lto", str(bool({"lto", "thin-lto"} & {*flags})))
     yield _call("set", "compiler_opt_sets_lto", str(bool({"lto", "thin-lto", "no-lto"} & {*flags})))
     shared: dict[tuple[str, ...], str] = {}  # Most sources get the same words.
+    releases = sorted({source.gcc for source in scope.sources})
+    yield _call("set", "compiler_opt_gcc_releases", *filter(None, releases))
     for where, source in _places(scope.sources):
-        if words := tuple(for_compile(flags, [source])):
+        if source.gcc:
+            mark = marks.for_gcc(source.gcc_mark(flags) if plan.marks else "")
+            if for_compile(flags, [source]):
+                yield _call("compiler_opt_for_gcc", "own", source.gcc, *source.options, *mark)
+                portable = for_compile(flags, [source._replace(options=())])
+                yield _call("compiler_opt_gcc_source", *where, *portable)
+        elif words := tuple(for_compile(flags, [source])):
             if words not in shared:
                 shared[words] = f"compiler_opt_words_{len(shared)}"
                 yield _call("set", shared[words], *words)
@@ -71,8 +79,9 @@ def _flag_lines(plan: index.Index, scope: Scope) -> Iterator[str]:
         direct = [*build_flags.for_lld(binary.flags(flags)), *binary.repairs(flags, "@PLAN@")]
         by_driver = for_link(flags, binary, "@PLAN@")
         if binary.linker in (GCC, LD):
-            direct = binary.for_gnu(flags, "@PLAN@", "@PLUGIN@")
-            by_driver = for_tool(binary.linker, direct)
+            direct = binary.for_gnu(flags, "@PLAN@", "@PLUGIN@" if "" in releases else None)
+            by_driver = [*binary.for_gcc(flags), *for_tool(binary.linker, direct)]
+        yield _call("compiler_opt_for_gcc", "own", binary.gcc, *binary.options)
         yield _call("set", "compiler_opt_linker", binary.linker)
         yield _call("set", "compiler_opt_direct", *direct)
         names = unversioned(binary.name), binary.name

@@ -103,6 +103,11 @@ class Index(_INDEX):
         return any(any(entry.effect) for entry in (*self.entries, *self.links))
 
     @property
+    def changes_build(self) -> bool:
+        """Whether it has any flags, or options of gcc's."""
+        return bool(self.flags or self.scope and self.scope.gcc_options)
+
+    @property
     def release(self) -> str:
         """The compiler's."""
         return toolchain.release_name(self.compiler)

@@ -30,8 +30,8 @@ macro(compiler_opt_plan)
   #PLAN
 endmacro()
 
-# Runs a compiler or a link. A link's flags from the plan go last, so that they win. The line that
-# LLVM prints for each rule whose function is gone is dropped.
+# Runs a compiler or a link. The plan's flags in brackets go last, so that they win. The lines that
+# the compiler prints about rules are dropped.
 set_property(GLOBAL PROPERTY compiler_opt_script [=[
 [ -z "$_COMPILER_OPT_WITNESS" ] || : >"$_COMPILER_OPT_WITNESS"  # shrink needs a build with no plan.
 case "$*" in *-L.compiler-opt-begin*)
@@ -57,7 +57,7 @@ case "$*" in *-L.compiler-opt-begin*)
   shift $count
 esac
 case "$*" in
-  *-force-remove-attribute=compiler-opt-*) ;;
+  *-force-remove-attribute=compiler-opt-* | *" -fdisable-"*) ;;
   *) exec "$@" ;;
 esac
 # A line that repeats another processor's features would make code for that one.
@@ -77,11 +77,11 @@ for word; do
 done
 case "$*" in
   *--mllvm=* | *-plugin-opt=* | *color-diagnostics* | *diagnostics-color*) ;;
-  *) [ -t 2 ] && [ "${TERM:-dumb}" != dumb ] && [ -z "$NO_COLOR" ] && set -- "$@" -fcolor-diagnostics ;;
+  *) [ -t 2 ] && [ "${TERM:-dumb}" != dumb ] && [ -z "$NO_COLOR" ] && set -- "$@" -fdiagnostics-color ;;
 esac
 { printed=$("$@" 2>&1 >&9 9>&-); } 9>&1
 status=$?
-[ -z "$printed" ] || printf '%s\n' "$printed" | LC_ALL=C sed -E '/^(Function in CSV file at line |[0-9])* does not exist[.]$/d' >&2
+[ -z "$printed" ] || printf '%s\n' "$printed" | LC_ALL=C sed -E '/^(Function in CSV file at line |[0-9])* does not exist[.]$/d; /note:.* disable pass .* for function /d' >&2
 exit $status
 ]=])
 
@@ -364,13 +364,14 @@ function(compiler_opt_binary binary full_name)
     string(REPLACE @PLUGIN@ "${plugin}" ARGN "${ARGN}")
     string(REPLACE @PLUGIN@ "${plugin}" compiler_opt_direct "${compiler_opt_direct}")
   endif()
+  list(APPEND ARGN ${own})
   string(REPLACE @PLAN@ "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" for_driver "${ARGN}")
   string(REPLACE @PLAN@ "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" for_lld "${compiler_opt_direct}")
   compiler_opt_give("${binary}" "${full_name}" "${for_driver}" "${for_lld}")
 endfunction()
 
 # Sets `path` to a source's, `holders` to the targets that may compile it, and `when` to the
-# condition for the compile of it that is meant.
+# condition for the compile of it that is meant. That is clang's, unless ARGN names another compiler.
 function(compiler_opt_locate base)
   set(path "${${base}}/${source}")
   if(place STREQUAL "loose")
@@ -406,7 +407,11 @@ function(compiler_opt_locate base)
       set_property(GLOBAL APPEND PROPERTY compiler_opt_unreached "${source}")
     endif()
   endif()
-  set(when "$<OR:$<COMPILE_LANG_AND_ID:C,Clang,AppleClang>,$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>>")
+  set(ids Clang,AppleClang)
+  if(ARGN)
+    set(ids "${ARGN}")
+  endif()
+  set(when "$<OR:$<COMPILE_LANG_AND_ID:C,${ids}>,$<COMPILE_LANG_AND_ID:CXX,${ids}>>")
   set(when "$<AND:${in_configuration},${when}>")
   if(target)
     set(when "$<AND:${when},$<STREQUAL:$<TARGET_PROPERTY:NAME>,${target}>>")
@@ -450,6 +455,22 @@ function(compiler_opt_source place source target words mark)
     endforeach()
   endif()
   compiler_opt_add("${mark}" ${words})
+endfunction()
+
+# Sets a variable to the options in ARGN, unless this gcc is of another release and may lack them.
+function(compiler_opt_for_gcc variable release)
+  if(NOT release STREQUAL gcc_version)
+    set(ARGN "")
+  endif()
+  set(${variable} "${ARGN}" PARENT_SCOPE)
+endfunction()
+
+# The build flags in ARGN and the options in `own`, for a source that gcc compiles.
+function(compiler_opt_gcc_source place source target)
+  if(applying)
+    compiler_opt_locate(flag_root GNU)
+    compiler_opt_add("" -L.compiler-opt-begin ${ARGN} ${own} -L.compiler-opt-end)
+  endif()
 endfunction()
 
 function(compiler_opt_rules place source target rules)
@@ -517,18 +538,29 @@ endfunction()
 function(compiler_opt_apply)
   set(applying FALSE)
   compiler_opt_plan()
+  set(id "")
+  set(gcc_version "")
   foreach(language C CXX)
-    if(CMAKE_${language}_COMPILER_ID)
+    if(compiler_opt_gcc_releases AND CMAKE_${language}_COMPILER_ID STREQUAL GNU)
+      set(gcc_version "${CMAKE_${language}_COMPILER_VERSION}")
+    elseif(CMAKE_${language}_COMPILER_ID)
       set(id "${CMAKE_${language}_COMPILER_ID}")
       set(clang "${CMAKE_${language}_COMPILER}")
       set(version "${CMAKE_${language}_COMPILER_VERSION}")
     endif()
   endforeach()
+  if(id AND NOT gcc_version AND NOT compiler_opt_tuned_with AND compiler_opt_gcc_releases)
+    message(WARNING "compiler-opt: the plan is for gcc, and this is ${id} ${version}.")
+    return()
+  elseif(gcc_version AND NOT gcc_version IN_LIST compiler_opt_gcc_releases)
+    message(WARNING "compiler-opt: using a plan from gcc ${compiler_opt_gcc_releases} with "
+                    "${gcc_version}, less its options. Shrink again to get those.")
+  endif()
   if(id STREQUAL AppleClang)  # Its numbers are not LLVM's.
     string(REGEX REPLACE "^([0-9]+[.][0-9]+[.][0-9]+).*" "Apple \\1" version "${version}")
   endif()
   if(id AND (NOT id MATCHES "Clang" OR (id STREQUAL "Clang" AND version VERSION_LESS 18)))
-    message(WARNING "compiler-opt: a plan needs clang 18 or newer, and this is ${id} ${version}.")
+    message(WARNING "compiler-opt: a plan by clang needs clang 18 or newer, and this is ${id} ${version}.")
     return()
   elseif(id AND NOT version STREQUAL compiler_opt_tuned_with)
     message(STATUS "compiler-opt: using a plan from clang ${compiler_opt_tuned_with} with "

@@ -59,7 +59,11 @@ class Plan:
         """Equal for plans that build alike. False for one that does nothing."""
         scope = self.head.scope
         rules = {part.entry[:2]: part.settings for part in self.parts if part.settings}
-        return (rules or [*self.head.flags]) and (rules, [*self.head.flags], scope and scope[:2])
+        return (rules or self.head.changes_build) and (
+            rules,
+            [*self.head.flags],
+            scope and scope[:2],
+        )
 
     def only(self, wanted: Callable[[Setting], object]) -> Plan:
         """With some of its settings."""

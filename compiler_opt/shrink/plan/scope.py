@@ -10,7 +10,7 @@ import collections
 import re
 
 from compiler_opt.compiling import marks
-from compiler_opt.shrink.plan import build_flags
+from compiler_opt.shrink.plan import build_flags, gcc_options
 from compiler_opt.shrink.plan.fields import items, need, take
 
 TYPE_CHECKING = False
@@ -26,13 +26,14 @@ _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
     "_SOURCE",
-    "object source is_loose built without noinline is_interposable inline hot is_fat held",
-    defaults=((), (), False, ()),
+    "object source is_loose built without noinline is_interposable inline hot is_fat held"
+    " gcc has_lto options",
+    defaults=((), (), False, (), "", False, ()),
 )
 _BINARY = collections.namedtuple(
     "_BINARY",
-    "name without keep_sections keep_symbols noinline walled linker takes_fat",
-    defaults=((), (), (), (), (), "", False),
+    "name without keep_sections keep_symbols noinline walled linker takes_fat gcc options",
+    defaults=((), (), (), (), (), "", False, "", ()),
 )
 _SCOPE = collections.namedtuple(
     "_SCOPE", "sources binaries cmake leave accepted hot", defaults=((),)
@@ -87,6 +88,9 @@ class Source(_SOURCE):
     that it was built with, for their speed, and its `held` ones for a guard. Under LTO, an object
     that `is_fat` has code beside its bitcode, so that any `ar` and any link can take it. The
     rest are repairs.
+
+    One that gcc compiles has the release of that `gcc`, whether it `has_lto` as it is shipped, and
+    `options` of its own.
     """
 
     @property
@@ -100,11 +104,19 @@ class Source(_SOURCE):
         words += [f"-mllvm=-force-attribute={name}:alwaysinline" for name in self.inline]
         return [*words, "-fsemantic-interposition"] if self.is_interposable else words
 
+    def gcc_mark(self, names: Sequence[str]) -> str:
+        """The symbol that gcc is to leave. Empty under LTO, where files cannot differ in that."""
+        own, words = _remaining(names, self.without), for_compile(names, [self])
+        if not words or "lto" in own or self.has_lto and "no-lto" not in own:
+            return ""
+        return marks.as_symbol(marks.of_flags(self.source, words))
+
     def to_json(self) -> dict[str, Any]:
         record = {"source": self.source, "object": self.object, "loose": self.is_loose}
         record |= {"built": self.built, "without": self.without, "noinline": self.noinline}
         record |= {"interposable": self.is_interposable, "inline": self.inline, "hot": self.hot}
         record |= {"held": self.held, "fat": self.is_fat}
+        record |= {"gcc": self.gcc, "lto": self.has_lto, "options": self.options}
         return {key: value for key, value in record.items() if value}
 
     @classmethod
@@ -123,6 +135,9 @@ class Source(_SOURCE):
             _names(row, "hot"),
             take(row, "fat", bool),
             _names(row, "held"),
+            take(row, "gcc", str),
+            take(row, "lto", bool),
+            gcc_options.checked(items(row, "options")),
         )
 
 
@@ -130,7 +145,8 @@ class Binary(_BINARY):
     """A link, known by the base name of what it makes. One that has a `linker` keeps GNU's.
 
     Its LTO inlines no `noinline` function, and nothing into a `walled` one. With `takes_fat`, lld
-    reads the bitcode of fat objects, and not their code.
+    reads the bitcode of fat objects, and not their code. One that has `gcc` has the release that
+    compiles for it, and the `options` of that gcc's LTO.
     """
 
     @property
@@ -176,6 +192,12 @@ class Binary(_BINARY):
         loading = ["-plugin", plugin] if plugin and _PIPELINES.keys() & own else []
         return [*loading, *build_flags.for_lld(own), *self.repairs(names, plan_path)]
 
+    def for_gcc(self, names: Sequence[str]) -> list[str]:
+        """For the driver. Its LTO takes the other flags from the compiles."""
+        own = self.flags(names) if self.gcc else []
+        words = gcc_options.spelled(name for name in own if name in ("sections", "no-pie"))
+        return words + [build_flags.CATALOGUE[name].driver for name in own if name == "no-pie"]
+
     def mark(self, names: Iterable[str]) -> str:
         """The symbol that shows its link to have had some flags. Empty if it gets none of them."""
         linking = [n for n in self.flags(names) if n not in _NOT_FOR_LINKS]
@@ -187,8 +209,9 @@ class Binary(_BINARY):
                 *self.keep_symbols,
                 *self.noinline,
                 *self.walled,
+                *self.options,
             )
-            if linking and self.name
+            if (linking or self.options) and self.name
             else ""
         )
 
@@ -200,8 +223,11 @@ class Binary(_BINARY):
     def from_json(cls, row: dict[str, Any]) -> Binary:
         if (linker := take(row, "linker", str)) not in ("", CLANG, GCC, LD):
             raise ValueError(f"{linker!r} cannot be a linker")
-        lists = (_names(row, key) for key in cls._fields[1:-2])
-        return cls._make([need(row, "binary"), *lists, linker, take(row, "takes_fat", bool)])
+        lists = (_names(row, key) for key in cls._fields[1:-4])
+        of_gcc = take(row, "gcc", str), gcc_options.checked(items(row, "options"))
+        return cls._make(
+            [need(row, "binary"), *lists, linker, take(row, "takes_fat", bool), *of_gcc]
+        )
 
 
 class Scope(_SCOPE):
@@ -214,6 +240,10 @@ class Scope(_SCOPE):
     @property
     def hot_functions(self) -> set[str]:
         return {name for source in self.sources for name in source.hot}
+
+    @property
+    def gcc_options(self) -> set[str]:
+        return {word for each in (*self.sources, *self.binaries) for word in each.options}
 
     def binary(self, name: str) -> Binary | None:
         same = (each for each in self.binaries if unversioned(each.name) == unversioned(name))
@@ -258,8 +288,12 @@ def for_tool(kind: str, words: Sequence[str]) -> list[str]:
 
 def for_compile(names: Iterable[str], sources: Sequence[Source]) -> list[str]:
     """What a command gets that compiles some sources."""
-    without = {group for source in sources for group in source.without}
-    return build_flags.for_compile(*_of_sources(_remaining(names, without), sources))
+    names = _remaining(names, {group for source in sources for group in source.without})
+    if not any(source.gcc for source in sources):
+        return build_flags.for_compile(*_of_sources(names, sources))
+    is_fat = "lto" in names and any(source.is_fat for source in sources)
+    options = dict.fromkeys(word for source in sources for word in source.options)
+    return [*gcc_options.spelled(names), *(["-ffat-lto-objects"] if is_fat else []), *options]
 
 
 def for_link(
