@@ -11,7 +11,7 @@ from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import cc1, process
 
 IR = ("-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes")
-_WRITES_WITH_VALUE = frozenset(("-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics"))
+_WRITES_WITH_VALUE = frozenset(("-MF", "-MT", "-MQ", "-MJ", "--serialize-diagnostics", "-Xlinker"))
 _WRITES = re.compile(
     r"-c|-(M|Wp,-M|save-temps|ftime-trace|fsave-optimization|flto|g(?!cc)"
     r"|fstack-usage|fcallgraph-info|fdump-|fopt-info|Wa,-a).*",

@@ -34,7 +34,7 @@ def print_findings(result: results.PlanResult) -> None:
         )
     if result.rules or result.options:
         options = len({row.option for row in result.options})
-        print(f"The plan has {_rules(result.rules)} and sets {options} of LLVM's options.")
+        print(f"The plan has {_rules(result.rules)} and sets {options} of the compiler's options.")
     if result.attributes:
         print(f"The plan has {result.attributes} attributes, each for one function.")
 

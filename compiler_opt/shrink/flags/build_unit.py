@@ -124,7 +124,8 @@ class BuildUnit:
         return scope._replace(hot=self.speed.patterns) if self.speed else scope
 
     def _path(self, chosen: BuildSettings) -> str:
-        name = identity.fingerprint(chosen.flags, sorted(map(str, self.repairs(chosen))))[:24]
+        made = sorted(map(str, [*self.repairs(chosen), *chosen.options]))
+        name = identity.fingerprint(chosen.flags, made)[:24]
         return os.path.join(self._directory, f"{name}.json")
 
     def stored(self, chosen: BuildSettings) -> BuildMeasurement | None:
@@ -174,10 +175,10 @@ class BuildUnit:
     def _base(self) -> tuple[BuildSettings, guarded_build.Built]:
         return self._passed or (BuildSettings(), self._builds.shipped)
 
-    def in_tree(self, chosen: BuildSettings) -> guarded_build.Built:
-        """A run after which the tree is as it left it."""
-        is_as_shipped = chosen == BuildSettings() and not self._builds.tree
-        return self._builds.shipped if is_as_shipped else self._build(chosen)[1]
+    def run_with(self, chosen: BuildSettings) -> guarded_build.Built:
+        """For settings that have passed. The tree may have been built with others since."""
+        base, built = self._base()
+        return built if chosen == base else self._build(chosen)[1]
 
     def whole_build(self, chosen: BuildSettings) -> guarded_build.Built:
         """A run that compiled everything, and after which the tree is as it left it."""

@@ -49,7 +49,7 @@ class Reach:
         self.gnu = {output: kind for output in self.named if (kind := self._gnu_kind(output))}
         steps = [step for step in self._run.compiles if not step.source.endswith((".s", ".S"))]
         self.compiles = {step.key: step for step in steps if step.key in build.sources}
-        self.has_clang = not all(step.gcc for step in self.compiles.values())
+        self.has_clang = {bool(step.gcc) for step in self.compiles.values()} != {True}
         counts = collections.Counter(scopes.level(step.words) for step in self.compiles.values())
         self.level = max([*_LEVELS, *sorted(counts)], key=counts.__getitem__)
         if self._run.headers:

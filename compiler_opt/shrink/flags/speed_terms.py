@@ -57,10 +57,12 @@ class SpeedTerms:
         )
         for_one = _SHARE_FOR_A_MEASUREMENT * seconds
         self.limit = limits.Limit(benchmark, builds.binaries, wanted.share, for_one, scratch)
-        if all(builds.shipped.side(output).image.is_hosted for output in reach.named):
+        is_hosted = all(builds.shipped.side(output).image.is_hosted for output in reach.named)
+        if is_hosted and reach.has_clang:
             self._profile(self.limit, scratch)
         elif not self.hot.named:
-            progress.say("warning: firmware cannot be profiled. Name its hot functions with --hot.")
+            what = "a build by gcc" if is_hosted else "firmware"
+            progress.say(f"warning: {what} cannot be profiled. Name its hot functions with --hot.")
 
     def _profile(self, limit: limits.Limit, scratch: str) -> None:
         builds, shipped = self._builds, benchmarks.copies(self._builds.binaries, scratch)
@@ -107,6 +109,8 @@ class SpeedTerms:
         hot, units = self.functions(rung), self.hot.units
         every = {Repair(Fix.HOT, u, name) for name in self.hot.listed(hot) for u in units[name]}
         every |= {Repair(Fix.WITHOUT, unit, "level") for unit in self.hot.unreadable} | made
+        by_gcc = (u for name in hot for u in units[name] if self._reach.compiles[u].gcc)
+        every |= {Repair(Fix.WITHOUT, unit, "level") for unit in by_gcc}
         if not build_flags.SIZE_ATTRIBUTES.keys().isdisjoint(flags):
             at_level = {r.target for r in every if r.what in ("level", scopes.ALL)}
             every |= {

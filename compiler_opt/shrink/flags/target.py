@@ -27,8 +27,6 @@ class Target:
         words = {word for step in steps for word in step.words}
         is_x86 = triple.startswith(("x86", "i686", "i386"))
         is_relevant = {
-            # Elsewhere gcc's is the same as -Os.
-            "Oz": reach.has_clang or is_x86 or reach.level != "-Os",
             # It pays by making the unwind tables smaller.
             "frame-pointer": not has_frames and unwinds and is_x86,
             "omit-frame-pointer": has_frames and bool(options),
@@ -43,6 +41,8 @@ class Target:
         self.futile = {name for name, is_so in is_relevant.items() if not is_so}
         self.guess = [name for name in (*FRAME_FLAGS, "save-restore") if name not in self.futile]
         self.barred = {name: why for name in FRAME_FLAGS if (why := _against_frames(reach, name))}
+        if not (reach.has_clang or is_x86) and reach.level == "-Os":
+            self.barred["Oz"] = "for this target gcc makes the same code as with -Os"
 
 
 def _against_frames(reach: reaches.Reach, name: str) -> str:

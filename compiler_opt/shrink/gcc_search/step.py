@@ -60,7 +60,7 @@ class GccStep:
         self._climb, self._builds, self._budget, self._start = climb, builds, budget, climb.best
         self._path = os.path.join(wanted.plan_path, index.SEARCH_STATE, "gcc.json")
         self._key = identity.fingerprint(wanted.key, sorted(map(str, climb.settings)))
-        built, scope = climb.unit.in_tree(climb.best), climb.unit.scope(climb.best)
+        built, scope = climb.unit.run_with(climb.best), climb.unit.scope(climb.best)
         known, limits = builds.known(built), builds.limits
         is_hosted = all(built.side(output).image.is_hosted for output in reach.named)
         allowance = limits.stack_allowance(0, is_hosted, by_rules=True) / 2
@@ -109,7 +109,7 @@ class GccStep:
             yield from self._confirm()
             self._store()
         for name, reason in list(self._search.failures.items())[:1]:
-            progress.say(f"warning: {name} gets no options, since on its own gcc {reason}")
+            progress.say(f"warning: {name} gets no options, since on its own {reason}")
 
     def _say_progress(self) -> None:
         count, saved = (sum(getattr(u, key) for u in self._units) for key in ("compiles", "saved"))

@@ -244,7 +244,7 @@ class Links(Unit):
             words += made if at == min(command.inputs) else ()
             path = os.path.realpath(os.path.join(command.directory, word))
             words += () if at in command.inputs and path in replaced else [word]
-        return [*front_end.writing_nothing(words), "-flto"]
+        return [*words, "-flto", "-g0"]
 
 
 def _for_compiles(words: Sequence[str]) -> tuple[str, ...]:
@@ -254,7 +254,7 @@ def _for_compiles(words: Sequence[str]) -> tuple[str, ...]:
 def of(
     steps: Sequence[Compile], built: Built, named: Sequence[str], scratch: str, workers: int
 ) -> list[Unit]:
-    """For some compiles of the run that the tree holds. Raises CannotSeeError."""
+    """For some compiles of a run. Raises CannotSeeError."""
     links = [built.links[output] for output in named]
     in_lto = {each.unit for link in links for each in link.loaded if each.is_bitcode}
     linkage = Linkage([built.side(output).image for output in named])

@@ -127,8 +127,8 @@ def for_lld(names: Iterable[str]) -> list[str]:
 
 
 def describe(names: Iterable[str]) -> str:
-    """As a user would type them."""
-    return " ".join(CATALOGUE[name].words for name in names)
+    """As a user would type them, for either compiler."""
+    return " ".join(CATALOGUE[name].words for name in names).replace("-flto=full", "-flto")
 
 
 def combined(names: Iterable[str], more: Iterable[str]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence, Set
 
 from compiler_opt import errors
-from compiler_opt.builds import front_end
+from compiler_opt.builds import front_end, gcc_front_end
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import ir, process
 from compiler_opt.shrink.plan import index, scope
@@ -106,6 +106,9 @@ def stale(planned: scope.Scope | None, compiles: Sequence[Compile]) -> set[str]:
 
 def _definitions(step: Compile) -> dict[str, ir.Definition] | None:
     try:
+        if step.gcc:  # Only their names matter, since a file of gcc's is hot as a whole.
+            names = (name for name, each in gcc_front_end.symbols(step).items() if each.is_function)
+            return dict.fromkeys(names, ir.Definition(0, False, (), frozenset()))
         return ir.definitions(front_end.run(step, front_end.IR))
     except process.ToolError:
         return None

@@ -17,7 +17,7 @@ SPARE = """unsigned checksum(const unsigned char *p, int n) {
   unsigned s = 0; while (n--) s = s * 31 + *p++; return s; }
 unsigned spare(unsigned *p, int n) { unsigned s = 1; while (n--) s = s * s / (*p++ | 1); return s; }
 """
-_MAKEFILE = """CC = clang-22
+_MAKEFILE = """CC = {compiler}
 CFLAGS = {flags}
 app: {inputs}
 \t$(CC) $(CFLAGS) $^ {link} -o $@{after}
@@ -41,22 +41,30 @@ def script(sections, entry="reset"):
 class Project:
     """Links its sources in their order, and `spare.c`, unless `inputs` says otherwise."""
 
-    def __init__(self, root, sources, flags="-O2", link="", inputs=None, more="", after=""):
+    def __init__(
+        self, root, sources, flags="-O2", link="", inputs=None, more="", after="", gcc=False
+    ):
         helpers.need("clang-22"), helpers.need("ld.lld-22"), helpers.need("make")
+        self.compiler = "clang-22"
+        if gcc:
+            self.compiler = "arm-none-eabi-gcc" if "link.ld" in sources else "gcc"
+            helpers.need(self.compiler)
         self.root, self.binary, self.plan = root, root / "app", root / "plan"
         sources = {**sources, "spare.c": SPARE}
         if "link.ld" in sources:
             flags, link = f"{CORTEX_M} {flags}", f"-nostdlib -fuse-ld=lld -T link.ld {link}"
+        if gcc:
+            flags, link = (re.sub(r"--target=\S+|-fuse-ld=lld", "", each) for each in (flags, link))
         for name, text in sources.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(PORT + text if name.endswith(".c") else text)
         made = (re.sub(r"\.(c|cc|S)$", ".o", name) for name in sources)
         inputs = inputs or " ".join(name for name in made if name.endswith(".o"))
         fields = {"flags": flags, "link": link, "inputs": inputs, "more": more, "after": after}
-        (root / "Makefile").write_text(_MAKEFILE.format(**fields))
+        (root / "Makefile").write_text(_MAKEFILE.format(compiler=self.compiler, **fields))
 
     def make(self, plan=None, *arguments):
-        launcher = [f"CC={helpers.LAUNCHER} clang-22"] if plan else []
+        launcher = [f"CC={helpers.LAUNCHER} {self.compiler}"] if plan else []
         env = {"COMPILER_OPT_PLAN": plan or "", "COMPILER_OPT_STRICT": 1}
         return helpers.run(["make", "-sB", *launcher, *arguments], cwd=self.root, env=env)
 
