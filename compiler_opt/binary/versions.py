@@ -20,13 +20,14 @@ def by_symbol(file: ElfFile) -> dict[str, set[str]]:
     names, versions = dict(_names(file)), collections.defaultdict(set)
     for symbol, (number,) in zip(file.symbols(elf_file.DYNSYM), numbers, strict=False):
         if (index := number & ~_HIDDEN) not in _UNVERSIONED:
-            is_default = symbol.section and not number & _HIDDEN
-            versions[symbol.name].add(("@@" if is_default else "@") + names[index])
+            # A program's copy of a library's variable is defined in it, with the library's version.
+            name, is_own = names[index]
+            versions[symbol.name].add(("@@" if is_own and not number & _HIDDEN else "@") + name)
     return dict(versions)
 
 
-def _names(file: ElfFile) -> Iterator[tuple[int, str]]:
-    """By the number that symbols refer to. Each record has the offset of the next."""
+def _names(file: ElfFile) -> Iterator[tuple[int, tuple[str, bool]]]:
+    """By the number that symbols refer to, each with whether the file defines that version."""
     for header in (each for each in file.headers if each.type in (_DEFINED, _NEEDED)):
         data, strings, at = file.content(header), file.content(file.headers[header.link]), 0
 
@@ -36,13 +37,14 @@ def _names(file: ElfFile) -> Iterator[tuple[int, str]]:
         for _ in range(header.info):
             if header.type == _DEFINED:
                 number, first, following = struct.unpack_from(f"{file.order}4xH6xII", data, at)
-                yield number, name(*struct.unpack_from(f"{file.order}I", data, at + first))
+                (offset,) = struct.unpack_from(f"{file.order}I", data, at + first)
+                yield number, (name(offset), True)
             else:
                 count, inner, following = struct.unpack_from(f"{file.order}2xH4xII", data, at)
                 for _ in range(count):
                     number, offset, step = struct.unpack_from(
                         f"{file.order}6xHII", data, at + inner
                     )
-                    yield number, name(offset)
+                    yield number, (name(offset), False)
                     inner += step
             at += following
