@@ -99,7 +99,8 @@ class _Walk:
 
     def _add_part(self, atom: Atom) -> None:
         listing = self._code.listing(atom)
-        self._stops |= listing.stops
+        # No ways meet in a stub of the PLT, and there may be thousands of them in one atom.
+        self._stops |= set() if atom.source.output.startswith(".plt") else listing.stops
         self.atoms.append(atom)
         self._listings.append(listing)
         if self.atoms[1:]:

@@ -9,7 +9,9 @@ from compiler_opt.llvm import demangle
 shown = demangle.demangle
 # An operator's own brackets, and the other brackets that are part of a name.
 _TOKEN = re.compile(
-    r"operator ?(?:<=>|<<=?|>>=?|->\*?|[<>]=?|\(\))|\(anonymous namespace\)|.", re.S
+    r"operator ?(?:<=>|<<=?|>>=?|->\*?|[<>]=?|\(\))|\(anonymous namespace\)"
+    r"|[^<>()o]+|.",
+    re.S,
 )
 _QUALIFIERS = re.compile(r"( (const|volatile|&&?|\[clone [^\]]*\]))+(?=::|$)")
 _ROLE = re.compile(r"(?:[\w -]+ (?:for|to) )?")
