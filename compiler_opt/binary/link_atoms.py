@@ -203,7 +203,9 @@ class LinkAtoms:
                     if within:
                         target.has_jump_table |= not is_code or file.machine == relocations.ARM
                         continue
-                    if not (is_code and file.encoding.is_branch(kind)):
+                    within_atom = offset - offsets[at]
+                    before = atoms[at].before_link[max(within_atom - 2, 0) : within_atom]
+                    if not (is_code and file.encoding.is_branch(kind, before)):
                         atoms[at].takes.add(target)
                 atoms[at].sites[atoms[at].address + offset - offsets[at]] = target
 

@@ -17,6 +17,7 @@ FIGURES = {
     "shared_library": "shrinking",
     "sqlite": "shrinking",
     "speed": "speed",
+    "gcc": "gcc_builds",
     "gcc_link": "embedded_builds",
     "trusted_firmware": "embedded_builds",
     "explain": "shrinking",

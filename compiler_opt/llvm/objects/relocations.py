@@ -11,7 +11,7 @@ from compiler_opt.llvm.objects import leb128
 RELA, REL, CREL = 4, 9, 0x40000014
 SECTION_TYPES = (RELA, REL, CREL)
 I386, MIPS, ARM, X86_64, AARCH64, RISCV = 3, 8, 40, 62, 183, 243
-ARM_PREL31 = 42
+ARM_PREL31, _X86_64_PC32 = 42, 2
 _ANDROID_REL, _ANDROID_RELA = 0x60000001, 0x60000002
 _IRELATIVE = {I386: 42, ARM: 160, X86_64: 37, AARCH64: 1032, RISCV: 58}
 
@@ -63,8 +63,10 @@ class Encoding(NamedTuple):
         # x86 counts from the end of the instruction, which the 4 bytes to patch usually are.
         return 4 if self.machine in (I386, X86_64) and kind in _X86_RELATIVE else 0
 
-    def is_branch(self, kind: int) -> bool:
-        """Whether a relocation in code is a call's or a jump's, and so takes no address."""
+    def is_branch(self, kind: int, before: bytes) -> bool:
+        """Whether a relocation, after some bytes of code, is a call's or a jump's."""
+        if self.machine == X86_64 and kind == _X86_64_PC32:  # GNU's assembler has it for either.
+            return before[-1:] in (b"\xe8", b"\xe9") or b"\x0f\x80" <= before[-2:] <= b"\x0f\x8f"
         return kind in _BRANCHES.get(self.machine, ())
 
     def is_chosen_at_load(self, kind: int) -> bool:
