@@ -12,7 +12,7 @@ from compiler_opt.builds import front_end
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import process
 
-_STATE = re.compile(r"^  (-[\w=+-]+)\S*\s+(\S+)$", re.M)
+_STATE = re.compile(r"^  (-[\w=+-]+)\S*[ \t]+(\S+)$", re.M)
 _SYMBOL = re.compile(r"^(\S+)/\d+ \(.*\n((?:  .*\n)+)", re.M)
 
 

@@ -79,7 +79,7 @@ def main(flags: Any) -> None:
         print(f"The report is in {os.path.join(flags.output_path, REPORT)}")
     else:
         plan_summary.print_earlier_stays(flags.output_path)
-    if not ((plan := index.read(flags.output_path)).flags or plan.has_rules):
+    if not ((plan := index.read(flags.output_path)).changes_build or plan.has_rules):
         print("Nothing that was tried saves bytes, so the plan is empty.")
         return
     tested = "which passed the tests" if is_tested else "which has not been tested"

@@ -177,6 +177,38 @@ def test_one_command_may_compile_and_link(tmp_path):
     assert project.size() < size and project.output() == expected and not project.address("spare")
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "code that a script puts in RAM by its archive",
+        "a header that a later step patches",
+        "a version string that is marked used",
+        "a constructor that LTO would run early",
+        "a buffer whose caller opts out of canaries",
+        "a key that is wiped before it is freed",
+        "a recursion whose helper a lower level no longer inlines",
+    ],
+)
+def test_a_flag_that_breaks_the_program_is_seen_and_repaired(tmp_path, name):
+    case = cases.CASES[name]
+    project = projects.Project(tmp_path / "src", case.sources, gcc=True, **case.build)
+    trial = projects.Trial(project, tmp_path, case.flags.replace("lld", ""))
+    shipped, violations = case.fact(project), trial.build()
+    assert case.fact(project) != shipped, "the flag does no harm, so this case shows nothing"
+    assert case.guard in {violation.guard for violation in violations}
+    assert not [violation for violation in violations if "version" in violation.detail]
+    trial.repair(violations)
+    assert case.fact(project) == shipped
+
+
+def test_a_call_within_a_file_takes_no_address(tmp_path):
+    source = f"{cases.NOINLINE} static int twice(volatile int n) {{ return 2 * n; }}"
+    sources = {"main.c": f"{source} int main(int n) {{ return twice(n) + twice(1); }}"}
+    project = projects.Project(tmp_path / "src", sources, "-Os -ffunction-sections", gcc=True)
+    graph = projects.Trial(project, tmp_path, "").builds.shipped.side(str(project.binary)).graph
+    assert [function.is_taken for function in graph.named["twice"]] == [False]
+
+
 def test_extract_says_that_it_needs_clang(tmp_path):
     project = projects.Project(tmp_path, NATIVE, gcc=True)
     flags = {"build_command": "make -sB", "binary": "app", "output_dir": "corpus"}

@@ -49,7 +49,9 @@ def _measure(on: bench.Bench, name: str) -> dict[str, Any]:
     instructions = checkout.instructions(build) if is_counted else None
     test = shlex.join([sys.executable, "-m", __name__, str(on.work), name])
     row = shrinking.shrunk(on, checkout, test, allows_lto=False)
-    return row | ({"instructions": [instructions, checkout.instructions(build)]} if is_counted else {})
+    return row | (
+        {"instructions": [instructions, checkout.instructions(build)]} if is_counted else {}
+    )
 
 
 def gcc(on: bench.Bench) -> dict[str, Any]:

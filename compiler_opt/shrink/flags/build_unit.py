@@ -162,7 +162,7 @@ class BuildUnit:
             plan = builds.plan_of(chosen.flags, self.scope(chosen))
             try:
                 note = ", repaired" if chosen.repairs else ""
-                note = ", and gcc's options" if chosen.options else note
+                note = " and gcc's options" if chosen.options else note
                 built = builds.with_flags(chosen.flags, plan, note)
             except build_run.BuildError as error:
                 if chosen == self._base()[0]:

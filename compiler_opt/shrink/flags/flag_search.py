@@ -103,7 +103,7 @@ class FlagSteps(Move):
             self._budget.saved += int(trial.gain)
 
     def _has(self, name: str) -> bool:
-        return name in build_flags.combined(self._shipped.present, self._climb.best.flags)
+        return name in build_flags.combined(self._shipped.present & {name}, self._climb.best.flags)
 
     @property
     def _has_lto(self) -> bool:

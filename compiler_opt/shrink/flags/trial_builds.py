@@ -191,7 +191,7 @@ class TrialBuilds(guarded_build.GuardedBuild):
 
     def with_flags(self, flags: Sequence[str], path: str, note: str = "") -> guarded_build.Built:
         """Under a plan from `plan_of`. Raises BuildError if the build fails."""
-        built = self.build(path, f"with {build_flags.describe(flags) or 'no flags'}{note}")
+        built = self.build(path, f"with {build_flags.describe(flags) or 'no more flags'}{note}")
         if not self._was_steered:
             raise errors.Error(
                 "the build's compiler did not get the flags that were to be tried, as happens with "

@@ -128,7 +128,8 @@ class GccStep:
             failed = [Violation(build_unit.TESTS, "", trial.error)] if trial.error else []
             violations: Sequence[Violation] = failed or trial.violations
             progress.say(f"  With those options, {str(violations[0]).strip()}")
-            is_late = attempt + 2 >= _MOST_REPAIRS or not self._budget.fits_flags(1, is_extra=False)
+            is_late = attempt > 0 and not self._budget.fits_flags(1, is_extra=False)
+            is_late |= attempt + 2 >= _MOST_REPAIRS
             # One setting may be blamed for several.
             blamed = [(v, self._blamed(v, is_late=is_late)) for v in violations]
             for violation, settings in blamed:

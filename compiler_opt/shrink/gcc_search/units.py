@@ -244,7 +244,7 @@ class Links(Unit):
             words += made if at == min(command.inputs) else ()
             path = os.path.realpath(os.path.join(command.directory, word))
             words += () if at in command.inputs and path in replaced else [word]
-        return [*words, "-flto", "-g0"]
+        return [*words, f"-flto={self._workers}", "-g0"]
 
 
 def _for_compiles(words: Sequence[str]) -> tuple[str, ...]:

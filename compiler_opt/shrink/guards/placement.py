@@ -141,11 +141,20 @@ def _order(pair: Comparison, atoms: list[Atom]) -> Iterator[Violation]:
                 yield pair.violation(GUARD, second, detail, remedies)
 
 
+def _is_gathered(image: Image, atom: Atom) -> bool:
+    """Whether the script takes it with all the others of its kind."""
+    return (
+        not atom.is_orphan and not _is_picked(image, atom) and atom.source.name == f".{atom.kind}"
+    )
+
+
 def _strays(pair: Comparison, atoms: set[Atom]) -> Iterator[Violation]:
     """Flags rename sections, and the script may then put them elsewhere, or not know them."""
     old, usual = pair.old.image, usual_zones(pair.old.image)
     for atom in filter(lambda atom: atom not in atoms and atom.symbol, old.atoms):
         if (now := pair.counterpart(atom)) is None or now.zone == atom.zone:
+            continue
+        if atom.is_orphan and now.kind == atom.kind and _is_gathered(pair.new.image, now):
             continue
         # Start-up code sets up only the variables that the script has gathered.
         if now.zone != usual.get(now.kind) or now.is_orphan and now.is_writable:
