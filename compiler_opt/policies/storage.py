@@ -1,4 +1,8 @@
-"""A network's files. docs/formats.md describes them."""
+"""A network's files.
+
+`weights.npz` has `mean`, `scale`, `kernel_N` and `bias_N`. The input is `(row - mean) / scale`,
+for a row as `inputs.py` makes it, and the layers are ReLU unless the description has a `graph`.
+"""
 
 from __future__ import annotations
 

@@ -1,20 +1,30 @@
-"""Makes C and C++ programs smaller by learning LLVM's inlining decisions.
+"""Makes C and C++ programs smaller, by searching and learning a compiler's decisions.
+
+Shrink a build by clang or gcc:
 
     compiler-opt shrink --build_command "make -B" --binary app --output_path plan
 
-  shrink     Find a build's best flags, options and inlining rules, and write a plan.
+  shrink     Find its best flags, options and rules, test them, and write a plan.
   check      Fail when a binary is too large, or its plan is unused or unsafe. For CI.
-  explain    Show where a binary's flash, RAM and stack go.
-  demo       Shrink a sample program, from start to finish.
-  doctor     Show which compilers were found and what they can do.
+  explain    Show where a binary's flash, RAM and stack go, and what to cut.
+  tune       Search a corpus for its best options and rules, and write a plan.
+
+Learn a policy for clang:
+
+    compiler-opt collect --gin_files configs/explore.gin --data_path corpus --output_path snapshot
+
   extract    Make a corpus from a build.
-  tune       Search for a corpus's best decisions, and write a plan.
   collect    Record a corpus's compiles into a snapshot.
   snapshot   Inspect, verify, merge, export or import a snapshot.
-  train      Learn a policy.
+  train      Learn a policy from a snapshot or a corpus.
   evaluate   Compare a policy with clang's heuristic.
-  compare    Compare several, with intervals.
+  compare    Compare several policies and simple rules, with intervals.
   export     Write a policy for LLVM's embedded and TFLite builds.
+
+For both:
+
+  demo       Learn a policy and shrink a sample program, from start to finish.
+  doctor     Show which compilers were found and what they can do.
   report     Turn a plan, an evaluation or a training run into an HTML page.
 
 Each has a --help.
