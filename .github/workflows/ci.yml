@@ -1,3 +1,4 @@
+# This passes actionlint, and has not been run on GitHub.
 name: CI
 
 on:

@@ -46,6 +46,7 @@ class _Ends(NamedTuple):
 
 
 def is_veneer(atom: Atom) -> bool:
+    """Whether the linker made it, to pass a call on."""
     return bool(_VENEER.fullmatch(atom.symbol))
 
 

@@ -1,4 +1,7 @@
-"""LLVM's plugin for GNU's linkers, by which they do LTO."""
+"""LLVM's plugin for GNU's linkers, by which they do LTO.
+
+It runs no pipeline of ours, so rules and attributes go into the compiles before it.
+"""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 INSTALL_ADVICE = 'Install clang 21 or newer, or run: pip install ".[toolchain]"'
-# Homebrew keeps its LLVM off PATH.
+# Homebrew keeps its LLVM off PATH. The search is tested only on a mock of its directories.
 HOMEBREW_PREFIXES = ("/opt/homebrew", "/usr/local", "/home/linuxbrew/.linuxbrew")
 _PROBE_VERSION = 2
 

@@ -87,7 +87,7 @@ def _print_cuts(found: views.Explanation) -> None:
     if found.cuts:
         print(f"\n{'flash':>10}{'RAM':>10}  that one reference alone keeps")
     else:
-        print("No reference was found that alone keeps much.")
+        print("No cut was found.")
     for rank, cut in enumerate(found.cuts[:_CUTS_SHOWN], 1):
         within = f" (part of {cut.within})" if cut.within else ""
         print(f"{cut.bytes:10,}{cut.ram:10,}  {rank}. {describe(cut)}{within}")

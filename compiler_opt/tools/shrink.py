@@ -32,7 +32,7 @@ COMMAND.text(
 COMMAND.text("output_path", "The plan's directory.", required=True)
 COMMAND.text("test_command", "A shell command that runs and tests it. What breaks it is dropped.")
 COMMAND.duration("time_budget", f"For all of it, builds too. Default: {_DEFAULT_MINUTES}m.")
-COMMAND.text("keep", "No rule may touch functions that match this regular expression.", repeat=True)
+COMMAND.text("keep", "No rule may touch functions that match this regex.", repeat=True)
 COMMAND.text(
     "allow",
     f"Use a flag that has a risk: {_RISKY}. Unless the tests run the binary, lld needs it too. "
@@ -46,7 +46,7 @@ COMMAND.text(
     "line `cost: N`.",
 )
 COMMAND.percent("max_slowdown", "By how many percent the benchmark's cost may grow. Default: 2.")
-COMMAND.text("hot", "Functions that stay built for speed, as a regular expression.", repeat=True)
+COMMAND.text("hot", "Functions that stay built for speed, as a regex.", repeat=True)
 leeway.define(COMMAND)
 COMMAND.workers()
 COMMAND.gin()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import rustworkx
 
 from compiler_opt.base import views
-from compiler_opt.binary import call_graph
+from compiler_opt.binary import call_graph, callees
 from compiler_opt.shrink.explain import sites, suspects
 from compiler_opt.shrink.explain.holding import Holding, Node, Use
 from compiler_opt.shrink.explain.memories import Memories
@@ -106,7 +106,9 @@ def _can_be_cut(cut: _Cut, holding: Holding, tree: _Tree) -> bool:
     mains = (holding.parts.at(atom, atom.address) for atom in holding.image.named.get("main", ()))
     if tree.flash[cut.target] < _LEAST_BYTES or any(tree.is_below(m, cut.target) for m in mains):
         return False
-    return not cut.user.piece.is_of_toolchain
+    # A function's unlikely blocks and the pointer to a personality routine are the compiler's.
+    is_made = callees.is_fragment(cut.target.atom) or cut.user.atom.symbol.startswith("DW.ref.")
+    return not is_made and not cut.user.piece.is_of_toolchain
 
 
 def _repeats(cut: _Cut, outer: _Cut, tree: _Tree) -> bool:

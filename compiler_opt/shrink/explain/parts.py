@@ -36,7 +36,7 @@ class Part:
     def name(self) -> str:
         if self.atom.symbol:
             return names.shown(self.atom.name)
-        return self.label or f"({self.atom.source.output} at {self.address:#x})"
+        return names.shown(self.label) or f"({self.atom.source.output} at {self.address:#x})"
 
 
 class Parts:
