@@ -86,8 +86,8 @@ class Session:
         self._readers = [protocol.Reader() for _ in bases]
         self._waiting: collections.deque[Question] = collections.deque()
         with contextlib.ExitStack() as stack:
-            self._channels = {_open_fifo(b + ".out", stack)[0]: i for i, b in enumerate(bases)}
-            self._answers = [_open_fifo(base + ".in", stack)[1] for base in bases]
+            self._channels = {open_fifo(b + ".out", stack)[0]: i for i, b in enumerate(bases)}
+            self._answers = [open_fifo(base + ".in", stack)[1] for base in bases]
             self._compiler = stack.enter_context(
                 process.Process(command, limits, cwd=cwd, stdout=stdout)
             )
@@ -168,7 +168,7 @@ class Session:
         return self._compiler.failure(f"broke the interactive protocol: {how}")
 
 
-def _open_fifo(path: str, stack: contextlib.ExitStack) -> tuple[int, int]:
+def open_fifo(path: str, stack: contextlib.ExitStack) -> tuple[int, int]:
     # Holding both ends means that no open blocks, even if clang never comes.
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)  # A killed run's.

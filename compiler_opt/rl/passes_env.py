@@ -1,8 +1,11 @@
-"""Passes-v0: an episode builds one module's pipeline, a pass at a time, with LLVM's own `opt`."""
+"""Passes-v0: an episode builds one module's pipeline, a pass at a time.
+
+To weigh an object, each step runs `opt` and then clang. To count IR instructions, the module stays
+in one process, which is far faster.
+"""
 
 from __future__ import annotations
 
-import collections
 import os
 import re
 import tempfile
@@ -17,12 +20,13 @@ from compiler_opt.base import files, progress, settings
 from compiler_opt.compiling import module_compiler
 from compiler_opt.compiling.settings import Compile
 from compiler_opt.data import corpus as corpora
-from compiler_opt.llvm import objects, process, toolchain
+from compiler_opt.llvm import living_module, objects, process, toolchain
 from compiler_opt.problems import support
 from compiler_opt.rl import compilation_runner, costs, own_runner
 from compiler_opt.rl.settings import Collect
 
 STOP, OWN_PIPELINE = "stop", "own-pipeline"
+IR_INSTRUCTIONS = "ir-instructions"
 # Those that are sound in one module of a larger program. Alone, instcombine would abort unless one
 # round is enough.
 _PASSES = """adce aggressive-instcombine always-inline argpromotion bdce called-value-propagation
@@ -36,20 +40,14 @@ _PASSES = """adce aggressive-instcombine always-inline argpromotion bdce called-
 _OPCODES = """add alloca and ashr bitcast br call extractvalue fadd fcmp fdiv fmul fsub
     getelementptr icmp insertvalue inttoptr invoke landingpad load lshr mul or phi ptrtoint resume
     ret sdiv select sext shl srem store sub switch trunc udiv unreachable urem xor zext""".split()
-_INSTRUCTION = re.compile(rb'^  (?:%(?:"[^"]*"|\S+) = )?(?:\w*tail )?([a-z]+)\b', re.M)
-_COUNTED = {
-    "functions": re.compile(rb"^define ", re.M),
-    "local_functions": re.compile(rb"^define (?:internal|private|linkonce)", re.M),
-    "declarations": re.compile(rb"^declare ", re.M),
-    "globals": re.compile(rb"^@", re.M),
-    "labels": re.compile(rb'^[\w."$-]+:', re.M),
-}
+_FEATURES = (*_OPCODES, "instructions", *living_module.COUNTED)
 _FAILURES = (process.ToolError, errors.ObjectError)
 _AS_IT_IS = "-disable-llvm-passes"
 
 
 class _State(NamedTuple):
-    ir: bytes
+    ir: bytes  # Empty where a living module holds it.
+    counts: living_module.Counts
     size: float
 
 
@@ -65,16 +63,18 @@ class PassesEnv(gymnasium.Env):
         module_filter: str | None = None,
         max_steps: int = 64,
         step_seconds: float = 60,
-        cost: Callable[..., Any] | None = None,
+        cost: Callable[..., Any] | str | None = None,
     ) -> None:
-        """`cost` is as `Collect.cost`, and by default gin's. With neither, it is object text."""
+        """`cost` is "ir-instructions", or as `Collect.cost`. By default gin's, or object text."""
         how = settings.configured(Collect)
         if how.runner or how.reward == costs.SPILL_COST:
             raise errors.Error(
                 "Passes-v0 compiles by itself and rewards a whole module, so it cannot use "
                 "Collect.runner or Collect.reward='spill_cost'. Unset that, or give a `cost`."
             )
-        chosen = cost or how.cost
+        if isinstance(cost, str) and cost != IR_INSTRUCTIONS:
+            raise errors.Error(f"cost is {cost!r}, and must be a function or {IR_INSTRUCTIONS!r}.")
+        chosen = None if isinstance(cost, str) else cost or how.cost
         self._cost = own_runner.cost_from(chosen) if chosen else objects.text_size
         corpus = corpora.load(os.fspath(data_path), module_filter)
         clang = support.find_compiler(clang_path, corpus.origin.get("compiler"))
@@ -93,7 +93,7 @@ class PassesEnv(gymnasium.Env):
         known = set(re.findall(r"^  ([\w-]+)", listed, re.M))
         passes = (name for name in _PASSES if name.partition("<")[0] in known)
         self.action_names = [STOP, OWN_PIPELINE, *passes]
-        self.feature_names = [*_OPCODES, "instructions", *_COUNTED, "size", "default_size", "steps"]
+        self.feature_names = [*_FEATURES, "size", "default_size", "steps"]
         self.action_space = gymnasium.spaces.Discrete(len(self.action_names))
         self.observation_space = gymnasium.spaces.Box(
             -64, 64, (len(self.feature_names),), np.float32
@@ -101,6 +101,11 @@ class PassesEnv(gymnasium.Env):
         self._defaults: dict[corpora.Module, float] = {}  # 0 for one that is of no use.
         self._taken: list[str] = []
         self._is_running = False
+        self._living = _living(clang, self._limits) if cost == IR_INSTRUCTIONS else None
+
+    def close(self) -> None:
+        if self._living:
+            self._living.close()
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -115,9 +120,8 @@ class PassesEnv(gymnasium.Env):
             try:
                 bitcode = files.read_bytes(module.file_paths[0])
                 if module not in self._defaults:
-                    self._defaults[module] = self._size(bitcode)
-                ir = self._clang(bitcode, _AS_IT_IS, "-emit-llvm")
-                self._state = _State(ir, self._size(ir, _AS_IT_IS))
+                    self._defaults[module] = self._plain_size(bitcode)
+                self._state = self._weighed(self._clang(bitcode, _AS_IT_IS, "-emit-llvm"))
             except _FAILURES as error:
                 progress.say(f"failed {module.name}: {error}")
                 self._defaults[module] = 0
@@ -144,14 +148,14 @@ class PassesEnv(gymnasium.Env):
     def size_after(self, action: Any) -> float | None:
         """What an action would give, for a search. None if its pass fails."""
         try:
-            return self._after(self._name(action)).size
+            return self._after(self._name(action), keeps=False).size
         except _FAILURES:
             return None
 
     @property
     def ir(self) -> str:
         """The module as it is now, for features of your own."""
-        return self._state.ir.decode(errors="replace")
+        return self._text().decode(errors="replace")
 
     def _name(self, action: Any) -> str:
         if not self._is_running:
@@ -162,17 +166,34 @@ class PassesEnv(gymnasium.Env):
             )
         return self.action_names[int(action)]
 
-    def _after(self, name: str) -> _State:
+    def _plain_size(self, bitcode: bytes) -> float:
+        if self._living:
+            return self._weighed(self._clang(bitcode, "-emit-llvm"), keeps=False).size
+        return self._size(bitcode)
+
+    def _text(self) -> bytes:
+        return _unnamed(self._living.text()) if self._living else self._state.ir
+
+    def _after(self, name: str, keeps: bool = True) -> _State:
         if name == STOP:
             return self._state
         if name == OWN_PIPELINE:
-            ir = self._clang(self._state.ir, "-emit-llvm")
+            ir = self._clang(self._text(), "-emit-llvm")
+        elif self._living:
+            counts = self._living.run(name, keeps=keeps)
+            return _State(b"", counts, counts["instructions"])
         else:
             with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
                 files.write_atomically(path := f"{directory}/module", self._state.ir)
                 words = [self._opt, "-S", f"-passes={name}", path]
                 ir = _unnamed(bytes(process.run(words, self._limits).stdout))
-        return self._state if ir == self._state.ir else _State(ir, self._size(ir, _AS_IT_IS))
+        return self._state if ir == self._state.ir else self._weighed(ir, keeps)
+
+    def _weighed(self, ir: bytes, keeps: bool = True) -> _State:
+        if not self._living:
+            return _State(ir, living_module.counts_in(ir), self._size(ir, _AS_IT_IS))
+        counts = self._living.load(ir) if keeps else living_module.counts_in(ir)
+        return _State(b"", counts, counts["instructions"])
 
     def _run(self, directory: str, module: bytes, flags: tuple[str, ...]) -> str:
         files.write_atomically(path := f"{directory}/module", module)
@@ -193,11 +214,8 @@ class PassesEnv(gymnasium.Env):
         return compilation_runner.checked_cost(cost, self._cost)
 
     def _observe(self) -> np.ndarray:
-        ir, size = self._state
-        seen = collections.Counter(_INSTRUCTION.findall(ir))
-        counts: list[float] = [*(seen[name.encode()] for name in _OPCODES), seen.total()]
-        counts += [len(pattern.findall(ir)) for pattern in _COUNTED.values()]
-        counts += [size, self._defaults[self._module], len(self._taken)]
+        counts: list[float] = [self._state.counts.get(name, 0) for name in _FEATURES]
+        counts += [self._state.size, self._defaults[self._module], len(self._taken)]
         return np.arcsinh(counts).astype(np.float32)
 
     def _info(self) -> dict[str, Any]:
@@ -208,6 +226,18 @@ class PassesEnv(gymnasium.Env):
             "saving": costs.saving(default, size),
         }
         return {"module": self._module.name, "passes": ",".join(self._taken), **sizes}
+
+
+def _living(clang: toolchain.Compiler, limits: process.Limits) -> living_module.LivingModule:
+    living = living_module.LivingModule(clang, limits)
+    try:
+        living.start()
+    except process.ToolError as error:
+        raise errors.ToolchainError(
+            f"cost={IR_INSTRUCTIONS!r} needs the libLLVM of {clang.path}, as a shared library. "
+            f"Use a clang that has one, such as Debian's, or leave `cost` out.\n{error.stderr}"
+        ) from None
+    return living
 
 
 def _unnamed(ir: bytes) -> bytes:

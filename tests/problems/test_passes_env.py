@@ -3,10 +3,12 @@ import warnings
 
 import gin
 import gymnasium
+import psutil
 import pytest
 from gymnasium.utils import env_checker
 
 from compiler_opt import errors
+from compiler_opt.llvm import living_module
 from tests import helpers
 
 
@@ -57,3 +59,43 @@ def test_a_cost_of_the_users_is_rewarded_and_spill_cost_refused(project):
             make(project)
     finally:
         gin.clear_config()
+
+
+def servers():
+    children = psutil.Process().children(recursive=True)
+    return [c for c in children if c.name() != "sh" and "pass_server.py" in " ".join(c.cmdline())]
+
+
+def test_counting_ir_in_one_process_sees_what_opt_does(project):
+    with make(project) as slow, make(project, cost="ir-instructions") as fast:
+        names, features = fast.unwrapped.action_names, fast.unwrapped.feature_names
+        slow.reset(seed=0)
+        _, start = fast.reset(seed=0)
+        assert fast.unwrapped.size_after(names.index("own-pipeline")) == start["default_size"]
+        assert fast.unwrapped.size_after(names.index("sroa")) < start["policy_size"]
+        for name in ("dce", "sroa", "inline", "own-pipeline", "lower-switch"):
+            (expected, *_), (seen, *_) = (e.step(names.index(name)) for e in (slow, fast))
+            counted = features.index("size")
+            assert seen[:counted].tolist() == expected[:counted].tolist()
+            assert seen[counted] == seen[features.index("instructions")]
+        assert not any(fast.step(action)[3] for action in range(2, len(names)))
+    assert not servers()
+
+
+def test_a_living_module_outlives_a_crash(project):
+    with make(project, cost="ir-instructions") as env:
+        names, _ = env.unwrapped.action_names, env.reset(seed=0)
+        env.step(names.index("sroa"))
+        before = env.unwrapped.ir
+        servers()[0].kill()
+        *_, is_cut, info = env.step(names.index("gvn"))
+        assert is_cut and "signal 9" in info["error"]
+        assert env.unwrapped.ir.partition("\ntarget")[2] == before.partition("\ntarget")[2] != ""
+
+
+def test_a_cost_that_cannot_be_had_is_refused(project, monkeypatch):
+    with pytest.raises(errors.Error, match="must be a function or 'ir-instructions'"):
+        make(project, cost="instructions")
+    monkeypatch.setattr(living_module, "library_names", lambda clang: ["libLLVM.so.0"])
+    with pytest.raises(errors.ToolchainError, match="none of: libLLVM.so.0"):
+        make(project, cost="ir-instructions")

@@ -26,26 +26,34 @@ def _greedy(data: str, name: str) -> tuple[int, int]:
     return info["default_size"], info["policy_size"]
 
 
+def _steps_a_second(env: passes_env.PassesEnv, names: list[str]) -> float:
+    generator, seconds, steps = random.Random(0), 0.0, 0
+    with env:
+        for name in names:
+            env.reset(options={"module": name})
+            started = time.perf_counter()
+            for _ in range(_RANDOM_STEPS):
+                steps += 1
+                if env.step(generator.randrange(2, len(env.action_names)))[3]:
+                    break
+            seconds += time.perf_counter() - started
+    return round(steps / seconds, 1)
+
+
 def passes(on: bench.Bench) -> dict[str, Any]:
     """On eight random modules of the starter corpus's test projects. Steps are random passes from
     the unoptimised IR, on one core. The search starts with the module's own -Oz pipeline, and then
     takes the best action for as long as one saves bytes, up to four times."""
-    data, generator = str(starter.parts(on)["test"]), random.Random(0)
-    names = generator.sample([module.name for module in corpus.load(data).modules], _MODULES)
-    env, seconds, steps = passes_env.PassesEnv(data), 0.0, 0
-    for name in names:
-        env.reset(options={"module": name})
-        started = time.perf_counter()
-        for _ in range(_RANDOM_STEPS):
-            steps += 1
-            if env.step(generator.randrange(2, len(env.action_names)))[3]:
-                break
-        seconds += time.perf_counter() - started
+    data = str(starter.parts(on)["test"])
+    names = random.Random(0).sample([module.name for module in corpus.load(data).modules], _MODULES)
+    speeds = {
+        cost or "object text": _steps_a_second(passes_env.PassesEnv(data, cost=cost), names)
+        for cost in (None, passes_env.IR_INSTRUCTIONS)
+    }
     with concurrent.futures.ProcessPoolExecutor(projects.WORKERS) as pool:
         sizes = list(pool.map(_greedy, [data] * len(names), names))
     return {
-        "steps a second": round(steps / seconds, 1),
-        "episodes cut short": (_MODULES * _RANDOM_STEPS - steps) > 0,
+        "steps a second": speeds,
         "-Oz and greedy bytes": sizes,
         "saved %": bench.percent(*map(sum, zip(*sizes, strict=True))),
     }
