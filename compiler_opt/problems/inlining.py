@@ -20,8 +20,9 @@ if TYPE_CHECKING:
 _UNLIMITED_GROWTH = 1000
 _POLICY_GROWTH = 4
 # To refuse a call that the heuristic inlines seldom pays, and to inline a large callee can lose so
-# much that it hides what all the other decisions did. LLVM's cost is about 5 an instruction.
-_PROMISE_OF_A_REFUSAL, _LARGE_COST = 0.05, 200
+# much that it hides what all the other decisions did. LLVM's cost is about 5 an instruction. A
+# callee with one call is moved, and one with more is copied. One that is exported has a user more.
+_PROMISE_OF_A_REFUSAL, _LARGE_TO_MOVE, _LARGE_TO_COPY = 0.05, 200, 60
 _KINDS_OF_USERS, _KINDS_OF_COST = (2, 3, 4, 6, 12), (20, 40, 80, 160, 320)
 _VOCABULARY_SECTIONS = ("Opcodes", "Types", "Arguments")
 
@@ -67,7 +68,8 @@ class Inlining(problem.Problem):
 
     def promise(self, features: Mapping[str, Any], action: int) -> float:
         if action:
-            return float(_LARGE_COST / max(features.get("cost_estimate", 0), _LARGE_COST)) ** 2
+            large = _LARGE_TO_COPY if features.get("callee_users", 0) > 2 else _LARGE_TO_MOVE
+            return float(large / max(features.get("cost_estimate", 0), large)) ** 2
         return _PROMISE_OF_A_REFUSAL if features.get(self.default_feature) else 1.0
 
     def kind_of(self, features: Mapping[str, Any]) -> Hashable:

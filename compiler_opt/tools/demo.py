@@ -1,4 +1,4 @@
-"""Shrinks a small program built from libc++'s sources, and trains a policy on it.
+"""Learns a policy from some of libc++'s sources, scores it on others, and shrinks a program.
 
 $ compiler-opt demo --output_dir demo
 """
@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 from compiler_opt.base import files, progress
-from compiler_opt.llvm import objects, process
+from compiler_opt.llvm import objects, process, toolchain
 from compiler_opt.problems import support
 from compiler_opt.tools import cli, config, demo_project
 
@@ -24,13 +24,15 @@ COMMAND.workers(cluster=False)
 COMMAND.gin()
 
 _MARKER = ".compiler-opt-demo"
-_OUTPUTS = ("build", "corpus", "snapshot", "clone", "plan")
+_OUTPUTS = ("build", "lessons", "corpus", "unseen", "snapshot", "run", "plan")
+_EPISODES = 12
 _BUILDS = 9  # What shrink needs besides its search.
 
 
 def _step(name: str, **values: object) -> None:
     arguments = [f"--{flag}={value}" for flag, value in values.items()]
-    print(f"\n$ {shlex.join(['compiler-opt', name, *arguments])}", flush=True)
+    shown = [word for word in arguments if not word.startswith("--num_workers")]
+    print(f"\n$ {shlex.join(['compiler-opt', name, *shown])}", flush=True)
     module = importlib.import_module(f"compiler_opt.tools.{name}")
     module.COMMAND.invoke(module.main, arguments)
     sys.stdout.flush()
@@ -40,11 +42,24 @@ def _output_of(program: str) -> bytes | None:
     return bytes(process.run([program]).stdout) if sys.platform == "linux" else None
 
 
-def _learn(root: str, corpus: str, snapshot: str, clone: str, workers: dict[str, int]) -> None:
-    _step("train", snapshot_path=snapshot, root_dir=clone, gin_bindings="Train.rounds=4")
-    result = os.path.join(root, "evaluation.json")
-    policy = os.path.join(clone, "policy")
-    _step("evaluate", data_path=corpus, policy_path=policy, output_path=result, **workers)
+def _learn(root: str, compiler: toolchain.Compiler, workers: dict[str, int]) -> None:
+    build, lessons, corpus, unseen, snapshot, run, _ = _paths(root)
+    print("\n1. Learn which calls to inline, and score that on modules that it has not seen.")
+    demo_project.configure_lessons(os.path.abspath(lessons), compiler)
+    _step("extract", input=lessons, output_dir=corpus, **workers)
+    exploring = {"gin_files": "configs/explore.gin", "episodes": _EPISODES}
+    _step("collect", **exploring, data_path=corpus, output_path=snapshot, **workers)
+    if not importlib.util.find_spec("tf_agents"):
+        print("\nSkipping the policy, since the extra `train` is not installed.")
+        return
+    _step("train", gin_files="configs/credit.gin", snapshot_path=snapshot, root_dir=run)
+    _step("extract", input=build, output_dir=unseen, module_filter=demo_project.UNSEEN, **workers)
+    policy, result = os.path.join(run, "policy"), os.path.join(root, "evaluation.json")
+    _step("evaluate", data_path=unseen, policy_path=policy, output_path=result, **workers)
+
+
+def _paths(root: str) -> list[str]:
+    return [os.path.join(root, name) for name in _OUTPUTS]
 
 
 def main(flags: Any) -> None:
@@ -53,7 +68,7 @@ def main(flags: Any) -> None:
     support.of(compiler).require_default()
     files.claim_directory(root, "demo", _MARKER.__eq__)
     files.write_atomically(os.path.join(root, _MARKER), b"")
-    build, corpus, snapshot, clone, plan = paths = [os.path.join(root, name) for name in _OUTPUTS]
+    build, *_, plan = paths = _paths(root)
     for path in paths:
         shutil.rmtree(path, ignore_errors=True)
     for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY"):
@@ -65,12 +80,8 @@ def main(flags: Any) -> None:
     before, expected = objects.text_size(program), _output_of(program)
 
     workers = {"num_workers": flags.num_workers}
-    _step("extract", input=build, output_dir=corpus, **workers)
-    _step("collect", data_path=corpus, output_path=snapshot, **workers)
-    if importlib.util.find_spec("tf_agents"):
-        _learn(root, corpus, snapshot, clone, workers)
-    else:
-        print("\nSkipping the policy, since the extra `train` is not installed.")
+    _learn(root, compiler, workers)
+    print("\n2. Shrink the program, which needs no policy.")
     rebuild = shlex.join([sys.executable, "-m", demo_project.__name__, os.path.abspath(build)])
     shrinking = {"build_command": rebuild, "binary": program}
     if expected is not None:

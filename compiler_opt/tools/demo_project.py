@@ -16,6 +16,7 @@ from compiler_opt.base import files
 from compiler_opt.llvm import process, toolchain
 
 PROGRAM = "app"
+UNSEEN = "^(?!.*cxa_demangle)"  # The program's modules that the policy does not learn from.
 _MAIN = r"""
 #include <cxxabi.h>
 
@@ -49,6 +50,22 @@ int main() {
 _SOURCES = {
     "libcxxabi": "cxa_demangle abort_message cxa_virtual stdlib_new_delete",
     "libcxx": "string filesystem/path verbose_abort new_helpers",
+}
+# What the policy learns from. It must meet a large module, so it gets the program's demangler.
+_LEARNED_SOURCES = {
+    "libcxx": """filesystem/operations filesystem/directory_iterator filesystem/directory_entry
+        memory_resource system_error hash""",
+    "libcxxabi": "cxa_demangle fallback_malloc",
+}
+# And uses of templates, each under the name of its header.
+_EXERCISES = {
+    "algorithm": "void f(long *a, long *b) { stable_sort(a, b); rotate(a, unique(a, b), b); }",
+    "deque": "int f(deque<int> &d, int x) { d.push_front(x); d.pop_back(); return d[x]; }",
+    "list": "void f(list<int> &a, list<int> b) { b.sort(); a.merge(b); a.unique(); a.remove(0); }",
+    "memory": "auto f(weak_ptr<int> w) { auto p = w.lock(); return p ? p : make_shared<int>(1); }",
+    "queue": "int f(priority_queue<int> &q, int x) { q.push(x); q.pop(); return q.top(); }",
+    "set": "auto f(set<int> a, int x) { a.insert(x); a.erase(x + 1); return a; }",
+    "unordered_map": "auto f(unordered_map<int, long> m, int x) { m[x]++; m.erase(0); return m; }",
 }
 _LIBRARY_DEFINES = {
     "libcxx": "-D_LIBCPP_BUILDING_LIBRARY",
@@ -84,24 +101,45 @@ def _zig() -> str:
 
 def configure(directory: str, compiler: toolchain.Compiler) -> None:
     """Writes the program's source and its compile_commands.json."""
-    library = os.path.join(os.path.dirname(_zig()), "lib")
     files.write_atomically(main := os.path.join(directory, "main.cpp"), _MAIN.encode())
+    _write_commands(directory, compiler, {**_in_library(_SOURCES), main: "-DDEMO"})
+
+
+def configure_lessons(directory: str, compiler: toolchain.Compiler) -> None:
+    """Writes a compile_commands.json for the sources that the policy learns from."""
+    sources = _in_library(_LEARNED_SOURCES)
+    for header, code in _EXERCISES.items():
+        text = f"#include <{header}>\nusing namespace std;\n{code}\n"
+        files.write_atomically(path := os.path.join(directory, f"{header}.cpp"), text.encode())
+        sources[path] = "-DDEMO"
+    _write_commands(directory, compiler, sources)
+
+
+def _library() -> str:
+    return os.path.join(os.path.dirname(_zig()), "lib")
+
+
+def _in_library(parts: dict[str, str]) -> dict[str, str]:
+    """Each source's path, with the macro that it needs."""
+    return {
+        os.path.join(_library(), part, "src", f"{name}.cpp"): _LIBRARY_DEFINES[part]
+        for part, names in parts.items()
+        for name in names.split()
+    }
+
+
+def _write_commands(directory: str, compiler: toolchain.Compiler, sources: dict[str, str]) -> None:
     includes = ["libcxx/include", "libcxxabi/include", "libcxx/src", "include"]
     includes += [f"libc/include/{name}" for name in (_TARGET, "generic-musl", "any-linux-any")]
     includes.append(f"libc/include/{_MACHINE.removesuffix('_64')}-linux-any")
     flags = [
         f"--target={_TARGET}",
         *_COMPILE_FLAGS,
-        *(f"-isystem{os.path.join(library, name)}" for name in includes),
+        *(f"-isystem{os.path.join(_library(), name)}" for name in includes),
         *(f"-D{define}" for define in _DEFINES),
     ]
-    sources = {
-        os.path.join(library, part, "src", f"{name}.cpp"): _LIBRARY_DEFINES[part]
-        for part, names in _SOURCES.items()
-        for name in names.split()
-    }
     entries = []
-    for source, define in {**sources, main: "-DDEMO"}.items():
+    for source, define in sources.items():
         output = os.path.basename(source) + ".o"
         arguments = [*toolchain.driver(compiler.path), *flags, define, "-c", source, "-o", output]
         entries.append({"directory": directory, "file": source, "arguments": arguments})

@@ -64,20 +64,17 @@ class CompileRounds:
         position.compiles += len(members)
         self._corpora.write(path, traces, position)
 
-    def sample(self, policy: network.Network, position: Position) -> str:
-        """Compiles some training modules, sampling the policy, and returns their snapshot.
+    def sample(self, policy: network.Network, position: Position) -> list[str]:
+        """Compiles some training modules, sampling the policy, and updates the moving averages.
 
-        It updates the moving averages in `position`.
+        Returns the snapshots of the latest rounds, this one last.
         """
-        return self._round(policy, position, 0, self._context.settings.ppo.snapshots_kept)[-1]
+        return self._round(policy, position, 0, self._context.settings.ppo.snapshots_kept)
 
     def explore(
         self, policy: network.Network | None, position: Position, kept: int, chance: float = 0
     ) -> list[str]:
-        """As `sample`, but tries changes to a policy's best decisions, or with None, the start's.
-
-        Returns the snapshots of the latest `kept` rounds, this one last.
-        """
+        """As `sample`, but explores around a policy's decisions, or with None, the start's."""
         chance = chance or self._context.workspaces[0].collecting.exploration or _EXPLORATION
         return self._round(policy, position, chance, kept)
 

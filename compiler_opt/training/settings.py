@@ -48,7 +48,7 @@ class Ppo:
     straggler_patience: float | None = settings.within(0.5, 0)
     steps_per_round: int | None = settings.within(None, 1)
     rounds_per_evaluation: int = settings.within(5, 1)
-    snapshots_kept: int = settings.within(2, 1)
+    snapshots_kept: int = settings.within(3, 1)
     learning_rate: float | None = settings.within(None, 0)
     learning_rate_decay: float | None = settings.within(None, 0, 1)
     importance_ratio_clipping: float | None = settings.within(None, 0)

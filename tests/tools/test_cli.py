@@ -116,10 +116,14 @@ def test_the_demos_program_builds_and_a_small_one_ends_smaller_with_a_report(
     small += "int main(int n, char **) { first(n), second(n), third(n); }"
     monkeypatch.setattr(demo_project, "_MAIN", small)
     monkeypatch.setattr(demo_project, "_SOURCES", {})
+    monkeypatch.setattr(demo_project, "_LEARNED_SOURCES", {})
+    monkeypatch.setattr(demo_project, "_EXERCISES", {"set": demo_project._EXERCISES["set"]})
     monkeypatch.chdir(tmp_path)
     helpers.invoke("demo", tune_time="4s")
     shown = capsys.readouterr().out
     assert "The linked program: " in shown
+    assert helpers.read_json(tmp_path / "demo/run/training.json")["settings"]["agent"] == "credit"
+    assert len(helpers.read_json(tmp_path / "demo/evaluation.json")["modules"]) == 1
     assert shown.endswith("The report is in demo/report.html\n")
     result = helpers.read_json(tmp_path / "demo/plan/result.json")
     assert result["measured"]

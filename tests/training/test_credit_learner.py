@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from compiler_opt import errors
+from compiler_opt.problems import inlining
 from compiler_opt.testing import fakes
 from compiler_opt.training import dataset, strategy
 from compiler_opt.training.algorithms import credit
@@ -74,3 +75,19 @@ def test_no_row_splits_a_compile():
     tables = {lane: {k: v[: 0 if lane else None] for k, v in table.items()} for lane in range(8)}
     rows = credit.packed(dataset.Lanes(strategy.create(), tables), 8).tables[0]["compile"]
     assert rows.tolist() == [[1, 1, 1, 0], [2, 2, 3, 0], [4, 4, 4, 4]]
+
+
+def test_large_callees_are_doubted_though_none_was_tried():
+    def column(*values):
+        return np.array(values)[:, None]
+
+    trace = {
+        "cost_estimate": column(10, 10, 9000, 9000, 9000),
+        "callee_users": column(2, 2, 9, 9, 9),
+        "inlining_default": column(0, 0, 0, 0, 1),
+        "inlining_decision": column(1, 1, 0, 0, 1),
+        "reward": column(*[0.1] * 5),
+    }
+    table = credit.examples(trace, inlining.INLINING)
+    assert table["doubted_step"][:2].tolist() == [1, 3]
+    assert table["doubt"].tolist() == pytest.approx([0, 1, 0, 0, 0], abs=1e-3)

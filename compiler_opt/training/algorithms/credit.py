@@ -9,6 +9,9 @@ A network's logits are fitted as `worth`, by regression, and the policy takes th
 worth most. Decisions that were left alone cancel, so they add no noise. That is why this needs
 hundreds of compiles, where giving each decision its whole compile's reward needs far more.
 
+What `Problem.promise` thinks little of is seldom tried, so the network would only guess its worth,
+and one wrong guess can cost more than all else saves. It counts as a loss until shown otherwise.
+
 Given corpora, each round explores around the latest policy, and trains on all rounds so far.
 """
 
@@ -36,6 +39,7 @@ from compiler_opt.training.position import Position
 
 _RATE_SHARES = (1, 1, 0.3, 0.1)
 _LARGE_MISS = 0.25  # Beyond it the loss is linear, so that one odd compile cannot decide the fit.
+_LEAST_DOUBTED_LOSS = 0.25
 
 
 @settings.group
@@ -44,7 +48,8 @@ class Credit:
 
     steps_per_round: int = settings.within(1000, 1)
     learning_rate: float = settings.within(5e-3, 0)
-    weight_decay: float = settings.within(3.0, 0)
+    weight_decay: float = settings.within(4.0, 0)
+    caution: float = settings.within(200.0, 0)
     margin: float = settings.within(0.05, 0)
     refusal_margin: float = settings.within(0.3, 0)
     snapshots_kept: int = settings.within(50, 1)
@@ -77,8 +82,8 @@ class CreditAlgorithm(interface.Algorithm):
         # A row of `packed` holds many decisions, so a batch takes only one from each lane.
         how = dataclasses.replace(self.context.settings.train, batch_size=1)
         with self.context.placement.strategy.scope():
-            self._decay = tf.Variable(0.0, trainable=False)
-        agent = functools.partial(CreditAgent, decay=self._decay)
+            self._compiles = tf.Variable(1.0, trainable=False)
+        agent = functools.partial(CreditAgent, how=self._how, compiles=self._compiles)
         self.learner = learner.GradientLearner(self.context.placement, how, start, agent)
 
     def run_round(self, position: Position) -> interface.Figures:
@@ -86,8 +91,7 @@ class CreditAlgorithm(interface.Algorithm):
         if self.gathers_data and position.round:
             self._data = None  # The first round's traces were collected to begin with.
         data = packed(self.training_data(position), self.context.settings.train.batch_size)
-        # The loss is a mean, and more compiles should count for more against the decay.
-        self._decay.assign(how.weight_decay / max(_count_compiles(data), 1))
+        self._compiles.assign(max(_count_compiles(data), 1))
         # New data needs large steps again, so the rate falls within each round.
         for share in _RATE_SHARES:
             steps = position.take_steps(math.ceil(how.steps_per_round / len(_RATE_SHARES)))
@@ -147,12 +151,30 @@ def examples(trace: traces.Trace, problem: Problem) -> dataset.Table:
         )
     table = dataset.decisions_taken(trace, problem)
     is_changed = table["decision"] != defaults[:, 0]
+    if problem.default_feature:
+        table |= _doubts(trace, problem, defaults[:, 0], is_changed)
     return table | {
         "default": defaults[:, 0].astype(np.int32),
         "gain": gains[:, 0].astype(np.float32),
         "weight": (is_changed / max(is_changed.sum(), 1)).astype(np.float32),
         "is_first": (is_changed & (is_changed.cumsum() == 1)).astype(np.int32),
     }
+
+
+def _doubts(
+    trace: traces.Trace, problem: Problem, defaults: np.ndarray, is_changed: np.ndarray
+) -> dataset.Table:
+    """Gives each changed decision another to carry, whose default is 0, and how far 1 is doubted.
+
+    Those are spread evenly over the compile, and so include what was never tried.
+    """
+    steps, doubts = np.zeros(len(defaults), int), np.zeros(len(defaults), np.float32)
+    if len(refused := np.flatnonzero(defaults == 0)):
+        for rank, row in enumerate(carriers := np.flatnonzero(is_changed)):
+            steps[row] = step = refused[int((rank + 0.5) * len(refused) / len(carriers))]
+            features = {name: np.squeeze(rows[step])[()] for name, rows in trace.items()}
+            doubts[row] = (1 - problem.promise(features, 1)) ** 4
+    return {"doubted_step": steps, "doubt": doubts}
 
 
 def _count_compiles(data: dataset.Lanes) -> int:
@@ -193,11 +215,11 @@ def _logit_unit(problem: Problem) -> float:
 
 
 class CreditAgent(agents.Agent):
-    """A Huber loss on each compile's sum, with weight decay on the kernels."""
+    """A Huber loss on each compile's sum, with weight decay, and a hinge on what is doubted."""
 
-    def __init__(self, start: Network, optimizer: Any, decay: Any) -> None:
+    def __init__(self, start: Network, optimizer: Any, how: Credit, compiles: Any) -> None:
         super().__init__(start)
-        self._decay = decay
+        self._how, self._compiles = how, compiles
 
     def loss(self, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         flat = {name: tf.reshape(rows, [-1, *rows.shape[2:]]) for name, rows in batch.items()}
@@ -213,4 +235,15 @@ class CreditAgent(agents.Agent):
             tf.tensordot(huber, weight, 1), agents.all_sum(tf.reduce_sum(weight))
         )
         penalty = tf.add_n([tf.nn.l2_loss(kernel) for kernel, _ in self.actor.dense_layers])
-        return mean + tf.nn.scale_regularization_loss(self._decay * penalty), {}
+        prior = tf.nn.scale_regularization_loss(self._how.weight_decay * penalty)
+        if "doubt" in flat:
+            prior += self._how.caution * self._hope(flat)
+        # The loss is a mean, and more compiles should count for more against the prior.
+        return mean + prior / self._compiles, {}
+
+    def _hope(self, flat: dict[str, Any]) -> Any:
+        """How far the doubted actions are from being thought a loss, on average."""
+        logits = self.actor.logits(flat["doubted_inputs"])
+        hope = tf.nn.relu(logits[:, 1] - logits[:, 0] + _LEAST_DOUBTED_LOSS)
+        count = agents.all_sum(tf.reduce_sum(tf.sign(flat["weight"])))
+        return tf.math.divide_no_nan(tf.tensordot(hope, flat["doubt"], 1), count)

@@ -196,8 +196,8 @@ class EsAlgorithm(interface.Algorithm):
         return self._sample(self.policy, position)
 
     def _sample(self, policy: network.Network, position: Position) -> dataset.Lanes:
-        path = compile_rounds.CompileRounds(self.context, warns=False).sample(policy, position)
-        return self.context.load([path], policy.inputs, dataset.decisions_taken)
+        paths = compile_rounds.CompileRounds(self.context, warns=False).sample(policy, position)
+        return self.context.load(paths[-1:], policy.inputs, dataset.decisions_taken)
 
 
 ALGORITHM = EsAlgorithm

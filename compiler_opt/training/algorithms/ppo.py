@@ -127,8 +127,9 @@ class PpoAlgorithm(interface.Algorithm):
         return self._data
 
     def _collect(self, policy: network.Network, position: Position) -> dataset.Lanes:
-        path = self._rounds.sample(policy, position)
-        self._data = self._load([path], policy.inputs)
+        paths = self._rounds.sample(policy, position)
+        # One round has so few rewards that a network would learn their luck by heart.
+        self._data = self._load(paths if self._is_by_module else paths[-1:], policy.inputs)
         return self._data
 
     def _load(self, paths: Sequence[str], inputs: network_inputs.Inputs) -> dataset.Lanes:
@@ -174,9 +175,15 @@ def examples(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
 
 
 def examples_of_a_module(trace: traces.Trace, problem: problems.Problem) -> dataset.Table:
-    """The more decisions share one reward, the less it says of each, and the less each weighs."""
+    """The more decisions share one reward, the less it says of each, and the less each weighs.
+
+    A return counts by its square root, so that one ruinous compile cannot hide the others.
+    """
     table = examples(trace, problem)
-    return table | {"weight": table["weight"] / max(len(table["weight"]), _FEW_DECISIONS)}
+    return table | {
+        "weight": table["weight"] / max(len(table["weight"]), _FEW_DECISIONS),
+        "return": np.sign(table["return"]) * abs(table["return"]) ** 0.5,
+    }
 
 
 def balanced(data: dataset.Lanes) -> dataset.Lanes:
