@@ -27,6 +27,7 @@ import gin
 from compiler_opt import errors
 from compiler_opt.base import files, identity
 
+_NEVER_THE_USERS = {"", "__main__", "gin", "compiler_opt", *sys.stdlib_module_names}
 _known_files: set[str] = set()
 
 
@@ -141,7 +142,7 @@ def _text(value: Any) -> str:
 def _add_with_imports(name: str, own_package: str, sources: dict[str, Source]) -> None:
     """Libraries are left out, except for `own_package`, which the user may have installed."""
     top, parent = name.partition(".")[0], name.rpartition(".")[0]
-    if name in sources or top in ("", "__main__", "gin", __package__, *sys.stdlib_module_names):
+    if name in sources or top in _NEVER_THE_USERS:
         return
     if parent:
         _add_with_imports(parent, own_package, sources)
