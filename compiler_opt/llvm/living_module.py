@@ -111,9 +111,7 @@ class LivingModule:
                 if (received := server.read()) is None:
                     raise server.failure("ended without a reply")
                 reply += received[1]
-        except (
-            BaseException
-        ):  # After an interrupt too, or the next request would get this reply.
+        except BaseException:  # After an interrupt too, or the next request would get this reply.
             self.close()
             raise
         return json.loads(reply)
