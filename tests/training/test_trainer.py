@@ -51,7 +51,7 @@ def test_ppo_reaches_the_fake_compilers_optimum(tmp_path, fake_corpus):
     result = evaluate(tmp_path, fake_corpus)
     best = sum(fakes.size(fakes.calls(index, 1 + index % 11), fakes.optimum) for index in range(43))
     assert result["policy_size"] == best < result["default_size"]
-    assert len(list(tmp_path.glob("rounds/*"))) == 2
+    assert len(list(tmp_path.glob("rounds/*"))) == 3
     assert "Train.rounds = 20" in (tmp_path / "operative_config.gin").read_text()
     assert b"clip_fraction" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
 
