@@ -52,7 +52,8 @@ def read_all(notes: str) -> list[Command]:
     return [
         each
         for each in commands
-        if each.inputs and _MAKES_NO_CODE.isdisjoint(each.words) and gcc.release(each.driver)
+        if each.inputs and _MAKES_NO_CODE.isdisjoint(each.words)
+        if gcc.has_its_name(each.driver) and gcc.release(each.driver)
     ]
 
 

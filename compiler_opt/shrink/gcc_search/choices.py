@@ -36,7 +36,7 @@ class Care(NamedTuple):
 
 
 class Kept(msgspec.Struct):
-    """The bytes that a setting saved, and the functions whose frames or calls it changed."""
+    """The bytes that a setting saved, and the symbols whose frames, calls or use it changed."""
 
     saved: int
     touched: set[str] = set()
@@ -167,7 +167,7 @@ class Choices:
             return gain
         if not self._is_safe(trial):
             return 0
-        touched = _changed(self._now.shapes, trial.shapes)
+        touched = _changed(self._now.shapes, trial.shapes) | (self._now.outside ^ trial.outside)
         for option in options:
             if not kept.pop(option, None):
                 kept[option] = Kept(gain // len(options), touched)

@@ -69,18 +69,19 @@ class Search:
     def _next(self, deadline: float, busy: Collection[Choices]) -> tuple[Choices, _Trial] | None:
         if (left := deadline - time.monotonic()) <= 0:
             return None
-        if self._unstarted:
-            return self._unstarted.popleft(), ()
         worths = {name: record.worth for name, record in self._records.items()}
         offers = (
             (worth * unit.code_bytes / seconds, unit, trial)
             for unit in self.units
             if unit.open and unit not in busy
+            # Time may run out before each has had a turn, so each gets its best guess at once.
+            if unit.compiles == 1 or not self._unstarted
             for worth, trial in self._offers(unit, worths)
             if (seconds := unit.seconds_for(is_pass=trial[0] in PASSES)) < left
         )
-        best = max(offers, key=lambda offer: offer[0], default=None)
-        return best[1:] if best else None
+        if best := max(offers, key=lambda offer: offer[0], default=None):
+            return best[1:]
+        return (self._unstarted.popleft(), ()) if self._unstarted else None
 
     def _offers(self, unit: Choices, worths: dict[str, float]) -> Iterator[tuple[float, _Trial]]:
         state, bundle = unit.state, []

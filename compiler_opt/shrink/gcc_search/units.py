@@ -46,7 +46,8 @@ class Weight(NamedTuple):
     zeroed: int  # Its variables' bytes in RAM.
     sizes: Mapping[str, int]
     shapes: Mapping[str, Shape]
-    lacking: Set[str] = frozenset()  # What it refers to, and the binary does not have.
+    outside: Set[str] = frozenset()  # What it takes from other files.
+    lacking: Set[str] = frozenset()  # Those of them that the binary does not have.
 
 
 class Unit(abc.ABC):
@@ -108,6 +109,7 @@ class Linkage:
 
     def __init__(self, images: Sequence[Image]) -> None:
         self.roots = collections.defaultdict[str, dict[str, int]](dict)  # By unit, with sizes.
+        self.sizes = collections.Counter[str]()  # Of each unit's code.
         self.uncollected = set[str]()  # The units that are linked whole.
         self.owners = collections.defaultdict[str, set[str]](set)  # By global symbol, the units.
         for image in images:
@@ -116,6 +118,7 @@ class Linkage:
                 for target in {*atom.sites.values()} - {atom}:
                     users[target].add(atom.unit)
             for atom in image.atoms:
+                self.sizes[atom.unit] += atom.size * atom.is_code
                 is_exported = not image.exports.keys().isdisjoint(atom.names)
                 if users[atom] != {atom.unit} or atom.has_own_section or is_exported:
                     self.roots[atom.unit][atom.symbol or atom.source.name] = atom.size
@@ -136,7 +139,7 @@ class Files(Unit):
 
     def weigh(self, words: Sequence[str], seconds: float) -> Weight:
         total = zeroed = 0
-        sizes, lacking, owners = collections.Counter[str](), set[str](), self._linkage.owners
+        sizes, outside = collections.Counter[str](), set[str]()
         paths = self._compile([*words, _CALL_GRAPH], seconds)
         shapes = _shapes(f"{glob.escape(self._place)}/*/a/*.ci")
         for key, pieces in zip(self.keys, map(objects.pieces, paths), strict=True):
@@ -145,12 +148,13 @@ class Files(Unit):
                     size = piece.size + piece.link_overhead
                     total, zeroed = total + size, zeroed + piece.symbol_size * (not piece.size)
                     sizes[name.removeprefix(".rodata.").removesuffix(".cold")] += size
-                elif name not in owners:
-                    lacking.add(name)
-                else:  # An inline function that it no longer has will come from another file.
+                else:
+                    outside.add(name)
+                    # An inline function that it no longer has will come from another file.
                     total += self._linkage.roots[key].get(name, 0)
         live = {name: shape for name, shape in shapes.items() if name in sizes}
-        return Weight(total, zeroed, {name: sizes[name] for name in live}, live, lacking)
+        lacking = outside - self._linkage.owners.keys()
+        return Weight(total, zeroed, {name: sizes[name] for name in live}, live, outside, lacking)
 
     def _kept(self, key: str, pieces: Mapping[str, parts.Piece]) -> set[str]:
         linkage = self._linkage
@@ -254,7 +258,7 @@ def _for_compiles(words: Sequence[str]) -> tuple[str, ...]:
 def of(
     steps: Sequence[Compile], built: Built, named: Sequence[str], scratch: str, workers: int
 ) -> list[Unit]:
-    """For some compiles of a run. Raises CannotSeeError."""
+    """For some compiles of a run, the largest first. Raises CannotSeeError."""
     links = [built.links[output] for output in named]
     in_lto = {each.unit for link in links for each in link.loaded if each.is_bitcode}
     linkage = Linkage([built.side(output).image for output in named])
@@ -264,7 +268,8 @@ def of(
             is_shared = step.source in built.run.grouped
             commands[(step.directory, *step.words[3:]) if is_shared else step.key].append(step)
     found: list[Unit] = [Files(each, linkage, scratch) for each in commands.values()]
+    found.sort(key=lambda unit: -sum(linkage.sizes[key] for key in unit.keys))
     if together := [step for step in steps if step.key in in_lto]:
         outputs = [link.link.output for link in links if link.lto]
-        found.append(Links(together, built, outputs, scratch, workers))
+        found.insert(0, Links(together, built, outputs, scratch, workers))
     return found
