@@ -28,7 +28,8 @@ int scan(const char *text, int n) { int sum = 0;
   for (int i = 0; i < n; i++) { if (text[i] == 'a') sum += pick(1000 + n); else note(70000); }
   return sum; }
 """
-HOOKS = "volatile int seen; int pick(int n) { return n + seen; } void note(int n) { seen ^= n; }"
+HOOKS = """volatile int seen; __attribute__((noipa)) int pick(int n) { return n + seen; }
+__attribute__((noipa)) void note(int n) { seen ^= n; }"""
 USES = "void track(int); int spread(void), classify(int, int), scan(const char *, int);"
 RUN = 'for (int i = 0; i < 9; i++) track(classify(i, 9 - i) + scan("banana", i % 6));'
 NATIVE = {
@@ -47,10 +48,21 @@ def native(tmp_path_factory):
     """With the binary that was tested. Its work is in a static library."""
     more = "libwork.a: work.o ; rm -f $@; ar rcs $@ $^"
     root, inputs = tmp_path_factory.mktemp("gcc") / "a b", "main.o hooks.o spare.o libwork.a"
-    project = projects.Project(root, NATIVE, "-O2 -g -Werror", inputs=inputs, more=more, gcc=True)
+    twin = WORK[WORK.index("int scan") :].replace("scan", "twin")
+    sources = NATIVE | {"hooks.c": f"{HOOKS} {twin}"}
+    sources["main.c"] = f"int twin();\n{NATIVE['main.c']}".replace(
+        "spread())", 'spread() + twin("a", 1))'
+    )
+    project = projects.Project(root, sources, "-O2 -g -Werror", inputs=inputs, more=more, gcc=True)
     project.make()
     project.shipped, test = project.size(), f'[ "$(./app)" = {project.output()} ]'
-    flags = {"allow": None, "leave": "main.c", "gin": WITH_OPTIONS, "test_command": test}
+    flags = {
+        "allow": None,
+        "leave": "main.c",
+        "keep": "^twin$",
+        "gin": WITH_OPTIONS,
+        "test_command": test,
+    }
     project.printed = project.shrink(**flags).stdout
     project.tested = project.binary.read_bytes()
     return project
@@ -66,8 +78,9 @@ def test_options_save_bytes_on_top_of_the_flags(native):
     result = helpers.read_json(native.plan / "result.json")
     shipped, free, *_, last = (step["text"] + step["data"] for step in result["steps"])
     assert native.shipped == shipped > free > last
-    assert {row["module"] for row in result["options"]} <= {"work.c", "hooks.c"}
-    assert result["options"] and options_of(native) and "LLVM" not in native.printed
+    assert {row["module"] for row in result["options"]} == {"work.c"}
+    assert "scan" in " ".join(options_of(native)), "so its twin is spared only by --keep"
+    assert "LLVM" not in native.printed
 
 
 @pytest.mark.slow
@@ -153,6 +166,28 @@ def test_plan_cmake_gives_a_firmware_the_tested_bytes(tmp_path, lto):
 
 
 @pytest.mark.slow
+def test_what_fails_the_tests_is_dropped_and_the_rest_stays(native, tmp_path):
+    """It goes on from the plan, whose most useful setting the tests now object to."""
+    rows = helpers.read_json(native.plan / "result.json")["options"]
+    worst = max(rows, key=lambda row: row["saved"])["option"]
+    shutil.copytree(native.root, root := tmp_path / "copy")
+    test = f'./app && ! grep -qse {worst} "$COMPILER_OPT_PLAN/plan.json"'
+    flags = {"build_command": "make -sB", "binary": "app", "output_path": "plan"}
+    helpers.tool("shrink", test_command=test, time_budget="1m", gin=WITH_OPTIONS, cwd=root, **flags)
+    assert worst not in (root / "plan/plan.json").read_text()
+    assert index.read(str(root / "plan")).scope.gcc_options
+    refusals = helpers.read_json(root / "plan/result.json")["refusals"]
+    assert {(row["guard"], row["callee"]) for row in refusals} == {("tests", worst)}
+
+
+def test_a_hot_function_keeps_its_file_as_it_is_built(tmp_path):
+    project = projects.Project(tmp_path, NATIVE, gcc=True)
+    project.shrink(hot="^scan$", allow=None)
+    sources = index.read(str(project.plan)).scope.sources
+    assert [(s.source, s.hot) for s in sources if "level" in s.without] == [("work.c", ("scan",))]
+
+
+@pytest.mark.slow
 def test_each_compiler_of_a_mixed_build_gets_its_own_flags(tmp_path):
     more = f"work.o: override CC = $(FRONT) {helpers.need('gcc')}"
     project = projects.Project(tmp_path, NATIVE, more=more)
@@ -192,7 +227,7 @@ def test_one_command_may_compile_and_link(tmp_path):
 def test_a_flag_that_breaks_the_program_is_seen_and_repaired(tmp_path, name):
     case = cases.CASES[name]
     project = projects.Project(tmp_path / "src", case.sources, gcc=True, **case.build)
-    trial = projects.Trial(project, tmp_path, case.flags.replace("lld", ""))
+    trial = projects.Trial(project, tmp_path, case.flags)
     shipped, violations = case.fact(project), trial.build()
     assert case.fact(project) != shipped, "the flag does no harm, so this case shows nothing"
     assert case.guard in {violation.guard for violation in violations}

@@ -81,6 +81,8 @@ def available(step: Compile) -> set[str]:
         wanted = value if name else "[disabled]" if option.startswith("-fno-") else "[enabled]"
         if states.get(flag, wanted) == wanted:
             return False
+        if option.startswith(gcc_options.ONLY_FOR_CXX) and "++" not in step.words[1]:
+            return False
         if option == SHARED_DATA:
             return states.get("-fsection-anchors") == "[enabled]"
         return not re.search(rf"(-f(no-)?|--param[= ]){re.sub('^(-f|--param=)', '', flag)}", own)
@@ -138,13 +140,16 @@ class Choices:
         return self._seconds[is_pass] + self._seconds[True] * (not is_pass and not self._is_exact)
 
     def start(self, seconds: float) -> None:
-        """Weighs it without options, and then with those of an earlier run."""
+        """Weighs it without options, and then with an earlier run's, which may no longer do."""
         self._plain = self._now = self._weigh([], seconds, is_pass=False)
         self._seconds[True], self._is_exact = self._seconds[False] / 2, not self.state.kept
         self._plain_depths, self.total = _depths(self._plain.shapes), self._plain.total
         self.code_bytes = sum(self._plain.sizes.values())
-        self.open = available(self.unit.steps[0])
         self._settle(seconds)
+        if self.state.kept and (self.total >= self._plain.total or not self._is_safe(self._now)):
+            self.state, self._now, self.total = State(), self._plain, self._plain.total
+            self.unit.keep(())
+        self.open = available(self.unit.steps[0])
 
     def _weigh(self, settings: Iterable[str], seconds: float, *, is_pass: bool) -> Weight:
         started, self.compiles = time.monotonic(), self.compiles + 1

@@ -6,7 +6,7 @@ import collections
 import os
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,11 +24,12 @@ from compiler_opt.shrink.gcc_search.choices import Care, Choices, State
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.plan import gcc_options, index
 from compiler_opt.shrink.plan import scope as scopes
-from compiler_opt.shrink.search.climb import Proposals
+from compiler_opt.shrink.search.climb import Proposals, Trial
 
 _BUILDS_TO_CONFIRM = 1.5  # A build after a repair compiles little.
 _BUILDS_FOR_TWO_ROUNDS, _FIRST_ROUND = 20, 0.4
 _MOST_REPAIRS = 8
+_Setting = tuple[Choices, str]
 
 
 class Wanted(NamedTuple):
@@ -115,32 +116,45 @@ class GccStep:
         count, saved = (sum(getattr(u, key) for u in self._units) for key in ("compiles", "saved"))
         progress.say(f"  {count:,} trials have found about {saved:,} bytes{self._budget.status()}")
 
+    @property
+    def _kept(self) -> list[_Setting]:
+        return [(each, setting) for each in self._units for setting in each.state.kept]
+
+    def _with(self, settings: Sequence[_Setting]) -> build_unit.BuildSettings:
+        by_unit = collections.defaultdict(list)
+        for each, setting in settings:
+            by_unit[each.unit].append(setting)
+        by_key = (unit.options_by_key(choices.words_of(own)) for unit, own in by_unit.items())
+        pairs = (pair for options in by_key for pair in options.items() if pair[1])
+        return self._start._replace(options=frozenset(pairs))
+
     def _confirm(self) -> Proposals[None]:
+        """Builds with what is kept, and takes settings out until that passes."""
+        before = self._climb.cost
         for attempt in range(_MOST_REPAIRS + 1):
-            by_key = (each.unit.options_by_key(each.words) for each in self._units)
-            options = frozenset(pair for each in by_key for pair in each.items() if pair[1])
-            if (chosen := self._start._replace(options=options)) == self._climb.best:
-                return
+            if (chosen := self._with(self._kept)) == self._climb.best:
+                break
             trial = yield chosen.settings()
-            if not trial.error and (trial.gain <= 0 or not trial.violations):
-                self._budget.saved += max(int(trial.gain), 0)
-                return
-            failed = [Violation(build_unit.TESTS, "", trial.error)] if trial.error else []
-            violations: Sequence[Violation] = failed or trial.violations
-            progress.say(f"  With those options, {str(violations[0]).strip()}")
-            is_late = attempt > 0 and not self._budget.fits_flags(1, is_extra=False)
-            is_late |= attempt + 2 >= _MOST_REPAIRS
-            # One setting may be blamed for several.
-            blamed = [(v, self._blamed(v, is_late=is_late)) for v in violations]
+            if not (faults := _faults(trial) if trial.error or trial.gain > 0 else ()):
+                break
+            progress.say(f"  With those options, {str(faults[0]).strip()}")
+            is_late = attempt > 0 and not self._has_time or attempt + 2 >= _MOST_REPAIRS
+            blamed = [(each, self._nearest(each, is_late=is_late)) for each in faults]
+            if not any(settings for _, settings in blamed):
+                blamed = [(faults[0], (yield from self._bisect(faults[0], is_late=is_late)))]
             for violation, settings in blamed:
                 self._care.fragile.update(violation.functions)
                 for each, setting in settings:
                     self._refuse(each, setting, violation)
+        self._budget.saved += int(before - self._climb.cost)
 
-    def _blamed(self, violation: Violation, *, is_late: bool) -> list[tuple[Choices, str]]:
-        """The nearest cause that there is. With little time left, all that may be one."""
-        names = {violation.name, *violation.functions}
-        every = [(each, setting) for each in self._units for setting in each.state.kept]
+    @property
+    def _has_time(self) -> bool:
+        return self._budget.fits_flags(1, is_extra=False)
+
+    def _nearest(self, violation: Violation, *, is_late: bool) -> list[_Setting]:
+        """The settings that a violation points to. With little time left, all that it may."""
+        names, every = {violation.name, *violation.functions} - {""}, self._kept
         touching = [(each, s) for each, s in every if names & each.state.kept[s].touched]
         rules = [(each, s) for each, s in every if base_name(s.partition("=")[2]) in names]
         beside = [
@@ -149,16 +163,28 @@ class GccStep:
             if setting in gcc_options.OPTIONS and not violation.units.isdisjoint(each.unit.keys)
         ]
         shared = [pair for pair in beside if pair[1] == gcc_options.SHARED_DATA]
-        is_measured = violation.guard in (build_unit.TESTS, speed_terms.GUARD)
-        nearest = touching + rules + beside if is_late else touching or shared or rules or beside
-        if nearest and not is_measured:
-            return nearest
-        # Nothing points to one, so the half of the options and passes that saved least goes.
+        return touching + rules + beside if is_late else touching or shared or rules or beside
+
+    def _bisect(self, fault: Violation, *, is_late: bool) -> Proposals[list[_Setting]]:
+        """The first option or pass with which the build fails, taking those that saved most first.
+
+        If there is no time to find it, or if they are too slow only together, also all after it.
+        """
         saved = collections.Counter[str]()
-        for each, setting in every:
+        for each, setting in self._kept:
             saved[_kind(setting)] += each.state.kept[setting].saved
-        better = {kind for kind, _ in saved.most_common(len(saved) // 2)}
-        return [(each, setting) for each, setting in every if _kind(setting) not in better]
+        kinds = [kind for kind, _ in saved.most_common()]
+        passing, failing = 0, len(kinds)
+        while failing - passing > 1 and self._has_time:
+            middle = (passing + failing) // 2
+            some = [pair for pair in self._kept if _kind(pair[1]) in kinds[:middle]]
+            if _faults((yield self._with(some).settings())):
+                failing = middle
+            else:
+                passing = middle
+        is_found = failing - passing == 1 and fault.guard != speed_terms.GUARD and not is_late
+        wrong = kinds[passing:failing] if is_found else kinds[passing:]
+        return [pair for pair in self._kept if _kind(pair[1]) in wrong]
 
     def _refuse(self, each: Choices, setting: str, violation: Violation) -> None:
         if kept := each.state.kept.get(setting):
@@ -180,6 +206,10 @@ class GccStep:
                 saved[_kind(setting)] += each.state.kept.get(setting, choices.Kept(0)).saved
                 result.rules += setting not in gcc_options.OPTIONS
             result.options += [results.ChosenOption(*row, each.unit.name) for row in saved.items()]
+
+
+def _faults(trial: Trial[Any]) -> Sequence[Violation]:
+    return [Violation(build_unit.TESTS, "", trial.error)] if trial.error else trial.violations
 
 
 def _kind(setting: str) -> str:

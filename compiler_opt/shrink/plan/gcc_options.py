@@ -36,6 +36,10 @@ OPTIONS: dict[str, float] = {
     "-fno-cse-follow-jumps": 2,
     "-fno-ira-hoist-pressure": 2,
     "-fno-guess-branch-probability": 2,
+    "--param=uninlined-function-insns=16": 1.5,
+    "--param=uninlined-function-insns=4": 1.5,
+    "--param=comdat-sharing-probability=0": 1.5,
+    "--param=comdat-sharing-probability=70": 1.5,
     "-fno-partial-inlining": 1.5,
     "-fno-jump-tables": 1.5,
     "-fira-algorithm=priority": 1.5,
@@ -75,6 +79,7 @@ OPTIONS: dict[str, float] = {
     "-flive-range-shrinkage": 0.2,
     "--param=gcse-unrestricted-cost=0": 0.2,
 }
+ONLY_FOR_CXX = ("--param=comdat", "-fno-devirtualize")
 # These seldom lose, so the first trial has them all.
 GUESS = ("-fno-thread-jumps", "-fno-caller-saves", "-fno-move-loop-invariants", "-fno-shrink-wrap")
 # These run after inlining, so turning one off for a function changes that function alone. Each is

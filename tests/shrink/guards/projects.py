@@ -108,6 +108,8 @@ class Trial:
 
     def __init__(self, project, scratch, flags, keep=(), limits=None):
         command, self.flags, self.made = f"make -sB -C '{project.root}'", flags.split(), set()
+        if project.compiler.endswith("gcc"):  # It keeps its linker.
+            self.flags = [name for name in self.flags if name != "lld"]
         user = user_build.UserBuild(command, None, [str(project.binary)], math.inf)
         self.builds = trial_builds.TrialBuilds(user, str(scratch), limits or Guards(), keep)
         self.builds.measure_shipped()

@@ -14,16 +14,21 @@ pytestmark = linux_only
 FLASH = projects.script(f"{TEXT} .bss : {{ *(.bss*) }} > RAM")
 FPU = "-O2 -mfloat-abi=softfp -mfpu=fpv4-sp-d16"
 RISCV = "--target=riscv32-none-elf -march=rv32imc_zicsr -mno-relax -ffreestanding -O2"
+both_compilers = pytest.mark.parametrize("gcc", [False, True], ids=["clang", "gcc"])
 
 
 def code_of(project, name):
     return project.disassembly(f"--disassemble-symbols={name}", "--no-show-raw-insn")
 
 
-def assert_seen_and_repaired(tmp_path, project, flags, is_harmed, detail):
+def assert_seen_and_repaired(tmp_path, project, flags, is_harmed, detail, *, harms=True):
+    """Where the flags do no harm, as some do only with clang, nothing may be refused."""
     trial = projects.Trial(project, tmp_path, flags)
     assert not is_harmed()
     violations = trial.build()
+    if not harms:
+        assert not violations and not is_harmed()
+        return
     assert is_harmed(), "the flags do no harm, so this shows nothing"
     assert any(detail in violation.detail for violation in violations), violations
     trial.repair(violations)
@@ -49,11 +54,17 @@ def early_copy(early):
     }
 
 
-def test_start_up_code_gains_no_call_into_what_it_has_yet_to_copy(tmp_path):
-    project = projects.Project(tmp_path / "src", early_copy(early=True))
+@both_compilers
+def test_start_up_code_gains_no_call_into_what_it_has_yet_to_copy(tmp_path, gcc):
+    project = projects.Project(tmp_path / "src", early_copy(early=True), gcc=gcc)
     detail = "may run before .ram is copied"
     assert_seen_and_repaired(
-        tmp_path, project, "Oz", lambda: "memcpy" in code_of(project, "clocks"), detail
+        tmp_path,
+        project,
+        "Oz",
+        lambda: "memcpy" in code_of(project, "clocks"),
+        detail,
+        harms=not gcc,
     )
 
 
@@ -63,31 +74,39 @@ def test_code_under_main_may_come_to_call_what_is_copied(tmp_path):
     assert "memcpy" in code_of(project, "clocks")
 
 
-def test_a_function_that_could_be_copied_gains_no_call(tmp_path):
+@both_compilers
+def test_a_function_that_could_be_copied_gains_no_call(tmp_path, gcc):
     twins = "".join(f"void step{n}(void) {{ PORT(9) = {n}; {BUSY} {BUSY} }}" for n in range(3))
     sources = {"main.c": f"{twins} void reset(void) {{ PORT(0) = (unsigned)step1; }}"}
-    project = projects.Project(tmp_path / "src", sources | {"link.ld": FLASH}, "-Os")
+    project = projects.Project(tmp_path / "src", sources | {"link.ld": FLASH}, "-Os", gcc=gcc)
     assert_seen_and_repaired(
-        tmp_path, project, "Oz", lambda: "OUTLINED" in code_of(project, "step1"), "may be copied"
+        tmp_path,
+        project,
+        "Oz",
+        lambda: "OUTLINED" in code_of(project, "step1"),
+        "may be copied",
+        harms=not gcc,
     )
 
 
-def test_no_function_gains_a_stack_protector(tmp_path):
+@both_compilers
+def test_no_function_gains_a_stack_protector(tmp_path, gcc):
     sources = {
-        "main.c": "unsigned __stack_chk_guard; void work(void);"
-        "void __stack_chk_fail(void) { for (;;); }"
+        "main.c": "__attribute__((used)) unsigned __stack_chk_guard; void work(void);"
+        "__attribute__((used)) void __stack_chk_fail(void) { for (;;); }"
         "void reset(void) { __stack_chk_guard = PORT(0); work(); }",
         "work.c": "void work(void) { char name[12]; PORT(1) = (unsigned)name; }",
         "link.ld": FLASH,
     }
-    project = projects.Project(tmp_path / "src", sources, "-O2 -fstack-protector-strong")
+    project = projects.Project(tmp_path / "src", sources, "-O2 -fstack-protector-strong", gcc=gcc)
     assert_seen_and_repaired(
         tmp_path, project, LTO, lambda: "chk_fail" in code_of(project, "reset"), "gain a stack"
     )
 
 
 @pytest.mark.parametrize("own_use", ["", "PORT(7) = PORT(8) * 1.5f;"])
-def test_the_floating_point_unit_is_not_used_before_it_is_on(tmp_path, own_use):
+@both_compilers
+def test_the_floating_point_unit_is_not_used_before_it_is_on(tmp_path, gcc, own_use):
     sources = {
         "main.c": "void filter(void); void reset(void) { PORT(0) |= 0xf00000;"
         f'__asm__ volatile("isb" ::: "memory"); {own_use} filter(); }}',
@@ -96,25 +115,30 @@ def test_the_floating_point_unit_is_not_used_before_it_is_on(tmp_path, own_use):
         "sense.S": ".globl sense\n.thumb_func\nsense: bx lr\n",
         "link.ld": FLASH,
     }
-    project = projects.Project(tmp_path / "src", sources, FPU)
+    project = projects.Project(tmp_path / "src", sources, FPU, gcc=gcc)
     assert_seen_and_repaired(
         tmp_path, project, LTO, lambda: "vpush" in code_of(project, "reset"), "floating-point"
     )
 
 
 @pytest.mark.parametrize("how", ["flag", "pragma"])
-def test_no_function_comes_to_call_a_copy_for_another_processor(tmp_path, how):
+@both_compilers
+def test_no_function_comes_to_call_a_copy_for_another_processor(tmp_path, gcc, how):
     shared = "inline float bend(float x) { x = x > 1 ? 1 : x < -1 ? -1 : x;"
     shared += "return x * (1.5f - x * x * (0.5f - x * (x + 7) / 3)) / (x + 9) + 0.01f; }\n"
     user = 'extern "C" float NAME(float x) { return bend(x) + bend(x + 1) - bend(x * 3); }\n'
     wide = shared + user.replace("NAME", "wide")
-    if how == "pragma":
+    if how == "pragma" and gcc:
+        wide = f'#pragma GCC target("avx2")\n{wide}'
+    elif how == "pragma":
         push = '#pragma clang attribute push(__attribute__((target("avx2"))), apply_to=function)'
         wide = f"{push}\n{wide}#pragma clang attribute pop\n"
     sources = {"wide.cc": wide, "plain.cc": shared + user.replace("NAME", "plain")}
     sources["main.c"] = "float plain(float); int main(int n) { return plain(n); }"
     more = "wide.o: CFLAGS += -mavx2" * (how == "flag")
-    project = projects.Project(tmp_path / "src", sources, "-O2 --target=x86_64-linux", more=more)
+    project = projects.Project(
+        tmp_path / "src", sources, "-O2 --target=x86_64-linux", more=more, gcc=gcc
+    )
 
     def is_harmed():
         return "bend" in code_of(project, "plain") and "vmul" in code_of(project, "_Z4bendf")
@@ -133,12 +157,13 @@ def test_a_handler_changes_no_register_that_it_has_not_saved(tmp_path):
     )
 
 
-def test_a_vtable_stays_exported(tmp_path):
+@both_compilers
+def test_a_vtable_stays_exported(tmp_path, gcc):
     sources = {
         "make.cc": "struct Base { virtual int id(); }; struct Leaf final : Base {};"
         "int Base::id() { return 1; } Base *make(void *at) { static Leaf leaf; return &leaf; }"
     }
-    project = projects.Project(tmp_path / "src", sources, "-O2 -fPIC -fno-rtti", "-shared")
+    project = projects.Project(tmp_path / "src", sources, "-O2 -fPIC -fno-rtti", "-shared", gcc=gcc)
 
     def is_harmed():
         exports = helpers.run([helpers.need("llvm-nm-22"), "-D", project.binary]).stdout
@@ -147,13 +172,14 @@ def test_a_vtable_stays_exported(tmp_path):
     assert_seen_and_repaired(tmp_path, project, LTO, is_harmed, "no longer be exported")
 
 
-def test_a_wipe_is_known_by_what_it_does(tmp_path):
+@both_compilers
+def test_a_wipe_is_known_by_what_it_does(tmp_path, gcc):
     sources = {
         "main.c": "void *memset(void *, int, unsigned long); long read(int, void *, long);"
         "static void tidy(void *at, unsigned long size) { memset(at, 0, size); }"
         "int main(void) { char pin[99]; int size = read(0, pin, 99); tidy(pin, 99); return size; }"
     }
-    project = projects.Project(tmp_path / "src", sources, "-O0")
+    project = projects.Project(tmp_path / "src", sources, "-O0", gcc=gcc)
     trial = projects.Trial(project, tmp_path, "Oz")
     violations = trial.build()
     assert not project.address("tidy")
@@ -162,7 +188,8 @@ def test_a_wipe_is_known_by_what_it_does(tmp_path):
     assert "<tidy>" in code_of(project, "main")
 
 
-def test_a_symbol_keeps_its_version(tmp_path):
+@both_compilers
+def test_a_symbol_keeps_its_version(tmp_path, gcc):
     library = "int depth1(void) { return 1; } int depth2(void) { return 2; }"
     library += '__asm__(".symver depth1, depth@V1\\n.symver depth2, depth@@V2");'
     sources = {
@@ -176,7 +203,7 @@ def test_a_symbol_keeps_its_version(tmp_path):
     more = "libdepth.so: depth.c ; $(CC) -fPIC -shared $< -Wl,--version-script=versions -o $@"
     build = {"inputs": "main.o old.o spare.o libdepth.so", "link": "-Wl,-rpath,'$$ORIGIN'"}
     flags = """-O2 '-DVERSION="$(shell cat version)"'"""
-    project = projects.Project(tmp_path / "src", sources, flags, more=more, **build)
+    project = projects.Project(tmp_path / "src", sources, flags, more=more, **build, gcc=gcc)
     trial = projects.Trial(project, tmp_path, LTO)
     assert not trial.build() and project.output() == "status 12"
     (project.root / "version").write_text("V2")
@@ -196,18 +223,24 @@ def test_a_symbol_keeps_its_version(tmp_path):
         ("", '__asm__(".globl spare");', None),
     ],
 )
-def test_what_lto_would_not_see_keeps_its_file_out(tmp_path, flags, source, reason):
+@both_compilers
+def test_what_lto_would_not_see_keeps_its_file_out(tmp_path, gcc, flags, source, reason):
+    if gcc and flags in ("-fropi", "-frwpi"):
+        flags, reason = "-fcall-used-r9", "LTO would forget its -fcall-used-r9"
     sources = {"main.c": f"{source} void reset(void) {{}}", "other.c": "", "link.ld": FLASH}
-    project = projects.Project(tmp_path / "src", sources, more=f"main.o: CFLAGS += {flags}")
+    project = projects.Project(
+        tmp_path / "src", sources, more=f"main.o: CFLAGS += {flags}", gcc=gcc
+    )
     choices = projects.Trial(project, tmp_path, LTO).reach.choices
     said = [why for repair, why in choices.items() if repair.what == "lto"]
     assert [reason in why for why in said] == [True] if reason else not said
 
 
-def test_a_static_function_that_assembly_calls_keeps_its_files_level(tmp_path):
+@both_compilers
+def test_a_static_function_that_assembly_calls_keeps_its_files_level(tmp_path, gcc):
     source = f"{NOINLINE} static void note(int n) {{ PORT(0) = n; }}"
     source += 'void reset(void) { note(PORT(1)); __asm__("bl note"); }'
-    project = projects.Project(tmp_path / "src", {"main.c": source, "link.ld": FLASH})
+    project = projects.Project(tmp_path / "src", {"main.c": source, "link.ld": FLASH}, gcc=gcc)
     reach = projects.Trial(project, tmp_path, "Oz").reach
     assert [step.source.rpartition("/")[2] for step in reach.open_to("level")] == ["spare.c"]
 
