@@ -25,9 +25,11 @@ from compiler_opt.training.algorithms import cloning, interface, judging
 from compiler_opt.training.context import Context
 from compiler_opt.training.position import Position
 
-_FORGETTING = 0.7  # Of the mean of earlier rounds' directions.
+# The learning rate, and the share of earlier rounds' directions that a step keeps. Noise around an
+# unsure start is held small, so its steps are longer, and must be quicker to turn.
+_USUAL_PACE, _UNSURE_PACE = (0.3, 0.7), (1.0, 0.3)
 _NOISES_TRIED, _DRAWS = 20, 9
-_ENOUGH_CHANGED, _NOISE_GROWTH, _MOST_NOISE = 0.8, 1.3, 4.0
+_SHARE_CHANGED, _NOISE_STEP, _NOISE_RANGE = 0.35, 1.15, (0.01, 4.0)
 _UNSURENESS = 0.4  # The chance of another decision, under the copy that it starts from.
 
 
@@ -39,7 +41,7 @@ class Es:
     noise: float = settings.within(0.1, 1e-6)
     noise_from_scratch: float = settings.within(0.5, 1e-6)
     initial_exploration: float | None = settings.within(None, 0, 0.45)
-    learning_rate: float = settings.within(0.3, 0)
+    learning_rate: float | None = settings.within(None, 0)
     learning_rate_decay: float = settings.within(0.97, 0, 1)
     rounds_per_evaluation: int = settings.within(5, 1)
 
@@ -90,15 +92,15 @@ class Weights:
     def restore(self, state: Sequence[np.ndarray]) -> None:
         self.state = list(state)
 
-    def step(self, direction: np.ndarray, rate: float) -> None:
+    def step(self, direction: np.ndarray, rate: float, kept: float) -> None:
         """`rate` is in deviations of the noise."""
         weights, momentum, _ = self.state
-        momentum = (_FORGETTING * momentum + (1 - _FORGETTING) * direction).astype(np.float32)
+        momentum = (kept * momentum + (1 - kept) * direction).astype(np.float32)
         self.state[:2] = weights + np.float32(rate) * self.deviations * momentum, momentum
 
-    def raise_noise(self) -> None:
-        most = deviations(self.policy, _MOST_NOISE)
-        self.state[2] = np.minimum(self.deviations * np.float32(_NOISE_GROWTH), most)
+    def scale_noise(self, factor: float) -> None:
+        least, most = (deviations(self.policy, noise) for noise in _NOISE_RANGE)
+        self.state[2] = np.clip(self.deviations * np.float32(factor), least, most)
 
 
 def direction(gains: Sequence[float], noises: Sequence[np.ndarray], size: int) -> np.ndarray:
@@ -148,11 +150,16 @@ class EsAlgorithm(interface.Algorithm):
         totals = np.zeros(len(self.learner.deviations) + 2)
         context.on_chief(lambda: np.copyto(totals, self._measure(position)))
         totals = context.placement.sum(totals)
-        rate = learner.decayed(how.learning_rate, how.learning_rate_decay, position.round)
-        self.learner.step(totals[:-2], rate)
-        # As the policy grows surer, the same noise changes fewer compiles, and would stop learning.
-        if cloning.wants_unsure_start(context) and totals[-1] < _ENOUGH_CHANGED * totals[-2]:
-            self.learner.raise_noise()
+        is_unsure = cloning.wants_unsure_start(context)
+        rate, kept = _UNSURE_PACE if is_unsure else _USUAL_PACE
+        rate = rate if how.learning_rate is None else how.learning_rate
+        rate = learner.decayed(rate, how.learning_rate_decay, position.round)
+        self.learner.step(totals[:-2], rate, kept)
+        # Noise that changes few compiles teaches nothing. Noise that changes most reaches past the
+        # doubtful decisions to those that are right, and teaches only to withstand it.
+        if is_unsure:
+            is_quiet = totals[-1] < _SHARE_CHANGED * totals[-2]
+            self.learner.scale_noise(_NOISE_STEP if is_quiet else 1 / _NOISE_STEP)
         position.take_steps(1)
         return {"episodes": totals[-2], "episodes_changed": totals[-1]}
 
