@@ -5,6 +5,7 @@ $ compiler-opt demo --output_dir demo
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import shlex
@@ -81,7 +82,8 @@ def main(flags: Any) -> None:
 
     workers = {"num_workers": flags.num_workers}
     _learn(root, compiler, workers)
-    print("\n2. Shrink the program, which needs no policy.")
+    log_path = os.path.join(root, "shrink.log")
+    print(f"\n2. Shrink the program, which takes a minute or two. Its progress is in {log_path}")
     rebuild = shlex.join([sys.executable, "-m", demo_project.__name__, os.path.abspath(build)])
     shrinking = {"build_command": rebuild, "binary": program}
     if expected is not None:
@@ -89,7 +91,10 @@ def main(flags: Any) -> None:
         shrinking["test_command"] = f"{shlex.quote(program)} | cmp - {shlex.quote(output)}"
     budget = (flags.tune_time or 45) + _BUILDS * build_seconds
     for seconds in (budget, 2 * budget, 4 * budget):  # A busy machine may leave no time to search.
-        _step("shrink", output_path=plan, **shrinking, time_budget=f"{seconds:.0f}s", **workers)
+        with open(log_path, "w", buffering=1, errors="backslashreplace") as log:
+            with contextlib.redirect_stderr(log):  # The summary says the same, and once.
+                time = f"{seconds:.0f}s"
+                _step("shrink", output_path=plan, **shrinking, time_budget=time, **workers)
         if objects.text_size(program) < before:
             break
 
