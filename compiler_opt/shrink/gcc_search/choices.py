@@ -19,7 +19,14 @@ from compiler_opt.builds import gcc_front_end
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.shrink.gcc_search.units import Shape, Unit, Weight
 from compiler_opt.shrink.plan import gcc_options
-from compiler_opt.shrink.plan.gcc_options import OPTIONS, PASSES, SHARED_DATA, TAIL_CALLS
+from compiler_opt.shrink.plan.gcc_options import (
+    FRAME_POINTER,
+    NOT_IN_LEAVES,
+    OPTIONS,
+    PASSES,
+    SHARED_DATA,
+    TAIL_CALLS,
+)
 from compiler_opt.shrink.screen import kept_names
 
 _MOST_BYTES_OF_RULES = 60_000  # make and ninja give a shell at most 128 KB for a command.
@@ -55,7 +62,7 @@ def words_of(settings: Iterable[str]) -> list[str]:
     options, functions = [], collections.defaultdict(list)
     for setting in sorted(settings):
         if setting in OPTIONS:
-            options.append(setting)
+            options += [setting, NOT_IN_LEAVES] if setting == FRAME_POINTER else [setting]
         else:
             name, _, function = setting.partition("=")
             functions[name].append(function)
@@ -65,7 +72,9 @@ def words_of(settings: Iterable[str]) -> list[str]:
 def settings_of(words: Iterable[str]) -> list[str]:
     """Undoes `words_of`."""
     rules = (
-        word.removeprefix("-fdisable-").partition("=") for word in words if word not in OPTIONS
+        word.removeprefix("-fdisable-").partition("=")
+        for word in words
+        if gcc_options.is_rule(word)
     )
     by_function = [f"{name}={each}" for name, _, names in rules for each in names.split(",")]
     return [word for word in words if word in OPTIONS] + by_function
@@ -82,6 +91,10 @@ def available(step: Compile) -> set[str]:
         if states.get(flag, wanted) == wanted:
             return False
         if option.startswith(gcc_options.ONLY_FOR_CXX) and "++" not in step.words[1]:
+            return False
+        if option == FRAME_POINTER and states.get("-fasynchronous-unwind-tables") != "[enabled]":
+            return False
+        if option == FRAME_POINTER and NOT_IN_LEAVES not in states:
             return False
         if option == SHARED_DATA:
             return states.get("-fsection-anchors") == "[enabled]"
@@ -101,16 +114,18 @@ def _depths(shapes: Mapping[str, Shape]) -> dict[str, int]:
             name, is_done = path.pop()
             shape = by_name[name]
             if is_done:
-                depths[name] = shape.frame + max(
-                    (depths.get(c, 0) for c in shape.callees), default=0
-                )
+                depths[name] = shape.frame + max((depths.get(c, 0) for c in shape.calls), default=0)
             elif name not in depths:
                 depths[name] = 0
                 path += [
                     (name, True),
-                    *((c, False) for c in sorted(shape.callees & by_name.keys())),
+                    *((c, False) for c in sorted(shape.calls.keys() & by_name.keys())),
                 ]
     return depths
+
+
+def _outlines(weight: Weight) -> dict[str, object]:
+    return {name: (shape.frame, {*shape.calls}) for name, shape in weight.shapes.items()}
 
 
 def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> set[str]:
@@ -172,7 +187,9 @@ class Choices:
             return gain
         if not self._is_safe(trial):
             return 0
-        touched = _changed(self._now.shapes, trial.shapes) | (self._now.outside ^ trial.outside)
+        touched = _changed(*map(_outlines, (self._now, trial))) | (
+            self._now.outside ^ trial.outside
+        )
         for option in options:
             if not kept.pop(option, None):
                 kept[option] = Kept(gain // len(options), touched)
@@ -196,7 +213,7 @@ class Choices:
         for setting, function in flips.items() if trial.lacking <= self._plain.lacking else ():
             was, will = shapes[function], trial.shapes.get(function)
             gain = sizes[function] - trial.sizes.get(function, 0)
-            if will and gain > 0 and will.frame <= was.frame and will.callees == was.callees:
+            if will and gain > 0 and will.frame <= was.frame and self._calls_alike(was, will):
                 sizes[function], shapes[function] = trial.sizes[function], will
                 self.total, self._is_exact = self.total - gain, False
                 if not kept.pop(setting, None):
@@ -205,6 +222,11 @@ class Choices:
                     )
         self._now = now._replace(sizes=sizes, shapes=shapes)
         return total - self.total
+
+    def _calls_alike(self, was: Shape, will: Shape) -> bool:
+        moved = was.moved(will)
+        is_fragile = moved & self._care.fragile or moved & self._kept_names
+        return was.calls.keys() == will.calls.keys() and not is_fragile
 
     def drop(self, settings: Iterable[str]) -> None:
         for setting in list(settings):
@@ -222,7 +244,7 @@ class Choices:
     def _kept_names(self) -> set[str]:
         """Its own functions, and those that it calls."""
         shapes, care = self._plain.shapes, self._care
-        names = {base_name(n) for n in shapes}.union(*(shape.callees for shape in shapes.values()))
+        names = {base_name(n) for n in shapes}.union(*(shape.calls for shape in shapes.values()))
         secret = filter(kept_names.is_secret, names) if care.keeps_secrets else ()
         return {*secret, *(name for name in names if kept_names.matches(name, care.keep))}
 
@@ -236,10 +258,10 @@ class Choices:
             for each in (plain, trial)
         )
         for name in _changed(before, after):
-            was, will = (each.get(name, Shape(0, frozenset())) for each in (before, after))
-            moved = was.callees ^ will.callees
+            was, will = (each.get(name, Shape(0)) for each in (before, after))
+            moved = was.calls.keys() ^ will.calls.keys()
             is_deeper = will.frame > was.frame
-            if moved & fragile or name in fragile and (moved or is_deeper):
+            if was.moved(will) & fragile or name in fragile and (moved or is_deeper):
                 return False
             if name in care.recursive and (is_deeper or moved & care.recursive):
                 return False

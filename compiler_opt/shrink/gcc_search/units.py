@@ -36,7 +36,11 @@ class Shape(NamedTuple):
     """What the guards may notice of a function. Its callees are known by their base names."""
 
     frame: int
-    callees: frozenset[str]
+    calls: Mapping[str, int] = {}  # How many it has of each.
+
+    def moved(self, other: Shape) -> set[str]:
+        """The callees of which the two have other numbers of calls."""
+        return {name for name, _ in self.calls.items() ^ other.calls.items()}
 
 
 class Weight(NamedTuple):
@@ -96,12 +100,10 @@ class Unit(abc.ABC):
 def _shapes(pattern: str) -> dict[str, Shape]:
     """From the call graphs that gcc has written to the files of a glob."""
     text = "".join(os.fsdecode(files.read_bytes(path)) for path in glob.glob(pattern))
-    callees = collections.defaultdict(set)
+    calls = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
     for caller, callee in _EDGE.findall(text):
-        callees[caller].add(base_name(callee))
-    return {
-        name: Shape(int(frame), frozenset(callees[name])) for name, frame in _NODE.findall(text)
-    }
+        calls[caller][base_name(callee)] += 1
+    return {name: Shape(int(frame), calls[name]) for name, frame in _NODE.findall(text)}
 
 
 class Linkage:

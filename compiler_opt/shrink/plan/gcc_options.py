@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 SHARED_DATA = "-fno-data-sections"  # One address can then reach several of a file's variables.
+# On x86 this makes unwind tables smaller. It always comes with the second.
+FRAME_POINTER, NOT_IN_LEAVES = "-fno-omit-frame-pointer", "-momit-leaf-frame-pointer"
 TAIL_CALLS = "tree-tailc"
 OPTIONS: dict[str, float] = {
     SHARED_DATA: 10,
+    FRAME_POINTER: 4,
     "-fno-thread-jumps": 5,
     "-fno-tree-fre": 4,
     "-fno-inline-functions-called-once": 3,
@@ -145,7 +148,9 @@ def is_rule(word: str) -> bool:
 def checked(words: Iterable[str]) -> tuple[str, ...]:
     """Raises ValueError for one that a plan may not hold."""
     words = tuple(words)
-    if wrong := [word for word in words if word not in OPTIONS and not is_rule(word)]:
+    if wrong := [
+        word for word in words if word not in (*OPTIONS, NOT_IN_LEAVES) and not is_rule(word)
+    ]:
         raise ValueError(f"{wrong[0][:100]} is not an option of gcc's that a plan may set")
     return words
 
