@@ -86,7 +86,11 @@ class Recorder:
 
     def _keep_gcc_objects(self, names: Iterable[str]) -> None:
         """Its plugin also leaves a file of arguments beside the output."""
-        for number, name in enumerate(n for n in names if n.endswith(gcc.LTO_OUTPUT)):
+        # Newer linkers do not list them. Under the user's own -save-temps they lie elsewhere.
+        own = (os.path.join(self._place, name) for name in os.listdir(self._place))
+        for number, name in enumerate(
+            sorted({n for n in (*names, *own) if n.endswith(gcc.LTO_OUTPUT)})
+        ):
             shutil.copyfile(os.path.join(self._directory, name), f"{self._place}/code-{number}")
         options = shlex.split(os.environ.get("COLLECT_GCC_OPTIONS", ""))
         if prefix := cc1.value_of(options, "-dumpdir"):

@@ -240,6 +240,11 @@ class _Shrinker:
             records.plain(builds.footprint()),
         )
 
+    @property
+    def _for_earlier_plan(self) -> float:
+        """It takes one more build, to be weighed against the new one."""
+        return self._builds.full_seconds * bool(self._output.earlier.effect)
+
     def _search_gcc(self, climb: build_unit.BuildClimb) -> gcc_step.GccStep | None:
         """Adds gcc's options to the best flags, if it compiles anything."""
         request, reach, budget, output = self._request, self._reach, self._budget, self._output
@@ -252,7 +257,8 @@ class _Shrinker:
         except image.CannotSeeError as error:
             progress.say(f"warning: no options of gcc's are tried, since {error}.")
             return None
-        climb.take(step.proposals(budget.for_gcc(is_last=not reach.has_clang)))
+        seconds = budget.for_gcc(is_last=not reach.has_clang) - self._for_earlier_plan
+        climb.take(step.proposals(seconds))
         return step
 
     def _search(self, start: plan.Plan, workers: contextlib.ExitStack) -> str:
@@ -271,9 +277,7 @@ class _Shrinker:
             plan_parts.place(start, workspace.corpus)
         except errors.PlanError:  # The build has changed its binaries, or its way of linking.
             start = plan.Plan(start.head)
-        # An earlier plan takes one more build, to be weighed against the new one.
-        seconds = budget.for_search() - builds.full_seconds * bool(self._output.earlier.effect)
-        seconds = max(seconds, 1)
+        seconds = max(budget.for_search() - self._for_earlier_plan, 1)
         progress.say(f"Searching for rules and options, for up to {seconds:.0f} s{budget.status()}")
         # The flags may have left one of several images out of LTO.
         with_lto = {index.binary_name(link.binary) for link in workspace.corpus.links}

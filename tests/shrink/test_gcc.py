@@ -9,6 +9,7 @@ import pytest
 from compiler_opt import errors
 from compiler_opt.builds import gcc_commands
 from compiler_opt.shrink.gcc_search import choices
+from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.plan import index, scope
 from tests import helpers
 from tests.shrink.guards import cases, projects
@@ -234,6 +235,21 @@ def test_a_flag_that_breaks_the_program_is_seen_and_repaired(tmp_path, name):
     assert not [violation for violation in violations if "version" in violation.detail]
     trial.repair(violations)
     assert case.fact(project) == shipped
+
+
+@pytest.mark.parametrize(("pattern", "is_refused"), [("*(.bss)", False), ("*main.o(.bss)", True)])
+def test_variables_may_join_those_that_a_script_gathers(tmp_path, pattern, is_refused):
+    """The script names no section of a single variable, so the linker had placed those."""
+    sources = {
+        "main.c": "int a, b; void reset(void) { a = PORT(0) + b++; }",
+        "link.ld": projects.script(f"{cases.TEXT} .bss : {{ {pattern} }} > RAM"),
+    }
+    project = projects.Project(tmp_path / "src", sources, "-Os -fdata-sections", gcc=True)
+    trial = projects.Trial(project, tmp_path, "")
+    options = {str(project.root / "main.o"): ("-fno-data-sections",)}
+    plan = trial.builds.plan_of((), trial.reach.scope(set(), (), options))
+    violations = trial.builds.violations(trial.builds.with_flags((), plan), guarded_build.Terms())
+    assert {violation.name for violation in violations} == ({"a", "b"} if is_refused else set())
 
 
 def test_a_call_within_a_file_takes_no_address(tmp_path):
