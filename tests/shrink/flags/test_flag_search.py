@@ -52,7 +52,7 @@ def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
         choices={},
         gnu={},
         has_headers=False,
-        scope=lambda repairs, accepted: None,
+        scope=lambda repairs, accepted, options: None,
         compiles={name: types.SimpleNamespace(source=name, words=()) for name in "ab"},
         named=["app"],
         links={"app": types.SimpleNamespace(link=link, loaded=loaded)},
