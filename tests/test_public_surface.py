@@ -104,10 +104,11 @@ def test_each_variable_is_still_read():
         for node in ast.walk(tree):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "os.environ.get":
                 name = node.args[0]
+                name = name.value if isinstance(name, ast.NamedExpr) else name
                 if isinstance(name, ast.Constant):
                     read.add(name.value)
                 elif isinstance(name, ast.JoinedStr):  # A prefix, and names from a list.
-                    read |= {f"{name.values[0].value}{suffix}" for suffix in strings}
+                    read |= {f"{name.values[0].value}{suffix}".upper() for suffix in strings}
     assert set(RELEASED["variables"]) <= read
 
 

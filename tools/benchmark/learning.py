@@ -28,7 +28,6 @@ RUNS: dict[str, tuple[Any, ...]] = {
         f"Ppo.rounds_per_evaluation={_EVERY}",
         "Ppo.reward='module'",
     ),
-    "PPO, for longer": ("ppo", 30, "Ppo.straggler_patience=None", "Ppo.rounds_per_evaluation=3"),
     "imitation": (
         "imitation",
         _JUDGED,
