@@ -73,7 +73,7 @@ def test_the_launcher_and_plan_cmake_give_the_binary_that_was_tested(shrunk, cop
         ({"build_command": "echo broken; exit 3"}, "exited with status 3"),
         ({"test_command": "echo broken; false"}, "the tests must pass as shipped"),
         ({"test_command": "mkdir ran"}, "it is flaky"),
-        ({"build_command": "make -B CXX=g++ CXXFLAGS=-O2 && true"}, "If it uses gcc"),
+        ({"build_command": "env -u LD_PRELOAD make -B CXX=g++ CXXFLAGS=-O2"}, "keeps LD_PRELOAD"),
         ({"build_command": "true"}, "recompiled nothing"),
         ({"build_command": "rm app; make"}, "recompiled nothing"),
         ({"build_command": "[ -e once ] || make -B; touch once"}, "recompiled nothing"),

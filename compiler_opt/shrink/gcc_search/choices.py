@@ -29,6 +29,7 @@ from compiler_opt.shrink.plan.gcc_options import (
 )
 from compiler_opt.shrink.screen import kept_names
 
+_SHARE_FOR_RAM = 0.05  # Of the bytes saved. Variables that share a section stay, used or not.
 _MOST_BYTES_OF_RULES = 60_000  # make and ninja give a shell at most 128 KB for a command.
 
 
@@ -250,7 +251,8 @@ class Choices:
 
     def _is_safe(self, trial: Weight) -> bool:
         plain, care = self._plain, self._care
-        if trial.lacking - plain.lacking or trial.zeroed > plain.zeroed:
+        for_ram = _SHARE_FOR_RAM * max(plain.total - trial.total, 0)
+        if trial.lacking - plain.lacking or trial.zeroed > plain.zeroed + for_ram:
             return False
         fragile = care.fragile | self._kept_names
         before, after = (

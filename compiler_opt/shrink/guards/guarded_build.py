@@ -19,7 +19,7 @@ from compiler_opt.base import files, identity, progress, results
 from compiler_opt.binary.bounds import Bounds
 from compiler_opt.binary.image import CannotSeeError, Image
 from compiler_opt.builds import build_run, interposer, link_inputs, source_watch, user_build
-from compiler_opt.llvm import objects, toolchain
+from compiler_opt.llvm import gcc, objects, toolchain
 from compiler_opt.llvm.objects import archive
 from compiler_opt.shrink.guards import (
     constructors,
@@ -218,7 +218,8 @@ class GuardedBuild:
             links += [
                 [word for word in words if "-plugin-opt=-fresolution" not in word],
                 sorted(each.script_texts.items()),
-                sorted(map(zlib.crc32, contents)),
+                # gcc's objects for LTO have random names in them, and their sources stand for them.
+                sorted(zlib.crc32(each) for each in contents if gcc.LTO_SECTION not in each),
                 [self.shipped.digest(output), toolchain.inspect(each.link.command[0]).identity],
             ]
         digests = sorted((key, source.digest) for key, source in self.sources.items())

@@ -53,7 +53,7 @@ def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
         gnu={},
         has_headers=False,
         scope=lambda repairs, accepted, options: None,
-        compiles={name: types.SimpleNamespace(source=name, words=()) for name in "ab"},
+        compiles={name: types.SimpleNamespace(source=name, words=(), gcc="") for name in "ab"},
         named=["app"],
         links={"app": types.SimpleNamespace(link=link, loaded=loaded)},
     )
