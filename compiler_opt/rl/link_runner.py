@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from compiler_opt.compiling import module_compiler
+from compiler_opt.compiling.policy_module import PolicyModule
 from compiler_opt.data import corpus, links
 from compiler_opt.llvm import link_output, lld, remarks, session
 from compiler_opt.llvm.objects.parts import Piece
@@ -73,3 +75,22 @@ class LinkRunner(problem_runner.ProblemRunner):
 
     def _digest(self, file_paths: Sequence[str]) -> str:
         return file_paths[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyLink(PolicyModule):
+    """A link under a policy, which its `runner` links where a module would be compiled."""
+
+    runner: problem_runner.ProblemRunner = dataclasses.field(kw_only=True)
+
+    @property
+    def is_c(self) -> bool:
+        return self.runner.is_c(self.file_paths)
+
+    def advisor(self) -> session.Advisor:
+        return self.runner.advisor(self.file_paths, self.policy_path)
+
+    def compile(
+        self, advisor: session.Advisor | None, recorded: str = "", seconds: float | None = None
+    ) -> contextlib.AbstractContextManager[module_compiler.Compilation]:
+        return self.runner.compile(self.file_paths, advisor, recorded, seconds)

@@ -11,6 +11,7 @@ from compiler_opt.binary import link_model
 from compiler_opt.compiling import compiled
 from compiler_opt.compiling.policy_module import PolicyModule
 from compiler_opt.compiling.workers import fan_out
+from compiler_opt.rl.link_runner import PolicyLink
 from compiler_opt.shrink.search import exploration, unit_climb, unit_state
 from compiler_opt.shrink.search import program as programs
 from compiler_opt.training import settings
@@ -85,7 +86,9 @@ class FlipRounds:
         if surveyed := self._surveys.get(member.corpus_index):
             return surveyed.job(name, directory) if surveyed.counts(name) else None
         state = self._states.get(member) or unit_state.UnitState(compiled.CompiledModule({}, {}))
-        paths = member.module.file_paths
-        module = PolicyModule(workspace.module_compiler, workspace.problem, paths, directory)
+        given = workspace.module_compiler, workspace.problem, member.module.file_paths, directory
+        module = PolicyModule(*given)
+        if workspace.is_linked:
+            module = PolicyLink(*given, runner=workspace.problem_runner())
         size_model = link_model.SizeModel(name, None, {})
         return unit_climb.Job(module.channel_unit(), size_model, state, module)

@@ -32,7 +32,7 @@ def test_each_module_samples_from_a_stream_of_its_own(workspace, tmp_path):
     runner, policy = workspace.problem_runner(1), helpers.threshold_policy(tmp_path / "p", 30)
     drawn = []
     for module in workspace.corpus.modules[:2]:
-        advisor = runner.advisor(module.file_paths, policy)
+        advisor = runner.advisor(module.file_paths, policy, samples_by_kind=False)
         with runner.compiler.compile(module.file_paths, advisor) as compilation:
             drawn.append(compilation.episode.decisions[:40])
     assert drawn[0] != drawn[1]
