@@ -117,7 +117,7 @@ class BuildUnit:
         """With those that the hot list brings."""
         made = chosen.repairs
         every = self.speed.repairs(chosen.flags, made, chosen.rung) if self.speed else made
-        return repairs.buildable(every, self._reach)
+        return repairs.buildable(every, chosen.flags, self._reach)
 
     def scope(self, chosen: BuildSettings) -> scopes.Scope:
         scope = self._reach.scope(self.repairs(chosen), chosen.accepted, dict(chosen.options))

@@ -24,6 +24,7 @@ _NEEDS_OWN_PASSES = re.compile(r"-fsanitize=.*cfi|-fwhole-program-vtables|--?lto
 _WITHOUT = {"lto": "out of LTO", "level": "at its own level", "sections": "in its own sections"}
 # make and ninja give a shell the whole command as one argument, of at most 128 KB.
 _MOST_BYTES_OF_NAMES, _BYTES_OF_A_FLAG = 90_000, 45
+_SMALL_SHARE = 0.15  # To leave so little of a program as shipped costs less than more rounds do.
 
 
 class Pace(enum.Enum):
@@ -40,8 +41,7 @@ class Repairer:
 
     def __init__(self, reach: Reach, flags: Sequence[str], fixed: Collection[str]) -> None:
         self._reach, self._flags, self._fixed = reach, flags, fixed
-        self._groups = set(map(build_flags.group_of, flags))
-        self._groups |= {"level"} if build_flags.WITH_LEVEL & {*flags} else set()
+        self._groups = _groups_of(flags)
 
     @functools.cached_property
     def _can_spell_out_passes(self) -> bool:
@@ -72,7 +72,7 @@ class Repairer:
         chosen, hopeless = dict[Repair, Violation](), []
         made = {*made, *self._reach.choices}
         for violation in violations:
-            for remedy in (*_at_pace(violation.remedies, pace), *self._last_resorts(violation)):
+            for remedy in (*self._at_pace(violation.remedies, pace), *self._last_resorts(violation)):
                 if repairs := {r for r in map(_by_name, remedy) if self._helps(r, made)}:
                     for repair in self._with_needs(repairs, made):
                         chosen.setdefault(repair, violation)
@@ -80,6 +80,19 @@ class Repairer:
             else:
                 hopeless.append(violation)
         return chosen, hopeless
+
+    def _at_pace(self, remedies: Sequence[Set[Repair]], pace: Pace) -> list[Set[Repair]]:
+        """In the order in which to try them. A guess may miss, where a hold or a file seldom does."""
+        holds = [each for each in remedies if any(repair.kind.holds_function for repair in each)]
+        if pace is Pace.CAREFUL or not holds:
+            return list(remedies)
+        left = [{r.target for r in each if r.kind is Fix.WITHOUT} for each in remedies]
+        if pace is Pace.LAST:
+            return [_as_shipped(set[str]().union(*left)), *remedies]
+        small = [_as_shipped(units) for units in left if self._share(units) <= _SMALL_SHARE]
+        if pace is Pace.BROAD:
+            return [set[Repair]().union(*holds), *small, *remedies]
+        return [*holds, *small, *remedies]
 
     def _last_resorts(self, violation: Violation) -> Remedies:
         resorts: Remedies = []
@@ -93,12 +106,17 @@ class Repairer:
 
     def share_out_of_lto(self, made: Set[Repair]) -> float:
         """A search under LTO reaches only what is in it. With none, it reaches every file."""
-        loaded = (each for output in self._reach.named for each in self._reach.links[output].loaded)
-        sizes = {
-            each.unit: len(each.content) for each in loaded if each.unit in self._reach.compiles
-        }
-        left = sum(size for unit, size in sizes.items() if Repair(Fix.WITHOUT, unit, "lto") in made)
-        return left / (sum(sizes.values()) or 1)
+        return self._share(unit for unit in self._sizes if Repair(Fix.WITHOUT, unit, "lto") in made)
+
+    def _share(self, units: Iterable[str]) -> float:
+        """Of the program, by the sizes of the objects."""
+        return sum(self._sizes.get(unit, 0) for unit in units) / (sum(self._sizes.values()) or 1)
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
+        reach = self._reach
+        loaded = (each for output in reach.named for each in reach.links[output].loaded)
+        return {each.unit: len(each.content) for each in loaded if each.unit in reach.compiles}
 
     def _helps(self, repair: Repair, made: Set[Repair]) -> bool:
         """Whether a repair is new, and would change this trial's build."""
@@ -117,7 +135,7 @@ class Repairer:
             return has_level and made.isdisjoint(same)
         if repair.kind is Fix.WITHOUT:
             return repair.what in self._groups
-        return bool(self._groups & {"level", "lto"})
+        return not is_as_shipped(repair.target, self._flags, made)
 
     def _helps_link(self, repair: Repair, made: Set[Repair]) -> bool:
         reach = self._reach
@@ -129,6 +147,8 @@ class Repairer:
         if repair.kind is Fix.KEEP_SYMBOL or output in reach.gnu:
             return repair.kind is Fix.KEEP_SYMBOL
         if repair.kind.steers_lto:
+            if repair._replace(kind=Fix.WALL) in made:
+                return False
             earlier = (r for r in made if r.kind.steers_lto and r.target == repair.target)
             return self._can_spell_out_passes and _fits_a_command(earlier)
         gets_lld = (
@@ -157,24 +177,38 @@ class Repairer:
         return repair.kind.value.format(target=target, what=demangle.demangle(what))
 
 
-def _at_pace(remedies: Sequence[Set[Repair]], pace: Pace) -> list[Set[Repair]]:
-    """In the order in which to try them."""
-    holds = [each for each in remedies if any(repair.kind.holds_function for repair in each)]
-    if pace is Pace.CAREFUL or not holds:
-        return list(remedies)
-    if pace is Pace.FIRM:
-        return [*holds, *remedies]
-    if pace is Pace.BROAD:
-        return [set[Repair]().union(*holds), *remedies]
-    return [{r for each in remedies for r in each if r.kind is Fix.WITHOUT}, *remedies]
+def _as_shipped(units: Iterable[str]) -> set[Repair]:
+    return {Repair(Fix.WITHOUT, unit, group) for unit in units for group in ("lto", "level")}
 
 
 def _fits_a_command(repairs: Iterable[Repair]) -> bool:
-    return sum(len(each.what) + _BYTES_OF_A_FLAG for each in repairs) < _MOST_BYTES_OF_NAMES
+    flags = {Fix.WALL: 3, Fix.LINK_NOINLINE: 2}
+    sizes = ((len(r.what) + _BYTES_OF_A_FLAG) * flags.get(r.kind, 1) for r in repairs)
+    return sum(sizes) < _MOST_BYTES_OF_NAMES
 
 
-def buildable(repairs: Set[Repair], reach: Reach) -> set[Repair]:
-    """With what it takes to keep single functions at their level in this build."""
+def _groups_of(flags: Sequence[str]) -> set[str]:
+    groups = set(map(build_flags.group_of, flags))
+    return groups | {"level"} if build_flags.WITH_LEVEL & {*flags} else groups
+
+
+def is_as_shipped(unit: str, flags: Sequence[str], made: Set[Repair]) -> bool:
+    """Whether a compile goes without all the flags that change what is inlined."""
+    groups = _groups_of(flags) & {"level", "lto"}
+    return all(Repair(Fix.WITHOUT, unit, group) in made for group in groups)
+
+
+def buildable(repairs: Set[Repair], flags: Sequence[str], reach: Reach) -> set[Repair]:
+    """With what it takes to keep single functions at their level in this build.
+
+    Without the earlier guesses at a file that is now left as shipped, which they would change.
+    """
+    repairs = {
+        each
+        for each in repairs
+        if each.kind not in (Fix.NOINLINE, Fix.INLINE)
+        or not is_as_shipped(each.target, flags, repairs)
+    }
     by_unit = collections.defaultdict(list)
     for repair in (each for each in repairs if each.kind in (Fix.HOLD, Fix.HOT)):
         by_unit[repair.target].append(repair)

@@ -103,7 +103,10 @@ class Side:
         """What an atom of the other side may be here. LTO does not say where one came from."""
         if atom.is_outlined:
             return []
-        named = [a for a in self.image.named.get(atom.name, ()) if a.is_code == atom.is_code]
+        # LTO drops an alias that is not used, and either name of a C++ destructor may be that.
+        names = (name for name in (atom.name, *sorted(atom.names)) if name in self.image.named)
+        found = self.image.named.get(next(names, ""), ())
+        named = [each for each in found if each.is_code == atom.is_code]
         own = [each for each in named if each.unit == atom.unit and atom.unit]
         hidden = [each for each in named if not each.unit or not atom.unit]
         folded = [each for each in named if each.name != atom.name]
@@ -270,8 +273,15 @@ class Comparison:
 
     def inline_again(self, *atoms: Atom) -> set[Repair]:
         """For new functions. The shipped build inlined every call to them, so that is legal."""
-        new = (a for a in atoms if a.symbol == a.name and a.name not in self.old.image.named)
-        return self._in_compiles(Fix.INLINE, new)
+        old = self.old.graph
+        uncalled = (
+            atom
+            for atom in atoms
+            if atom.symbol == atom.name
+            and self.new.graph.callers.get(self.new.functions[atom])
+            and not any(old.callers.get(function) for function in old.named.get(atom.name, ()))
+        )
+        return self._in_compiles(Fix.INLINE, uncalled)
 
     def is_noinline(self, atom: Atom) -> bool:
         return bool(repairs := self.noinline(atom)) and repairs <= self.repairs

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from compiler_opt.binary.bounds import Bounds
 from compiler_opt.binary.call_graph import CallGraph, Depth, Function
+from compiler_opt.binary.image import Atom
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 from compiler_opt.shrink.guards.repair import Fix, Remedies
 from compiler_opt.shrink.guards.stack_budget import StackBudget
 
 GUARD = "stack"
 _PLACE = re.compile(r"^c\.|\.w\b|-?\b(0x[0-9a-f]+|\d+)\b")
+_MOST_WAYS = 40  # From one root. Any others show in the next round of repairs.
 _AT_UNKNOWN = Depth._fields.index("at_unknown")
+
+
+class Way(NamedTuple):
+    """Functions whose frames add up to `excess` bytes too many. One may be there several times."""
+
+    functions: Sequence[Function]
+    excess: float
 
 
 def direct(graph: CallGraph, function: Function) -> int:
@@ -51,18 +61,18 @@ def check(pair: Comparison) -> Iterator[Violation]:
     ):
         was, now = before.worst_case(old), after.worst_case(new)
         if now > was + allowance(was):
-            grown = (
+            grown = [
                 function
                 for earlier, root in roots
                 if root is new or root.is_taken and before.depths[old].at_unknown is not None
                 for function in _too_deep(
                     after, root, _AT_UNKNOWN, before.depths[earlier].at_unknown or 0
                 )
-            )
+            ]
             detail = (
                 f"would need {now:,} bytes of stack with its calls through pointers, not {was:,}"
             )
-            yield blame(pair, GUARD, new, detail, grown, now - was - allowance(was))
+            yield blame(pair, GUARD, new, detail, [Way(grown, now - was - allowance(was))])
             break
 
 
@@ -100,8 +110,8 @@ def _changed_unseen(pair: Comparison) -> Iterator[Violation]:
 
 def overrun(
     before: Depth, graph: CallGraph, root: Function, spare: float, budget: int | None = None
-) -> tuple[str, list[Function], float] | None:
-    """If a root grows by more than `spare`: that in words, the functions on the way, the excess."""
+) -> tuple[str, list[Way]] | None:
+    """If a root grows by more than `spare`: that in words, and the ways down that are too deep."""
     # What unknown code or a recursion takes is added to the depth there, so that is held too.
     places = "", " at a call out of sight", " on the way to a recursion"
     for measure, (where, was) in enumerate(zip(places, before, strict=True)):
@@ -110,7 +120,7 @@ def overrun(
         limit = max(was + spare, budget or 0) if not where else was + spare
         if (now := graph.depths[root][measure] or 0) > limit:
             detail = f"would need {now:,} bytes of stack{where}, not {was:,}"
-            return detail, _too_deep(graph, root, measure, limit), now - limit
+            return detail, _ways_down(graph, root, measure, limit)
     return None
 
 
@@ -120,68 +130,89 @@ def _added_by_flags(pair: Comparison, root: Function) -> int:
     return direct(pair.old.graph, root) - max(depths) if depths else 0
 
 
-def _too_deep(graph: CallGraph, root: Function, measure: int, limit: float) -> list[Function]:
-    """The functions on the ways down from a root that pass a limit."""
-    reached, pending = {root: 0}, [root]
-    for function in pending:
+def _too_deep(
+    graph: CallGraph, root: Function, measure: int, limit: float
+) -> dict[Function, tuple[Function | None, int]]:
+    """The functions on the ways down from a root that pass a limit, with a caller and a depth."""
+    reached: dict[Function, tuple[Function | None, int]] = {root: (None, 0)}
+    for function in (pending := [root]):
         for callee, depth in function.calls.items():
-            at = reached[function] + depth
+            at = reached[function][1] + depth
             if callee not in reached and at + (graph.depths[callee][measure] or 0) > limit:
-                reached[callee] = at
+                reached[callee] = function, at
                 pending.append(callee)
-    return pending
+    return reached
 
 
-def most_grown(growths: Mapping[Function, int], excess: float) -> list[Function]:
-    """Enough to make up an excess, and any that does so alone. At least one."""
-    suspects, covered = list[Function](), 0
-    for function in sorted(growths, key=lambda function: -growths[function]):
-        if suspects and (growths[function] <= 0 or covered >= excess > growths[function]):
-            break
-        suspects.append(function)
-        covered += growths[function]
-    return suspects
+def _ways_down(graph: CallGraph, root: Function, measure: int, limit: float) -> list[Way]:
+    """One through each function that is the last to be reached on its branch."""
+    reached = _too_deep(graph, root, measure, limit)
+    callers = {caller for caller, _ in reached.values()}
+    below = {function: graph.depths[function][measure] or 0 for function in reached}
+    excesses = {f: at + below[f] - limit for f, (_, at) in reached.items() if f not in callers}
+    ways = []
+    for end in sorted(excesses, key=lambda end: -excesses[end])[:_MOST_WAYS]:
+        path, function = dict.fromkeys([end]), end
+        while caller := reached[function][0]:
+            path[function := caller] = None
+        function = end
+        while onward := {c: d + below[c] for c, d in function.calls.items() if c in below.keys() and c not in path}:
+            path[function := max(onward, key=onward.__getitem__)] = None
+        ways.append(Way(list(path), excesses[end]))
+    return ways
+
+
+def most_grown(growths: Mapping[Function, int], ways: Iterable[Way]) -> list[Function]:
+    """Few that make up the excess of every way. At least one."""
+    suspects: dict[Function, None] = {}
+    for way in ways:
+        added = collections.Counter[Function]()
+        for function in way.functions:
+            added[function] += growths[function]
+        covered = sum(added[function] for function in suspects)
+        for function, growth in added.most_common():
+            if suspects and (growth <= 0 or covered >= way.excess):
+                break
+            covered += 0 if function in suspects else growth
+            suspects[function] = None
+    return list(suspects)
 
 
 def blame(
-    pair: Comparison,
-    guard: str,
-    where: Function,
-    detail: str,
-    functions: Iterable[Function],
-    excess: float,
+    pair: Comparison, guard: str, where: Function, detail: str, ways: Sequence[Way]
 ) -> Violation:
-    """Finds among some new functions those that grew most, and what was inlined into them.
-
-    A function that is given several times has added to the excess so many times.
-    """
-    counts = collections.Counter(functions)
-    growths = {function: _growth(pair, function) * count for function, count in counts.items()}
-    suspects = most_grown(growths, excess)
-    inlined = [callee for each in suspects for callee in _heaviest(pair, each)]
-    new = (each for each in suspects if each not in pair.predecessors)
-    callers = (
-        caller for each in new for caller in pair.new.graph.callers[each] if caller in counts
-    )
-    hosts = [host.atom for host in (*suspects, *callers) if host.atom]
-    callees = [callee.atom for callee in inlined if callee.atom]
-    # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
-    groups = ("lto", "level") if callees else ("level", "lto")
-    remedies: Remedies = [pair.link_noinline(*callees), pair.noinline(*callees)]
+    """Finds on some ways the new functions that grew most, and what was inlined into them."""
+    growths = {f: _growth(pair, f) for f in dict.fromkeys(f for way in ways for f in way.functions)}
+    suspects = most_grown(growths, ways)
+    hosts = _with_callers(pair, suspects, growths)
+    grown = _with_callers(pair, [each for each, growth in growths.items() if growth > 0], growths)
+    callees = [callee.atom for each in suspects for callee in _heaviest(pair, each) if callee.atom]
+    is_walled = bool(walls := pair.wall(*hosts)) and walls <= pair.repairs
     # A lower level leaves calls that were inlined, and each adds a frame.
-    if again := pair.inline_again(
-        *(f.atom for f in counts if f.atom and (f.calls or f.at_pointer))
-    ):
-        remedies.insert(0 if not callees else 2, again)
-    on_the_way = [function.atom for function in counts if function.atom]
-    remedies += [pair.wall(*hosts) if callees else set(), pair.hold(*hosts), pair.hold(*on_the_way)]
-    remedies += pair.leaving(*hosts, groups=groups)
-    if guard != GUARD:  # A turn is short, where the ways down from a root may be the whole program.
-        remedies += pair.leaving(*(a for a in on_the_way if not a.is_outlined), groups=groups)
+    again = pair.inline_again(*(f.atom for f in growths if f.atom and (f.calls or f.at_pointer)))
+    remedies: Remedies = [set() if is_walled else pair.link_noinline(*callees), again]
+    remedies += [walls if callees else set(), pair.hold(*hosts), pair.hold(*grown)]
+    # This also forbids what the shipped build inlined, which may deepen another turn.
+    remedies.insert(1 if guard == GUARD else len(remedies), pair.noinline(*callees))
+    # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
+    groups = ("lto", "level") if callees and not is_walled else ("level", "lto")
+    on_the_way = [f.atom for f in growths if f.atom and not f.atom.is_outlined]
+    # A turn is short, where the ways down from a root may be the whole program.
+    for atoms in (hosts, grown, on_the_way if guard != GUARD else []):
+        remedies += pair.leaving(*atoms, groups=groups)
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
         functions={atom.name for atom in hosts}
     )
+
+
+def _with_callers(
+    pair: Comparison, functions: Sequence[Function], among: Container[Function]
+) -> list[Atom]:
+    """A function that is new is there because its callers no longer inline it."""
+    new = (each for each in functions if each not in pair.predecessors)
+    callers = (caller for each in new for caller in pair.new.graph.callers[each] if caller in among)
+    return [each.atom for each in (*functions, *callers) if each.atom]
 
 
 def _growth(pair: Comparison, function: Function) -> int:

@@ -134,7 +134,8 @@ def check(pair: Comparison) -> Iterator[Violation]:
     steps = _Steps(pair, pair.new.graph.direct_edges)
     new = {f: calls for f, calls in steps.new.items() if f.atom and not steps.survives(f)}
     for members in recursions(new):
-        yield stack.blame(pair, GUARD, members[0], "would be a new recursion", members, 1)
+        ways = [stack.Way(members, 1)]
+        yield stack.blame(pair, GUARD, members[0], "would be a new recursion", ways)
     evident = _Steps(pair, _evident_edges(pair.new.graph))
     wider = [] if pair.is_for_rules else [_Steps(pair, pair.new.graph.possible_edges, is_wide=True)]
     for steps in (evident, *wider):
@@ -178,4 +179,4 @@ def _judge(
         return None
     how = " that a pointer or an error might close" if steps.is_wide else ""
     detail = f"would take {now:,} bytes of stack for each turn of a recursion{how}, not {was:,}"
-    return stack.blame(pair, GUARD, functions[0], detail, functions, now - was - allowance)
+    return stack.blame(pair, GUARD, functions[0], detail, [stack.Way(functions, now - was - allowance)])

@@ -73,7 +73,8 @@ def stack_violations(
         depth = before.depths[old[key]]
         spare = limits.stack_allowance(depth.direct, is_hosted, by_rules=True)
         if found := stack.overrun(depth, after, new[key], spare):
-            detail, deep, excess = found
+            detail, ways = found
+            deep = (function for way in ways for function in way.functions)
             growths = {function: function.frame - frames.get(function, 0) for function in deep}
-            names = {function.name for function in stack.most_grown(growths, excess)}
+            names = {function.name for function in stack.most_grown(growths, ways)}
             yield Violation(stack.GUARD, key[1], detail, functions=names)

@@ -144,9 +144,9 @@ class Source(_SOURCE):
 class Binary(_BINARY):
     """A link, known by the base name of what it makes. One that has a `linker` keeps GNU's.
 
-    Its LTO inlines no `noinline` function, and nothing into a `walled` one. With `takes_fat`, lld
-    reads the bitcode of fat objects, and not their code. One that has `gcc` has the release that
-    compiles for it, and the `options` of that gcc's LTO.
+    Its LTO inlines no `noinline` or `walled` function, and nothing into a `walled` one. With
+    `takes_fat`, lld reads the bitcode of fat objects, and not their code. One that has `gcc` has
+    the release that compiles for it, and the `options` of that gcc's LTO.
     """
 
     @property
@@ -178,11 +178,14 @@ class Binary(_BINARY):
         kinds = [_PIPELINES[name] for name in self.flags(names) if name in _PIPELINES]
         words += ["--fat-lto-objects"] if self.takes_fat and kinds else []
         # LLVM inlines only between functions that agree on `noprofile`, which does nothing else.
-        attributes = [f"{name}:noinline" for name in self.noinline]
+        apart = sorted({*self.noinline, *self.walled})
+        attributes = [f"{name}:noinline" for name in apart]
         attributes += [f"{name}:noprofile" for name in self.walled]
         if attributes and kinds:
             words.append(f"--lto-newpm-passes=forceattrs,{kinds[0]}")
             words += [f"--mllvm=-force-attribute={each}" for each in attributes]
+            # LLVM stops at a function that has both.
+            words += [f"--mllvm=-force-remove-attribute={name}:alwaysinline" for name in apart]
         mark = marks.script(marks.FLAGS, self.name) if self.mark(names) else ""
         return [*words, *(f"{plan_path}/{script}" for script in (self.script, mark) if script)]
 
