@@ -42,8 +42,7 @@ COMMAND.text(
 COMMAND.text("leave", "Sources or targets that keep their own flags, as a glob.", repeat=True)
 COMMAND.text(
     "benchmark_command",
-    "A shell command that runs a typical workload, whose speed is then kept. It may end with a "
-    "line `cost: N`.",
+    "Runs a workload whose speed is to stay. It may end with `cost: N`.",
 )
 COMMAND.percent("max_slowdown", "By how many percent the benchmark's cost may grow. Default: 2.")
 COMMAND.text("hot", "Functions that stay built for speed, as a regex.", repeat=True)

@@ -40,7 +40,9 @@ def test_each_step_is_measured_and_credited_to_its_owner(shrunk, tmp_path):
         name for name, flag in build_flags.CATALOGUE.items() if flag.risk and flag.group != "lto"
     ]
     assert not set(risky) & set(flags)
-    assert {shrunk.trials()[name]["outcome"] for name in risky} == {"not allowed"}
+    undoing = {"relax", "tail-calls", "no-frame-pointer"}  # This build made none of those choices.
+    assert undoing.isdisjoint(shrunk.trials())
+    assert {shrunk.trials()[name]["outcome"] for name in {*risky} - undoing} == {"not allowed"}
     for name in ("--icf=all", "-zpack-relative-relocs"):
         assert f"Linking with -Wl,{name} [flags: " in shrunk.progress
         assert f"{name} " not in " ".join(re.findall("Building with .*", shrunk.progress))
@@ -130,7 +132,7 @@ def test_a_short_budget_does_not_replace_a_better_plan_and_tune_refuses_its_flag
 
     shutil.rmtree(copied.plan)
     copied.shrink(time_budget="0.1s")
-    assert {row["outcome"] for row in copied.trials().values()} == {"not tried"}
+    assert {row["outcome"] for row in copied.trials().values()} == {"not tried", "not allowed"}
     helpers.edit(copied.plan / "plan.json", '"keep"', '"flags": ["Oz"], "keep"')
     error = helpers.error_of("tune", data_path=project.corpus, output_path=copied.plan)
     assert "only `shrink` builds with" in error

@@ -17,7 +17,7 @@ from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.search.climb import Proposals, Trial
 
 _MOST_OUT_OF_LTO = 0.85  # With more, the search does better on single files.
-_CAREFUL_ROUNDS, _CAREFUL_BUILDS = 3, 12
+_CAREFUL_ROUNDS, _CAREFUL_BUILDS = 3, 5
 _FIRM_ROUNDS, _FIRM_BUILDS = 7, 4
 _BROAD_ROUNDS, _BROAD_BUILDS = 14, 3
 

@@ -59,7 +59,7 @@ class FlagSteps(Move):
                 yield from self._try(names, is_extra=True)
         if not self._speed and self._is_free(["thin-lto"]):
             yield from self._try(["thin-lto"], is_extra=True)
-        for name in (name for name in _RISKY if name not in self._allowed):
+        for name in (n for n in _RISKY if n not in {*self._allowed, *self._shipped.present}):
             yield from self._try([name], is_extra=True)
 
     def _guess(self) -> Proposals[bool]:

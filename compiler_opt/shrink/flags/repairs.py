@@ -72,7 +72,10 @@ class Repairer:
         chosen, hopeless = dict[Repair, Violation](), []
         made = {*made, *self._reach.choices}
         for violation in violations:
-            for remedy in (*self._at_pace(violation.remedies, pace), *self._last_resorts(violation)):
+            for remedy in (
+                *self._at_pace(violation.remedies, pace),
+                *self._last_resorts(violation),
+            ):
                 if repairs := {r for r in map(_by_name, remedy) if self._helps(r, made)}:
                     for repair in self._with_needs(repairs, made):
                         chosen.setdefault(repair, violation)
@@ -82,7 +85,7 @@ class Repairer:
         return chosen, hopeless
 
     def _at_pace(self, remedies: Sequence[Set[Repair]], pace: Pace) -> list[Set[Repair]]:
-        """In the order in which to try them. A guess may miss, where a hold or a file seldom does."""
+        """In the order in which to try them. A guess may miss, where a hold seldom does."""
         holds = [each for each in remedies if any(repair.kind.holds_function for repair in each)]
         if pace is Pace.CAREFUL or not holds:
             return list(remedies)

@@ -156,7 +156,11 @@ def _ways_down(graph: CallGraph, root: Function, measure: int, limit: float) -> 
         while caller := reached[function][0]:
             path[function := caller] = None
         function = end
-        while onward := {c: d + below[c] for c, d in function.calls.items() if c in below.keys() and c not in path}:
+        while onward := {
+            c: d + below[c]
+            for c, d in function.calls.items()
+            if c in below.keys() and c not in path
+        }:
             path[function := max(onward, key=onward.__getitem__)] = None
         ways.append(Way(list(path), excesses[end]))
     return ways

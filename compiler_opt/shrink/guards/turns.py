@@ -179,4 +179,6 @@ def _judge(
         return None
     how = " that a pointer or an error might close" if steps.is_wide else ""
     detail = f"would take {now:,} bytes of stack for each turn of a recursion{how}, not {was:,}"
-    return stack.blame(pair, GUARD, functions[0], detail, [stack.Way(functions, now - was - allowance)])
+    return stack.blame(
+        pair, GUARD, functions[0], detail, [stack.Way(functions, now - was - allowance)]
+    )

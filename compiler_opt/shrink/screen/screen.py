@@ -228,8 +228,11 @@ def _canaries(change: _Change) -> Iterable[Violation]:
     if not (protected := {name for name in plain.pieces if has_canary(plain, name)}):
         return
     for host in sorted(trial.frames.keys() & trial.pieces.keys()):
-        if not has_canary(trial, host):
-            absorbed = compiled.inlined_into(trial, [host]) - compiled.inlined_into(plain, [host])
-            if lost := absorbed & protected:
-                detail = f"would hold the buffers of {min(lost)} with no stack protector"
-                yield Violation(HARDENING, host, detail, change.inside(host), frozenset(lost))
+        is_protected = has_canary(trial, host)
+        if is_protected and (host in protected or host not in plain.pieces):
+            continue
+        absorbed = compiled.inlined_into(trial, [host]) - compiled.inlined_into(plain, [host])
+        if moved := absorbed & protected:
+            how = "and gain a" if is_protected else "with no"
+            detail = f"would hold the buffers of {min(moved)} {how} stack protector"
+            yield Violation(HARDENING, host, detail, change.inside(host), frozenset(moved))

@@ -1,5 +1,7 @@
 """Each kind of wrong program that a flag can make, with real clang: it is seen, and repaired."""
 
+import dataclasses
+
 import pytest
 
 from compiler_opt.shrink.guards import guarded_build
@@ -125,7 +127,9 @@ def test_the_entry_must_stay(tmp_path):
         "link.ld": projects.script(cases.TEXT),
     }
     project, trial = trial_of(tmp_path, cases.Case("Oz", "", "", "", sources))
-    helpers.edit(project.root / "link.ld", "ENTRY(reset)", "ENTRY(other)")
+    user = trial.builds.user
+    command = f"{user.command} 'CC={project.compiler} -Qunused-arguments -Wl,-e,other'"
+    trial.builds.user = dataclasses.replace(user, command=command)
     assert "reset would no longer be the entry" in map(str, trial.build())
 
 

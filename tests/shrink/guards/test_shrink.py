@@ -112,7 +112,7 @@ def test_neither_a_stored_trial_nor_an_earlier_plan_escapes_the_guards(tmp_path)
     status, found = check(tmp_path, {"COMPILER_OPT_PLAN": project.plan}, **flags)
     assert (status, "roots" in json.dumps(found["plan"]["broken_guards"])) == (3, True)
 
-    assert "It must go, since" in project.shrink(time_budget="0.1s").stderr
+    assert "It will be replaced" in project.shrink(time_budget="0.1s").stderr
     printed = project.shrink().stdout
     project.make(project.plan)
     assert cases.image(project)[:4] == (0x20001000).to_bytes(4, "little")
@@ -147,15 +147,18 @@ def test_a_rule_leaves_placed_code_canaries_and_secrets_alone(tmp_path):
     sources = {
         "main.c": "void use(char *);"
         + "".join(
-            f"void {name}(void) {body}" for name in ("placed", "guarded", "wipe_key", "free_one")
+            f"void {name}(void) {body}"
+            for name in ("placed", "guarded", "wipe_key", "free_one", "lent")
         )
         + "".join(
-            f"{cases.NOINLINE} void call_{name}(void) {{ {name}(); PORT(9) = 1; }}"
+            f"{cases.NOINLINE} void call_{name}(void) {{ char b[8]; use(b); {name}(); }}"
             for name in ("placed", "wipe_key", "free_one")
         )
         + f"{cases.NOINLINE} __attribute__((no_stack_protector)) void bare(void) {{ guarded(); "
         "PORT(9) = 2; }"
-        "void reset(void) { for (;;) call_placed(), call_wipe_key(), call_free_one(), bare(); }",
+        f"{cases.NOINLINE} void plain(void) {{ lent(); PORT(9) = 3; }}"
+        "void reset(void) { for (;;) call_placed(), call_wipe_key(), call_free_one(), bare(), "
+        "plain(); }",
         "use.c": "unsigned __stack_chk_guard; void __stack_chk_fail(void) { for (;;); }"
         "void use(char *b) { PORT(0) = (unsigned)b; }",
         "link.ld": projects.script(
@@ -167,7 +170,7 @@ def test_a_rule_leaves_placed_code_canaries_and_secrets_alone(tmp_path):
     done = project.shrink()
     assert "Taking out the rules" not in done.stderr, "the search itself should have seen them"
     assert project.address("free_one") is None
-    assert project.address("placed") and project.address("guarded") and project.address("wipe_key")
+    assert all(map(project.address, ("placed", "guarded", "wipe_key", "lent")))
 
 
 def test_a_plan_drops_its_passes_from_a_link_that_has_gained_cfi(tmp_path):

@@ -117,7 +117,7 @@ def test_rules_without_lto_are_left_out_of_a_build_with_it_and_another_project_i
         file.write("".join(steps) + "void all(void) { step0(), step1(), step2(), step3(); }")
     helpers.edit(root / "main.c", "return steps", "void all(void); all(); return steps")
     build("out")
-    assert shrink("cmake --build out --clean-first", "out/app", test_command="").has_rules
+    assert shrink("cmake --build out --clean-first", "out/app", allow="lld").has_rules
     included = f"-DCMAKE_PROJECT_INCLUDE={root}/plan/plan.cmake"
     lto = "-DCMAKE_C_FLAGS=-flto", "-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld"
     assert "rules are for a build without -flto" in " ".join(build("a", included, *lto).split())
@@ -220,7 +220,7 @@ def test_noload_is_not_counted_and_padding_hides_no_saving(root, capsys):
 def test_an_empty_plan_is_not_offered(root, capsys):
     flags = "-Oz -fno-lto -fno-function-sections -Wl,--no-gc-sections"
     projects.Project(root, {"main.c": "int main(void) {}"}, flags)
-    shrink(test_command="")
+    shrink(allow="relax")
     printed = capsys.readouterr().out
     assert "the plan is empty" in printed and "Apply" not in printed
 
