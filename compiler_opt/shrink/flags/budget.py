@@ -52,9 +52,9 @@ class Budget:
         return self._builds.busy_seconds + trials + self._last_steps()
 
     def is_ample(self, builds: int) -> bool:
-        """Whether so many more builds would end within the first half."""
-        end = self._started + self._seconds / 2
-        return time.monotonic() + builds * self.checked_build <= end
+        """Whether so many more builds like the last would end within the first two thirds."""
+        each = self._builds.seconds + self._builds.guard_seconds
+        return time.monotonic() + builds * each <= self.deadline - self._seconds / 3
 
     def fits_flags(self, builds: float, *, is_extra: bool) -> bool:
         """For so many builds, and the last. A trial that seldom wins leaves the search its time."""

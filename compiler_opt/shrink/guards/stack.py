@@ -157,9 +157,7 @@ def _ways_down(graph: CallGraph, root: Function, measure: int, limit: float) -> 
             path[function := caller] = None
         function = end
         while onward := {
-            c: d + below[c]
-            for c, d in function.calls.items()
-            if c in below.keys() and c not in path
+            c: d + below[c] for c, d in function.calls.items() if c in below and c not in path
         }:
             path[function := max(onward, key=onward.__getitem__)] = None
         ways.append(Way(list(path), excesses[end]))

@@ -3,7 +3,7 @@
 import pytest
 
 from compiler_opt.shrink.flags import repairs
-from compiler_opt.shrink.guards.repair import Fix
+from compiler_opt.shrink.guards.repair import Fix, Repair
 from tests import helpers
 from tests.shrink.guards import cases, projects
 from tests.shrink.projects import linux_only
@@ -100,3 +100,36 @@ def test_holding_the_function_at_fault_mends_it_and_spares_its_file(tmp_path, na
         helpers.run([project.binary]).stdout == shipped
         and len(binary) == project.binary.stat().st_size
     )
+
+
+def test_a_destructor_is_the_same_function_under_either_of_its_names(tmp_path):
+    sources = {
+        "node.cc": "struct Node { Node *next; ~Node(); }; extern volatile int sink;"
+        "Node::~Node() { sink = 1; if (next) next->~Node(); sink = 2; }",
+        "main.cc": "struct Node { Node *next; ~Node(); }; volatile int sink; Node *volatile first;"
+        "int main() { if (first) first->~Node(); }",
+    }
+    project = projects.Project(tmp_path / "src", sources, "-Os -fno-exceptions")
+    trial = projects.Trial(project, tmp_path, "lld lto")
+    assert not trial.build()
+    assert (project.address("_ZN4NodeD1Ev") is None) != (project.address("_ZN4NodeD2Ev") is None)
+
+
+def test_a_file_that_is_left_as_shipped_loses_the_guesses_made_for_it(tmp_path):
+    project = projects.Project(tmp_path / "src", cases.CASES["a recursion"].sources)
+    trial = projects.Trial(project, tmp_path, "Oz lld lto")
+    unit = min(trial.reach.compiles)
+    guess = Repair(Fix.NOINLINE, unit, "main")
+    left = [Repair(Fix.WITHOUT, unit, group) for group in ("lto", "level")]
+    assert guess in repairs.buildable({guess, left[0]}, trial.flags, trial.reach)
+    assert repairs.buildable({guess, *left}, trial.flags, trial.reach) == {*left}
+
+
+def test_a_wall_around_a_function_that_is_always_inlined_still_links(tmp_path):
+    source = "__attribute__((always_inline)) int f(int x) { return x * 3; }"
+    source += "int (*volatile hook)(int) = f; int main(int n, char **w) { return hook(n) - f(n); }"
+    project = projects.Project(tmp_path / "src", {"main.c": source})
+    trial = projects.Trial(project, tmp_path, "lld lto")
+    trial.made.add(Repair(Fix.WALL, "app", "f"))
+    assert not trial.build()
+    assert project.output() == ""
