@@ -41,6 +41,7 @@ class Care(NamedTuple):
     keep: Sequence[str]  # Patterns for those that keep their code.
     keeps_secrets: bool
     depth_allowance: float  # In bytes, for the stack below any function.
+    worth_a_build: float  # A saving for which the guards are asked about a recursion.
 
 
 class Kept(msgspec.Struct):
@@ -105,10 +106,9 @@ def available(step: Compile) -> set[str]:
     return found - ({TAIL_CALLS} if "-foptimize-sibling-calls" in step.words else set())
 
 
-def _depths(shapes: Mapping[str, Shape]) -> dict[str, int]:
+def _depths(weight: Weight) -> dict[str, int]:
     """The stack below each function, as far as its unit has the callees and they do not recurse."""
-    by_name = {base_name(name): shape for name, shape in shapes.items()}
-    depths = dict[str, int]()
+    by_name, depths = _by_name(weight), dict[str, int]()
     for start in sorted(by_name):
         path = [(start, False)]
         while path:
@@ -123,6 +123,10 @@ def _depths(shapes: Mapping[str, Shape]) -> dict[str, int]:
                     *((c, False) for c in sorted(shape.calls.keys() & by_name.keys())),
                 ]
     return depths
+
+
+def _by_name(weight: Weight) -> dict[str, Shape]:
+    return {base_name(name): shape for name, shape in weight.shapes.items()}
 
 
 def _outlines(weight: Weight) -> dict[str, object]:
@@ -159,7 +163,7 @@ class Choices:
         """Weighs it without options, and then with an earlier run's, which may no longer do."""
         self._plain = self._now = self._weigh([], seconds, is_pass=False)
         self._seconds[True], self._is_exact = self._seconds[False] / 2, not self.state.kept
-        self._plain_depths, self.total = _depths(self._plain.shapes), self._plain.total
+        self._plain_depths, self.total = _depths(self._plain), self._plain.total
         self.code_bytes = sum(self._plain.sizes.values())
         self._settle(seconds)
         if self.state.kept and (self.total >= self._plain.total or not self._is_safe(self._now)):
@@ -186,7 +190,7 @@ class Choices:
         trial = self._weigh(kept.keys() ^ options, seconds, is_pass=False)
         if (gain := self.total - trial.total) <= 0:
             return gain
-        if not self._is_safe(trial):
+        if not self._is_safe(trial) or gain < self._care.worth_a_build and self._deepens(trial):
             return 0
         touched = _changed(*map(_outlines, (self._now, trial))) | (
             self._now.outside ^ trial.outside
@@ -249,26 +253,30 @@ class Choices:
         secret = filter(kept_names.is_secret, names) if care.keeps_secrets else ()
         return {*secret, *(name for name in names if kept_names.matches(name, care.keep))}
 
+    def _deepens(self, trial: Weight) -> bool:
+        """Whether a recursion may take more stack. Only the guards know by what share of a turn."""
+        before, after, recursive = _by_name(self._now), _by_name(trial), self._care.recursive
+        for name in _changed(before, after) & recursive:
+            was, will = (each.get(name, Shape(0)) for each in (before, after))
+            if will.frame > was.frame or (was.calls.keys() ^ will.calls.keys()) & recursive:
+                return True
+        return False
+
     def _is_safe(self, trial: Weight) -> bool:
         plain, care = self._plain, self._care
         for_ram = _SHARE_FOR_RAM * max(plain.total - trial.total, 0)
         if trial.lacking - plain.lacking or trial.zeroed > plain.zeroed + for_ram:
             return False
         fragile = care.fragile | self._kept_names
-        before, after = (
-            {base_name(name): shape for name, shape in each.shapes.items()}
-            for each in (plain, trial)
-        )
+        before, after = _by_name(plain), _by_name(trial)
         for name in _changed(before, after):
             was, will = (each.get(name, Shape(0)) for each in (before, after))
             moved = was.calls.keys() ^ will.calls.keys()
             is_deeper = will.frame > was.frame
             if was.moved(will) & fragile or name in fragile and (moved or is_deeper):
                 return False
-            if name in care.recursive and (is_deeper or moved & care.recursive):
-                return False
         if self._kept_names & _changed(plain.sizes, trial.sizes):
             return False
-        depths = _depths(trial.shapes)
+        depths = _depths(trial)
         growths = (depths.get(name, 0) - was for name, was in self._plain_depths.items())
         return max(growths, default=0) <= care.depth_allowance

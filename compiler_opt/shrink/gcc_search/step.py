@@ -28,7 +28,7 @@ from compiler_opt.shrink.search.climb import Proposals, Trial
 
 _BUILDS_TO_CONFIRM = 1.5  # A build after a repair compiles little.
 _BUILDS_FOR_TWO_ROUNDS, _FIRST_ROUND = 20, 0.4
-_MOST_REPAIRS = 8
+_MOST_REPAIRS, _SHARE_WORTH_A_BUILD = 8, 0.005
 _Setting = tuple[Choices, str]
 
 
@@ -71,6 +71,7 @@ class GccStep:
             builds.keep,
             limits.enabled,
             allowance if limits.enabled else float("inf"),
+            _SHARE_WORTH_A_BUILD * climb.measurement.size.flashed,
         )
         steps = _open_compiles(reach, climb.best.flags, scope)
         parts = units.of(steps, built, reach.named, scratch, wanted.workers)
