@@ -169,7 +169,7 @@ class Choices:
         if self.state.kept and (self.total >= self._plain.total or not self._is_safe(self._now)):
             self.state, self._now, self.total = State(), self._plain, self._plain.total
             self.unit.keep(())
-        self.open = available(self.unit.steps[0])
+        self.open = available(self.unit.steps[0]) - self.unit.barred
 
     def _weigh(self, settings: Iterable[str], seconds: float, *, is_pass: bool) -> Weight:
         started, self.compiles = time.monotonic(), self.compiles + 1

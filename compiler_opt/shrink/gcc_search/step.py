@@ -75,6 +75,10 @@ class GccStep:
         )
         steps = _open_compiles(reach, climb.best.flags, scope)
         parts = units.of(steps, built, reach.named, scratch, wanted.workers)
+        for unit in parts:
+            # Under LTO this lays out every variable anew, which has broken a real firmware.
+            if isinstance(unit, units.Links) and not builds.is_tested:
+                unit.barred.add(gcc_options.SHARED_DATA)
         stored = self._stored()
         states = (stored.get(unit.keys[0]) or _state_from(wanted.earlier, unit) for unit in parts)
         self._units = [Choices(u, self._care, s) for u, s in zip(parts, states, strict=True)]

@@ -60,6 +60,7 @@ class Unit(abc.ABC):
     def __init__(self, steps: Sequence[Compile], scratch: str, workers: int = 1) -> None:
         self.steps, self.keys, self._workers = steps, [step.key for step in steps], workers
         self._place = tempfile.mkdtemp(dir=scratch)
+        self.barred = set[str]()  # The options that it may not get.
 
     @property
     def name(self) -> str:
