@@ -22,9 +22,13 @@ _RE2_TESTS = """charclass compile filtered_re2 mimics_pcre parse possible_match 
     required_prefix search set simplify string_generator""".split()
 
 
+def _plain(on: bench.Bench) -> list[projects.Checkout]:
+    return best_builds.programs(on, has_lto=True) or on.chosen([Sqlite(on.work)])
+
+
 def _advised(on: bench.Bench) -> list[projects.Checkout]:
     """The firmware has no other configuration than ours."""
-    found = best_builds.programs(on, has_lto=True) or on.chosen([Sqlite(on.work)])
+    found = _plain(on)
     for checkout in found:
         checkout.is_advised = not isinstance(checkout, firmware.Firmware)
         checkout.root /= "advised"
@@ -77,10 +81,17 @@ def shrink(on: bench.Bench) -> dict[str, Any]:
     """`shrink` for --minutes, 4 unless given, on each project configured as MinSizeRel, or with
     -Os, and the system's linker: once with default settings, and once with --allow lto. Its test
     is that the programs behave as they did. Sizes are as shipped, and then with the free flags, the
-    options, the attributes and the rules. The firmware's stack is also measured, by painting it."""
+    options, the attributes and the rules. By hand is -Oz with section collection and safe folding,
+    and -flto too beside --allow lto. The firmware's stack is also measured, by painting it."""
 
     def both(checkout: projects.Checkout) -> dict[str, Any]:
         rows = {"default": measure(checkout, False), "--allow lto": measure(checkout, True)}
+        for label, flags in (("default", "-fno-lto"), ("--allow lto", "-flto")):
+            (plain,) = _plain(bench.Bench(on.work, only=[checkout.name]))
+            (by_hand := plain.variant(flags)).build_baseline()
+            theirs = by_hand.flashed_size(by_hand.baseline)
+            ours = [*rows[label]["text and data"].values()][-1]
+            rows[label] |= {"by hand": theirs, "against by hand %": bench.percent(theirs, ours)}
         return rows | {"linked %": rows["--allow lto"]["linked %"]}
 
     def measure(checkout: projects.Checkout, allows_lto: bool) -> dict[str, Any]:
@@ -98,13 +109,8 @@ def shrink(on: bench.Bench) -> dict[str, Any]:
 
 
 def sqlite(on: bench.Bench) -> dict[str, Any]:
-    """As `shrink`, on SQLite's shell at -Os, for the default 10 minutes unless given. It is also
-    built by hand with -Oz -flto, section garbage collection and safe folding."""
-    row = dict(shrink(bench.Bench(on.work, on.minutes or 10, ["sqlite3"]))["sqlite3"])
-    (by_hand := Sqlite(on.work).variant("-flto")).build_baseline()
-    best = by_hand.flashed_size(by_hand.baseline)
-    ours = [*row["--allow lto"]["text and data"].values()][-1]
-    return row | {"-Oz -flto": best, "against that, %": bench.percent(best, ours)}
+    """As `shrink`, on SQLite's shell at -Os, for the default 10 minutes unless given."""
+    return dict(shrink(bench.Bench(on.work, on.minutes or 10, ["sqlite3"]))["sqlite3"])
 
 
 def explain(on: bench.Bench) -> dict[str, Any]:

@@ -120,6 +120,9 @@ class _Steps:
 
     def was(self, start: Function, end: Function, now: int) -> int:
         """What a step took. One that the old binary lacks cannot run, or was part of a loop."""
+        atoms = (function.atom or function.inside for function in self.via[start, end])
+        if all(atom and atom.unit not in self._pair.changed_units for atom in atoms):
+            return now  # The very same code, though its labels may have no counterparts.
         known = self.before(start)
         if end in known or start is POINTER:
             return known.get(end, now)
