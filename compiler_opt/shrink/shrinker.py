@@ -16,10 +16,16 @@ from compiler_opt.builds import build_run, user_build
 from compiler_opt.compiling.workers.executors import Executor
 from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.shrink import built_corpus, publishing, savings, verification
-from compiler_opt.shrink.flags import build_unit, estimates, flag_search, speed_terms, trial_builds
+from compiler_opt.shrink.flags import (
+    build_unit,
+    estimates,
+    flag_search,
+    speed_constraint,
+    trial_builds,
+)
 from compiler_opt.shrink.flags.budget import Budget
+from compiler_opt.shrink.flags.build_parts import BuildParts, describe_choices, repairs_of
 from compiler_opt.shrink.flags.consent import Consent
-from compiler_opt.shrink.flags.reach import Reach, describe_choices, repairs_of
 from compiler_opt.shrink.gcc_search import step as gcc_step
 from compiler_opt.shrink.guards.guarded_build import Built
 from compiler_opt.shrink.guards.repair import Fix
@@ -126,9 +132,9 @@ class _Shrinker:
         )
         progress.say(f"  {self._shipped.flashed:,} bytes of text and data.")
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
-        self._reach, self._build_key = Reach(builds, leave), self._key(leave)
+        self._reach, self._build_key = BuildParts(builds, leave), self._key(leave)
         self._consent = Consent(frozenset(builds.allowed), builds.is_tested, self._reach.has_lto)
-        self._speed = self._speed_terms()
+        self._speed = self._speed_constraint()
         self._budget.bytes_to_explain = 2 * self._shipped.flashed
         self._budget.limit = self._speed.limit if self._speed else None
         self._unit = build_unit.BuildUnit(
@@ -187,7 +193,7 @@ class _Shrinker:
                 "bytes go, and what --allow would save. Running again searches on from here."
             )
 
-    def _speed_terms(self) -> speed_terms.SpeedTerms | None:
+    def _speed_constraint(self) -> speed_constraint.SpeedConstraint | None:
         request, earlier = self._request, self._output.earlier.head.scope
         patterns = list(dict.fromkeys([*(earlier.hot if earlier else ()), *request.hot]))
         kept = earlier.hot_functions if earlier else set()
@@ -199,8 +205,8 @@ class _Shrinker:
                 "the hot functions with --hot."
             )
         share = request.max_slowdown / 100
-        wanted = speed_terms.Wanted(request.benchmark_command, share, patterns, kept)
-        return speed_terms.SpeedTerms(
+        wanted = speed_constraint.SpeedOptions(request.benchmark_command, share, patterns, kept)
+        return speed_constraint.SpeedConstraint(
             wanted, self._builds, self._reach, request.seconds, self._scratch
         )
 
@@ -251,7 +257,7 @@ class _Shrinker:
         if not request.tuning.llvm_options or not any(s.gcc for s in reach.compiles.values()):
             return None
         budget.step, earlier = "search", output.earlier.head.scope
-        wanted = gcc_step.Wanted(request.num_workers, output.path, earlier, self._build_key)
+        wanted = gcc_step.SpeedOptions(request.num_workers, output.path, earlier, self._build_key)
         try:
             step = gcc_step.GccStep(climb, self._builds, reach, budget, wanted, self._scratch)
         except image.CannotSeeError as error:

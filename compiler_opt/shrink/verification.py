@@ -14,7 +14,7 @@ from compiler_opt.builds import build_run, link_recorder, user_build
 from compiler_opt.compiling.workers.executors import Executor
 from compiler_opt.llvm import demangle, objects
 from compiler_opt.shrink import publishing
-from compiler_opt.shrink.flags import terms
+from compiler_opt.shrink.flags import plan_facts
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.guards.guarded_build import Built, GuardedBuild
 from compiler_opt.shrink.plan import applied, index, plan
@@ -184,7 +184,7 @@ class Verifier:
             built = self._run(wanted, what, FOR_THE_TREE)
         except build_run.BuildError as error:
             return Fault(str(error))
-        told = terms.stored(index.read(self._path), self._build)
+        told = plan_facts.stored(index.read(self._path), self._build)
         violations = self._build.violations(built, told._replace(without_rules=without_rules))
         if failure := f"{violations[0]}." if violations else self._build.user.test(self._path):
             built.discard()

@@ -248,7 +248,9 @@ def test_variables_may_join_those_that_a_script_gathers(tmp_path, pattern, is_re
     trial = projects.Trial(project, tmp_path, "")
     options = {str(project.root / "main.o"): ("-fno-data-sections",)}
     plan = trial.builds.plan_of((), trial.reach.scope(set(), (), options))
-    violations = trial.builds.violations(trial.builds.with_flags((), plan), guarded_build.Terms())
+    violations = trial.builds.violations(
+        trial.builds.with_flags((), plan), guarded_build.PlanFacts()
+    )
     assert {violation.name for violation in violations} == ({"a", "b"} if is_refused else set())
 
 

@@ -9,7 +9,7 @@ import pytest
 from compiler_opt.binary.image import Image
 from compiler_opt.builds import build_run, user_build
 from compiler_opt.llvm import objects
-from compiler_opt.shrink.flags import configuration, reach, trial_builds
+from compiler_opt.shrink.flags import build_parts, configuration, trial_builds
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import build_flags, index
 from tests import helpers
@@ -225,5 +225,5 @@ def test_the_guess_has_the_flags_that_suit_the_target_and_its_source(
     user = user_build.UserBuild(command, None, [str(tmp_path / "app")], 60)
     with build_run.scratch_directory() as scratch:
         (builds := trial_builds.TrialBuilds(user, scratch, Guards(), [])).measure_shipped()
-        shipped = configuration.of(reach.Reach(builds, []))
+        shipped = configuration.of(build_parts.BuildParts(builds, []))
     assert set(shipped.guess) - shipped.barred.keys() == expected

@@ -13,7 +13,7 @@ from compiler_opt.compiling.setting import Settings
 from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.compiling.workspace import Workspace
 from compiler_opt.shrink import verification
-from compiler_opt.shrink.flags import terms
+from compiler_opt.shrink.flags import plan_facts
 from compiler_opt.shrink.guards import comparison, guarded_build
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.plan import index
@@ -43,7 +43,7 @@ def build_both_ways(
         name: os.environ.get(name, "") for name in ("COMPILER_OPT_PLAN", "COMPILER_OPT_POLICY")
     }
     built = build.build(None, "with the plan", given | verification.FOR_THE_TREE)
-    violations = build.violations(built, terms.stored(plan, build))
+    violations = build.violations(built, plan_facts.stored(plan, build))
     is_seen = all(each.guard != guarded_build.CANNOT_SEE for each in violations)
     return built, violations, build.known(built) if is_seen and plan.has_rules else screen.Known()
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from compiler_opt.base import progress
 from compiler_opt.base.results import FlagTrial, Outcome, RepairRound
-from compiler_opt.shrink.flags import build_unit, repairs, rows, speed_terms
+from compiler_opt.shrink.flags import build_unit, repairs, rows, speed_constraint
 from compiler_opt.shrink.flags.budget import Budget
+from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.flags.build_unit import BuildSettings
-from compiler_opt.shrink.flags.reach import Reach
 from compiler_opt.shrink.flags.repairs import Pace
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.search.climb import Proposals, Trial
@@ -31,7 +31,7 @@ class Attempt:
     def __init__(
         self,
         climb: build_unit.BuildClimb,
-        reach: Reach,
+        reach: BuildParts,
         budget: Budget,
         names: Sequence[str],
         flags: tuple[str, ...],
@@ -61,7 +61,7 @@ class Attempt:
                 return rows.make(
                     names, Outcome.BROKE, _cause(trial.violations[0].detail), trial.gain
                 )
-            is_slow = trial.violations[0].guard == speed_terms.GUARD
+            is_slow = trial.violations[0].guard == speed_constraint.GUARD
             mended = yield from self._widen(trial) if is_slow else self._repair(trial, may_repair)
             if mended is None:
                 return self._refused(first)
@@ -86,8 +86,12 @@ class Attempt:
         """Tries a longer hot list."""
         self._refusal, unit = [str(trial.violations[0])], self._climb.unit
         assert unit.speed
-        rung = unit.speed.wider(self._chosen.rung, unit.speeds[self._chosen])
-        return None if rung is None else (yield from self._build(self._chosen._replace(rung=rung)))
+        hot_step = unit.speed.wider(self._chosen.hot_step, unit.speeds[self._chosen])
+        return (
+            None
+            if hot_step is None
+            else (yield from self._build(self._chosen._replace(hot_step=hot_step)))
+        )
 
     def _repair(self, trial: Trial[Any], may_repair: bool) -> Proposals[Trial[Any] | None]:
         """One round, for all of a trial's violations at once."""

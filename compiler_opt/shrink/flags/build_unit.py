@@ -17,8 +17,13 @@ from compiler_opt.builds import build_run, user_build
 from compiler_opt.compiling.kinds import BuildFlag
 from compiler_opt.compiling.setting import ON, Scope, Setting, Settings
 from compiler_opt.llvm import process
-from compiler_opt.shrink.flags import reach as reaches
-from compiler_opt.shrink.flags import repairs, speed_terms, terms, trial_builds
+from compiler_opt.shrink.flags import (
+    build_parts,
+    plan_facts,
+    repairs,
+    speed_constraint,
+    trial_builds,
+)
 from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.guards.comparison import Violation
@@ -53,8 +58,8 @@ class _Accepted(Setting):
     kind = "accepted"
 
 
-class _Rung(Setting):
-    kind = "rung"
+class _HotStep(Setting):
+    kind = "hot step"
 
 
 class BuildSettings(NamedTuple):
@@ -63,7 +68,7 @@ class BuildSettings(NamedTuple):
     flags: tuple[str, ...] = ()
     repairs: frozenset[Repair] = frozenset()
     accepted: frozenset[str] = frozenset()
-    rung: int = 0
+    hot_step: int = 0
     options: frozenset[tuple[str, tuple[str, ...]]] = frozenset()  # gcc's, by compile or link.
 
     @classmethod
@@ -72,17 +77,17 @@ class BuildSettings(NamedTuple):
             build_flags.combined((k.name for k in settings if isinstance(k, BuildFlag)), ()),
             frozenset(key.repair for key in settings if isinstance(key, _Repaired)),
             frozenset(key.name for key in settings if isinstance(key, _Accepted)),
-            sum(int(key.name) for key in settings if isinstance(key, _Rung)),
+            sum(int(key.name) for key in settings if isinstance(key, _HotStep)),
             frozenset(key.pair for key in settings if isinstance(key, _GccOptions)),
         )
 
     def settings(self) -> Settings:
         flags = (BuildFlag(name, Scope.BUILD) for name in self.flags)
         accepted = (_Accepted(text, Scope.BUILD) for text in self.accepted)
-        rung = [_Rung(str(self.rung), Scope.BUILD)] if self.rung else []
+        hot_step = [_HotStep(str(self.hot_step), Scope.BUILD)] if self.hot_step else []
         options = (_GccOptions(*pair) for pair in self.options)
         return dict.fromkeys(
-            [*flags, *map(_Repaired, self.repairs), *accepted, *rung, *options], ON
+            [*flags, *map(_Repaired, self.repairs), *accepted, *hot_step, *options], ON
         )
 
 
@@ -100,10 +105,10 @@ class BuildUnit:
     def __init__(
         self,
         builds: trial_builds.TrialBuilds,
-        reach: reaches.Reach,
+        reach: build_parts.BuildParts,
         plan_path: str,
         key: str,
-        speed: speed_terms.SpeedTerms | None = None,
+        speed: speed_constraint.SpeedConstraint | None = None,
     ) -> None:
         self.speed = speed
         # No speed is stored, since nothing shows that the benchmark's input is the same.
@@ -116,7 +121,7 @@ class BuildUnit:
     def repairs(self, chosen: BuildSettings) -> Set[Repair]:
         """With those that the hot list brings."""
         made = chosen.repairs
-        every = self.speed.repairs(chosen.flags, made, chosen.rung) if self.speed else made
+        every = self.speed.repairs(chosen.flags, made, chosen.hot_step) if self.speed else made
         return repairs.buildable(every, chosen.flags, self._reach)
 
     def scope(self, chosen: BuildSettings) -> scopes.Scope:
@@ -223,7 +228,7 @@ class BuildUnit:
     def violations(self, chosen: BuildSettings, measurement: BuildMeasurement) -> list[Violation]:
         """The tests run only if the guards hold, and the benchmark only if those pass."""
         if measurement.violations is None:
-            told = terms.of(chosen.flags, self.repairs(chosen), ())
+            told = plan_facts.of(chosen.flags, self.repairs(chosen), ())
             told = told._replace(changes_code=told.changes_code or bool(chosen.options))
             try:
                 built = self._build(chosen)[1]
@@ -260,18 +265,18 @@ class BuildUnit:
         if not (speed := self.speed) or not speed.limit:
             return []
         if chosen not in self.speeds:
-            name = f"{' '.join(chosen.flags)}, with {len(speed.functions(chosen.rung))} hot"
+            name = f"{' '.join(chosen.flags)}, with {len(speed.functions(chosen.hot_step))} hot"
             try:
                 self._build(chosen)
                 self.speeds[chosen] = trial = speed.judge(name)
             except (benchmark.BenchmarkError, build_run.BuildError) as error:
                 return [Violation(TESTS, "", str(error))]
             progress.say(f"  It takes {speed.limit.describe(trial)}." if trial else "")
-        keeps_code = not terms.of(chosen.flags, frozenset(), ()).changes_code
+        keeps_code = not plan_facts.of(chosen.flags, frozenset(), ()).changes_code
         keeps_code &= not chosen.options
-        is_cautious = keeps_code or speed.is_cautious(chosen.rung)
+        is_cautious = keeps_code or speed.is_cautious(chosen.hot_step)
         fault = speed.fault(self.speeds[chosen], is_cautious=is_cautious)
-        return [Violation(speed_terms.GUARD, "it", fault)] if fault else []
+        return [Violation(speed_constraint.GUARD, "it", fault)] if fault else []
 
 
 class BuildClimb(climb.Climb[BuildMeasurement]):

@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from compiler_opt.llvm import lto_plugin, toolchain
-from compiler_opt.shrink.flags import reach as reaches
+from compiler_opt.shrink.flags import build_parts
 from compiler_opt.shrink.flags import target as targets
 from compiler_opt.shrink.plan import build_flags, gcc_options
 from compiler_opt.shrink.plan import scope as scopes
@@ -23,7 +23,7 @@ class Configuration(NamedTuple):
     guess: tuple[str, ...] = ()  # The flags that usually pay on its target alone.
 
 
-def of(reach: reaches.Reach, *, has_hot_list: bool = False) -> Configuration:
+def of(reach: build_parts.BuildParts, *, has_hot_list: bool = False) -> Configuration:
     """From what the shipped build ran."""
     links = [reach.links[output] for output in reach.named]
     target = targets.Target(reach)
@@ -63,7 +63,7 @@ def of(reach: reaches.Reach, *, has_hot_list: bool = False) -> Configuration:
     return Configuration(frozenset(present), barred, tuple(guess))
 
 
-def _is_present(reach: reaches.Reach, name: str) -> bool:
+def _is_present(reach: build_parts.BuildParts, name: str) -> bool:
     flag, group = build_flags.CATALOGUE[name], build_flags.group_of(name)
     if group == "level":
         return reach.level == flag.compile

@@ -8,7 +8,7 @@ from compiler_opt.base import files
 from compiler_opt.base.results import FlagTrial, Outcome
 from compiler_opt.llvm.objects.elf_file import ElfFile
 from compiler_opt.shrink.flags import rows
-from compiler_opt.shrink.flags.reach import Reach
+from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.guards.guarded_build import Built
 from compiler_opt.shrink.plan import build_flags
 
@@ -21,7 +21,7 @@ _SECTIONS: Mapping[str, tuple[str, ...]] = {
 }
 
 
-def priced(row: FlagTrial, built: Built, reach: Reach) -> FlagTrial:
+def priced(row: FlagTrial, built: Built, reach: BuildParts) -> FlagTrial:
     """The row itself, unless it lacks a price that the binaries of a run can give."""
     name = row.names[-1]
     if row.outcome is not Outcome.NOT_TRIED or not row.reason.startswith(rows.NO_TIME):

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from compiler_opt.base import progress
 from compiler_opt.base.results import FlagTrial, Outcome
-from compiler_opt.shrink.flags import attempt, build_unit, configuration, rows, speed_terms
+from compiler_opt.shrink.flags import attempt, build_unit, configuration, rows, speed_constraint
 from compiler_opt.shrink.flags.budget import Budget
-from compiler_opt.shrink.flags.reach import Reach
+from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.flags.trial_builds import TrialBuilds
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.search.climb import Move, Proposals
@@ -22,7 +22,7 @@ class FlagSteps(Move):
     """Starts with the best guess. Each step adds to the best flags so far, and leaves a row."""
 
     def __init__(
-        self, climb: build_unit.BuildClimb, builds: TrialBuilds, reach: Reach, budget: Budget
+        self, climb: build_unit.BuildClimb, builds: TrialBuilds, reach: BuildParts, budget: Budget
     ) -> None:
         self._climb, self._builds, self._reach, self._budget = climb, builds, reach, budget
         self._speed, self._allowed = climb.unit.speed, climb.consent.allowed
@@ -87,13 +87,13 @@ class FlagSteps(Move):
         if ["Oz"] in lost and ["lto"] in lost:  # LTO inlines too much at -Os, and less at -Oz.
             yield from self._try(["Oz", "lto"])
 
-    def _shorten_hot_list(self, speed: speed_terms.SpeedTerms) -> Proposals[None]:
+    def _shorten_hot_list(self, speed: speed_constraint.SpeedConstraint) -> Proposals[None]:
         """For as long as the limit is met."""
         levels = [row for row in self.rows if _is_used(row) and {"Os", "Oz"} & {*row.names}]
-        while levels and (best := self._climb.best).rung >= 0:
-            if (rung := speed.next_rung(best.rung, 1)) is None:
+        while levels and (best := self._climb.best).hot_step >= 0:
+            if (hot_step := speed.next_hot_step(best.hot_step, 1)) is None:
                 return
-            chosen = best._replace(rung=rung)
+            chosen = best._replace(hot_step=hot_step)
             if not attempt.has_time_for(chosen, self._climb.unit, self._budget, is_extra=True):
                 return
             trial = yield chosen.settings()

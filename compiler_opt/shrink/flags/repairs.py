@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from compiler_opt.base import results
 from compiler_opt.llvm import demangle
-from compiler_opt.shrink.flags.reach import Reach
+from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.guards import guarded_build, roots
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.guards.repair import Fix, Remedies, Repair
@@ -39,7 +39,7 @@ class Pace(enum.Enum):
 class Repairer:
     """For a trial of some flags. `fixed` are the groups of those that no link may go without."""
 
-    def __init__(self, reach: Reach, flags: Sequence[str], fixed: Collection[str]) -> None:
+    def __init__(self, reach: BuildParts, flags: Sequence[str], fixed: Collection[str]) -> None:
         self._reach, self._flags, self._fixed = reach, flags, fixed
         self._groups = _groups_of(flags)
 
@@ -201,7 +201,7 @@ def is_as_shipped(unit: str, flags: Sequence[str], made: Set[Repair]) -> bool:
     return all(Repair(Fix.WITHOUT, unit, group) in made for group in groups)
 
 
-def buildable(repairs: Set[Repair], flags: Sequence[str], reach: Reach) -> set[Repair]:
+def buildable(repairs: Set[Repair], flags: Sequence[str], reach: BuildParts) -> set[Repair]:
     """With what it takes to keep single functions at their level in this build.
 
     Without the earlier guesses at a file that is now left as shipped, which they would change.

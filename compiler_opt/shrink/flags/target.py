@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from compiler_opt.llvm import cc1
-from compiler_opt.shrink.flags import reach as reaches
+from compiler_opt.shrink.flags import build_parts
 
 _READS_FRAMES = ("-fno-omit-frame-pointer", "-fsanitize=", "-pg", "-finstrument-functions")
 FRAME_FLAGS = ("frame-pointer", "omit-frame-pointer")
@@ -15,7 +15,7 @@ class Target:
     `futile` has the flags that could change nothing, and `guess` those that usually pay.
     """
 
-    def __init__(self, reach: reaches.Reach) -> None:
+    def __init__(self, reach: build_parts.BuildParts) -> None:
         steps = reach.open_to("level") or list(reach.compiles.values())
         known = (reach.sources[step.key] for step in steps if step.key in reach.sources)
         options = next((source.options for source in known), ())
@@ -45,7 +45,7 @@ class Target:
             self.barred["Oz"] = "for this target gcc makes the same code as with -Os"
 
 
-def _against_frames(reach: reaches.Reach, name: str) -> str:
+def _against_frames(reach: build_parts.BuildParts, name: str) -> str:
     """LTO can inline any function into any other, so one source decides for all."""
     sources, steps = reach.sources.values(), reach.compiles.values()
     if name == "frame-pointer":

@@ -220,9 +220,11 @@ class TrialBuilds(guarded_build.GuardedBuild):
             self.trial_seconds = max([share * self.busy_seconds, *links])
         return built
 
-    def violations(self, trial: guarded_build.Built, terms: guarded_build.Terms) -> list[Violation]:
+    def violations(
+        self, trial: guarded_build.Built, facts: guarded_build.PlanFacts
+    ) -> list[Violation]:
         started = time.monotonic()
-        violations = super().violations(trial, terms)
+        violations = super().violations(trial, facts)
         self.guard_seconds = time.monotonic() - started
         return violations
 

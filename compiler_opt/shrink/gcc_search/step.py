@@ -15,9 +15,9 @@ from compiler_opt.base import files, identity, progress, records, results
 from compiler_opt.binary.atoms import base_name
 from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import demangle
-from compiler_opt.shrink.flags import build_unit, speed_terms
+from compiler_opt.shrink.flags import build_unit, speed_constraint
 from compiler_opt.shrink.flags.budget import Budget
-from compiler_opt.shrink.flags.reach import Reach
+from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.flags.trial_builds import TrialBuilds
 from compiler_opt.shrink.gcc_search import choices, search, units
 from compiler_opt.shrink.gcc_search.choices import Care, Choices, State
@@ -32,7 +32,7 @@ _MOST_REPAIRS, _SHARE_WORTH_A_BUILD = 8, 0.005
 _Setting = tuple[Choices, str]
 
 
-class Wanted(NamedTuple):
+class SpeedOptions(NamedTuple):
     """`earlier` is the scope of the plan to go on from, and `key` stands for the shipped build."""
 
     workers: int
@@ -53,9 +53,9 @@ class GccStep:
         self,
         climb: build_unit.BuildClimb,
         builds: TrialBuilds,
-        reach: Reach,
+        reach: BuildParts,
         budget: Budget,
-        wanted: Wanted,
+        wanted: SpeedOptions,
         scratch: str,
     ) -> None:
         self._climb, self._builds, self._budget, self._start = climb, builds, budget, climb.best
@@ -75,10 +75,9 @@ class GccStep:
         )
         steps = _open_compiles(reach, climb.best.flags, scope)
         parts = units.of(steps, built, reach.named, scratch, wanted.workers)
-        for unit in parts:
-            # Under LTO this lays out every variable anew, which has broken a real firmware.
-            if isinstance(unit, units.Links) and not builds.is_tested:
-                unit.barred.add(gcc_options.SHARED_DATA)
+        for unit in () if builds.is_tested else parts:
+            # It gives variables other neighbours, and that alone has broken a real firmware.
+            unit.barred.add(gcc_options.SHARED_DATA)
         stored = self._stored()
         states = (stored.get(unit.keys[0]) or _state_from(wanted.earlier, unit) for unit in parts)
         self._units = [Choices(u, self._care, s) for u, s in zip(parts, states, strict=True)]
@@ -187,7 +186,7 @@ class GccStep:
                 failing = middle
             else:
                 passing = middle
-        is_found = failing - passing == 1 and fault.guard != speed_terms.GUARD and not is_late
+        is_found = failing - passing == 1 and fault.guard != speed_constraint.GUARD and not is_late
         wrong = kinds[passing:failing] if is_found else kinds[passing:]
         return [pair for pair in self._kept if _kind(pair[1]) in wrong]
 
@@ -222,7 +221,7 @@ def _kind(setting: str) -> str:
     return setting if setting in gcc_options.OPTIONS else f"-fdisable-{setting.partition('=')[0]}"
 
 
-def _open_compiles(reach: Reach, flags: Sequence[str], scope: scopes.Scope) -> list[Compile]:
+def _open_compiles(reach: BuildParts, flags: Sequence[str], scope: scopes.Scope) -> list[Compile]:
     """Those of gcc's that may have options, each with the build flags that it gets."""
     steps = []
     for step in (step for step in reach.open_to("level") if step.gcc):

@@ -59,7 +59,7 @@ ALL: Sequence[Guard] = (
 )
 
 
-class Terms(NamedTuple):
+class PlanFacts(NamedTuple):
     """What the guards are told of a trial's plan."""
 
     repairs: Set[Repair] = frozenset()
@@ -253,7 +253,7 @@ class GuardedBuild:
                     rows.append(results.StackDepth(name, root, direct, most))
         return rows
 
-    def violations(self, trial: Built, terms: Terms) -> list[Violation]:
+    def violations(self, trial: Built, facts: PlanFacts) -> list[Violation]:
         """In every binary that differs from the shipped one."""
         broken = []
         for path in (path for path, link in self.named.items() if link is None):
@@ -261,19 +261,19 @@ class GuardedBuild:
             broken.append(Violation(CANNOT_SEE, os.path.basename(path), detail, binary=path))
         for output in self.shipped.links:
             try:
-                more = list(self._compare(output, trial, terms))
+                more = list(self._compare(output, trial, facts))
             except CannotSeeError as error:
                 detail = f"cannot be guarded, since {error}"
                 more = [Violation(CANNOT_SEE, os.path.basename(output), detail)]
             broken += [violation._replace(binary=output) for violation in more]
-        broken = [v for v in broken if {str(v), v.detail}.isdisjoint(terms.accepted)]
+        broken = [v for v in broken if {str(v), v.detail}.isdisjoint(facts.accepted)]
         accept = self.limits.accept
         broken = [
             v for v in broken if v.guard == screen.KEEP or not kept_names.matches(v.name, accept)
         ]
         return broken if self.limits.enabled else [v for v in broken if v.guard == screen.KEEP]
 
-    def _compare(self, output: str, trial: Built, terms: Terms) -> Iterator[Violation]:
+    def _compare(self, output: str, trial: Built, facts: PlanFacts) -> Iterator[Violation]:
         if self.shipped.links[output].link.is_partial:
             return  # It is judged as part of the binary that it goes into.
         if output not in trial.links:
@@ -288,8 +288,8 @@ class GuardedBuild:
                 self.limits,
                 self.keep,
                 self.sources,
-                terms.repairs,
-                has_same_code=not terms.changes_code,
+                facts.repairs,
+                has_same_code=not facts.changes_code,
                 is_for_rules=is_for_rules,
                 shipped=self.shipped.side(output),
             )
@@ -298,7 +298,7 @@ class GuardedBuild:
             comparison = pair(self.shipped, False)
             for guard in ALL if self.limits.enabled else [hardening.kept]:
                 yield from guard(comparison)
-        before = terms.without_rules
+        before = facts.without_rules
         if before and output in before.links and before.digest(output) != trial.digest(output):
             comparison = pair(before, True)
             yield from (*stack.check(comparison), *turns.check(comparison))

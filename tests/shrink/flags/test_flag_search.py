@@ -30,8 +30,8 @@ class Builds:
         self.built.append(flags)
         return types.SimpleNamespace(discard=lambda: None)
 
-    def violations(self, built, terms):
-        return self.broken(self.flags, terms.repairs)
+    def violations(self, built, facts):
+        return self.broken(self.flags, facts.repairs)
 
     def has_recursion(self):
         return False

@@ -6,7 +6,7 @@ import subprocess
 
 from compiler_opt.builds import user_build
 from compiler_opt.llvm import objects
-from compiler_opt.shrink.flags import reach, repairs, terms, trial_builds
+from compiler_opt.shrink.flags import build_parts, plan_facts, repairs, trial_builds
 from compiler_opt.shrink.guards.settings import Guards
 from tests import helpers
 
@@ -113,14 +113,14 @@ class Trial:
         user = user_build.UserBuild(command, None, [str(project.binary)], math.inf)
         self.builds = trial_builds.TrialBuilds(user, str(scratch), limits or Guards(), keep)
         self.builds.measure_shipped()
-        self.reach = reach.Reach(self.builds, ())
+        self.reach = build_parts.BuildParts(self.builds, ())
         self.made |= repairs.Repairer(self.reach, self.flags, ()).foreseen(self.made).keys()
 
     def build(self):
         """With the repairs so far. Returns the violations."""
         self.plan = self.builds.plan_of(self.flags, self.reach.scope(self.made))
         built = self.builds.with_flags(self.flags, self.plan)
-        return self.builds.violations(built, terms.of(self.flags, self.made, ()))
+        return self.builds.violations(built, plan_facts.of(self.flags, self.made, ()))
 
     def repair(self, violations, pace=repairs.Pace.CAREFUL):
         """Until none is left. Returns what was done, in words."""

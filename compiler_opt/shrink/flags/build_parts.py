@@ -26,7 +26,7 @@ _TARGET = re.compile(r"/(?:CMakeFiles/([^/]+)\.dir|([^/]+)\.p)/")
 _DIRECTORIES_SEARCHED = 4
 
 
-class Reach:
+class BuildParts:
     """Flags are for the named binaries' links, and for the sources that go into those.
 
     `choices` has what the build asks for on purpose, as repairs, each with its reason. `gnu` has

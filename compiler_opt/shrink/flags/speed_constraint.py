@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from compiler_opt import errors
 from compiler_opt.base import progress, results
-from compiler_opt.shrink.flags import reach as reaches
-from compiler_opt.shrink.flags import trial_builds
+from compiler_opt.shrink.flags import build_parts, trial_builds
 from compiler_opt.shrink.guards.repair import Fix, Repair
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.plan import scope as scopes
@@ -18,14 +17,14 @@ from compiler_opt.shrink.speed import hot_list, profile
 from compiler_opt.shrink.speed import limit as limits
 
 GUARD = screen.SPEED
-# A hot list's rung says how much of the work it leaves to cold code: at 0, half of the limit, and
+# A hot list's step says how much of the work it leaves to cold code: at 0, half of the limit, and
 # three times as much with each step up. The lowest is for a cost that is too noisy to judge by.
 CAUTIOUS = -3
 _COLD_OVER_LIMIT, _STEP = 0.5, 3
 _SHARE_FOR_A_RUN, _LEAST_SECONDS, _SHARE_FOR_A_MEASUREMENT = 0.1, 20, 0.05
 
 
-class Wanted(NamedTuple):
+class SpeedOptions(NamedTuple):
     """`kept` are the hot functions of an earlier plan."""
 
     command: str | None
@@ -34,14 +33,14 @@ class Wanted(NamedTuple):
     kept: Set[str]
 
 
-class SpeedTerms:
+class SpeedConstraint:
     """Made while the tree is built as shipped, which it may leave instrumented."""
 
     def __init__(
         self,
-        wanted: Wanted,
+        wanted: SpeedOptions,
         builds: trial_builds.TrialBuilds,
-        reach: reaches.Reach,
+        reach: build_parts.BuildParts,
         seconds: float,
         scratch: str,
     ) -> None:
@@ -90,23 +89,25 @@ class SpeedTerms:
                 "functions with --hot."
             )
 
-    def functions(self, rung: int) -> set[str]:
+    def functions(self, hot_step: int) -> set[str]:
         """Cold code never does more of the work than the limit, since a count is not a time."""
-        return self.hot.functions(self._share * min(_COLD_OVER_LIMIT * _STEP**rung, 1))
+        return self.hot.functions(self._share * min(_COLD_OVER_LIMIT * _STEP**hot_step, 1))
 
-    def next_rung(self, rung: int, direction: int) -> int | None:
+    def next_hot_step(self, hot_step: int, direction: int) -> int | None:
         """The nearest that has other functions."""
-        rungs = range(rung + direction, CAUTIOUS - 1 if direction < 0 else rung + 20, direction)
-        return next((r for r in rungs if self.functions(r) != self.functions(rung)), None)
+        steps = range(
+            hot_step + direction, CAUTIOUS - 1 if direction < 0 else hot_step + 20, direction
+        )
+        return next((r for r in steps if self.functions(r) != self.functions(hot_step)), None)
 
-    def wider(self, rung: int, slow: results.SpeedTrial | None) -> int | None:
-        """The rung to try after one that did not meet the limit."""
-        lower = self.next_rung(rung, -1)
+    def wider(self, hot_step: int, slow: results.SpeedTrial | None) -> int | None:
+        """The step to try after one that did not meet the limit."""
+        lower = self.next_hot_step(hot_step, -1)
         return CAUTIOUS if lower is not None and slow and slow.verdict == "unknown" else lower
 
-    def repairs(self, flags: Collection[str], made: Set[Repair], rung: int) -> set[Repair]:
+    def repairs(self, flags: Collection[str], made: Set[Repair], hot_step: int) -> set[Repair]:
         """With the hot list, which is given to each compile that defines one of its functions."""
-        hot, units = self.functions(rung), self.hot.units
+        hot, units = self.functions(hot_step), self.hot.units
         every = {Repair(Fix.HOT, u, name) for name in self.hot.listed(hot) for u in units[name]}
         every |= {Repair(Fix.WITHOUT, unit, "level") for unit in self.hot.unreadable} | made
         by_gcc = (u for name in hot for u in units[name] if self._reach.compiles[u].gcc)
@@ -133,9 +134,9 @@ class SpeedTerms:
             return "" if is_cautious else f"may be too slow, at {self.limit.describe(trial)}"
         return f"would take {self.limit.describe(trial)}"
 
-    def is_cautious(self, rung: int) -> bool:
+    def is_cautious(self, hot_step: int) -> bool:
         """Whether there is a hot list, and none that is wider."""
-        return bool(self.functions(rung)) and self.next_rung(rung, -1) is None
+        return bool(self.functions(hot_step)) and self.next_hot_step(hot_step, -1) is None
 
     def result(self, plan: results.SpeedTrial | None) -> results.Speed | None:
         if not self.limit or not plan:
