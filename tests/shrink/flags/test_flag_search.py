@@ -15,7 +15,7 @@ RISKY = {name for name, flag in build_flags.CATALOGUE.items() if flag.risk and f
 class Builds:
     """A build at -Os, whose size depends on its level and its LTO."""
 
-    full_seconds = busy_seconds = trial_seconds = test_seconds = guard_seconds = 0
+    seconds = full_seconds = busy_seconds = trial_seconds = test_seconds = guard_seconds = 0
     user = types.SimpleNamespace(test=lambda plan: None, test_command="true")
     shipped = types.SimpleNamespace(discard=lambda: None)
 
@@ -112,7 +112,7 @@ def deeper_recursions(mended_by):
     ("build_seconds", "rounds", "kinds"),
     [
         (1, 3, {Fix.LINK_NOINLINE, Fix.WALL, Fix.HOLD}),
-        (100, 2, {Fix.WALL, Fix.HOLD}),
+        (180, 2, {Fix.WALL, Fix.HOLD}),
         (220, 1, {Fix.WALL, Fix.HOLD}),
         (300, 1, {Fix.WITHOUT}),
     ],
@@ -121,7 +121,7 @@ def test_the_best_guess_is_repaired_in_as_few_rounds_as_the_time_needs(
     tmp_path, monkeypatch, build_seconds, rounds, kinds
 ):
     builds = deeper_recursions(Fix.HOLD if Fix.HOLD in kinds else Fix.WITHOUT)
-    builds.full_seconds = build_seconds
+    builds.seconds = builds.full_seconds = build_seconds
     best = search(tmp_path, monkeypatch, builds, seconds=1000, extras=0)
     assert best.flags == ("Oz", "lto")
     assert {repair.kind for repair in best.repairs} == kinds

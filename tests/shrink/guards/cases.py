@@ -249,7 +249,7 @@ CASES = {
         },
         lambda project: project.address("dump") is None,
     ),
-    "a string in a file that gcc compiled": Case(
+    "a string in a file whose compile was not seen": Case(
         GC,
         "roots",
         "no code to read",
@@ -259,7 +259,7 @@ CASES = {
             "old.c": '__attribute__((used)) static const char version[] = "@(#)1.0";',
         },
         holds(b"@(#)1.0"),
-        {"more": "old.o: old.c ; gcc -O2 -c $< -o $@"},
+        {"more": "old.o: old.c ; LD_PRELOAD= gcc -O2 -c $< -o $@"},
     ),
     "a constructor that LTO would run early": Case(
         "lld lto",
