@@ -31,6 +31,7 @@ class Function:
     unknown: str = ""  # What in its code could not be followed. Its figures may then be too small.
     is_taken: bool = False
     is_pointed_to: bool = False  # Taken, other than by the processor's own table of vectors.
+    may_run_again: bool = False  # Taken, other than by the table of constructors, which runs once.
     is_start: bool = False  # The entry or `main`, which no pointer of the program's own leads to.
     is_exported: bool = False
     # Those whose addresses it has, or can read from the variables that it names.

@@ -129,6 +129,7 @@ class CodeReader:
             for function in functions:
                 function.is_taken = True
                 function.is_pointed_to |= not is_table_of_vectors
+                function.may_run_again |= not atom.source.name.startswith(".init_array")
 
         # A variable may hold what it starts with, and what any function that names it holds.
         held: dict[Atom, set[Function]] = collections.defaultdict(set)

@@ -82,7 +82,17 @@ class Repairer:
                     break
             else:
                 hopeless.append(violation)
-        return chosen, hopeless
+        # The repairs of other functions may mend a violation too, and spare a large file.
+        sooner = {r: v for r, v in chosen.items() if not self._leaves_much(r, v)}
+        return sooner if sooner and pace is not Pace.LAST else chosen, hopeless
+
+    def _leaves_much(self, repair: Repair, violation: Violation) -> bool:
+        has_holds = any(
+            each.kind.holds_function for remedy in violation.remedies for each in remedy
+        )
+        return (
+            has_holds and repair.kind is Fix.WITHOUT and self._share([repair.target]) > _SMALL_SHARE
+        )
 
     def _at_pace(self, remedies: Sequence[Set[Repair]], pace: Pace) -> list[Set[Repair]]:
         """In the order in which to try them. A guess may miss, where a hold seldom does."""

@@ -252,7 +252,20 @@ class Comparison:
         return [{Repair(Fix.WITHOUT, unit, group) for unit in units} for group in groups]
 
     def _in_compiles(self, kind: Fix, atoms: Iterable[Atom]) -> set[Repair]:
-        return {Repair(kind, unit, a.name) for a in _nameable(atoms) for unit in self.units(a)}
+        named = ((atom, name) for atom in _nameable(atoms) for name in self._aliases(atom))
+        return {Repair(kind, unit, name) for atom, name in named for unit in self.units(atom)}
+
+    def _aliases(self, atom: Atom) -> list[str]:
+        """Its names, less those folded into it. A flag finds a function by just one of them."""
+
+        def places(name: str) -> set[object]:
+            images = (self.old.image, self.new.image)
+            found = (each for image in images for each in image.definitions.get(name, ()))
+            return {(origin.unit, section, symbol.value) for origin, section, symbol in found}
+
+        own = places(atom.name)
+        others = (name for name in atom.names if scope.is_safe_name(name) and own & places(name))
+        return sorted({atom.name, *others})
 
     def _in_link(self, kind: Fix, atoms: Iterable[Atom]) -> set[Repair]:
         return {Repair(kind, self.old.image.path, atom.name) for atom in _nameable(atoms)}

@@ -49,6 +49,11 @@ def _evident_edges(graph: CallGraph) -> Edges:
     return evident
 
 
+def _wide_edges(graph: CallGraph) -> Edges:
+    targets = (function for function in graph.pointer_targets if function.may_run_again)
+    return graph.possible_edges | {POINTER: dict.fromkeys(targets, 0)}
+
+
 def recursive_names(graph: CallGraph) -> set[str]:
     """The functions that can be seen to call themselves."""
     atoms = (function.atom for members in cycles(_evident_edges(graph)) for function in members)
@@ -140,7 +145,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
         ways = [stack.Way(members, 1)]
         yield stack.blame(pair, GUARD, members[0], "would be a new recursion", ways)
     evident = _Steps(pair, _evident_edges(pair.new.graph))
-    wider = [] if pair.is_for_rules else [_Steps(pair, pair.new.graph.possible_edges, is_wide=True)]
+    wider = [] if pair.is_for_rules else [_Steps(pair, _wide_edges(pair.new.graph), is_wide=True)]
     for steps in (evident, *wider):
         for members in cycles(steps.new):
             inside = set(members)

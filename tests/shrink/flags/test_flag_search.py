@@ -126,3 +126,16 @@ def test_the_best_guess_is_repaired_in_as_few_rounds_as_the_time_needs(
     assert best.flags == ("Oz", "lto")
     assert {repair.kind for repair in best.repairs} == kinds
     assert len(builds.built) == 1 + rounds
+
+
+def test_a_large_file_is_not_left_while_another_repair_may_spare_it(tmp_path, monkeypatch):
+    wall, leave = Repair(Fix.WALL, "app", "f"), Repair(Fix.WITHOUT, "b", "level")
+    useless = Repair(Fix.WALL, "another binary", "g")
+
+    def broken(flags, repairs):
+        both = [Violation("recursion", "f", "", remedies=[{wall}])]
+        both.append(Violation("recursion", "g", "", remedies=[{useless}, {leave}]))
+        return both if flags and wall not in repairs else []
+
+    builds = Builds({(): 100, ("Oz", "lto"): 97}, broken)
+    assert search(tmp_path, monkeypatch, builds, extras=0).repairs == {wall}

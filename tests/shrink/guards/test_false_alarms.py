@@ -1,5 +1,7 @@
 """What is safe is not refused, and a repair costs a function and not its file."""
 
+import dataclasses
+
 import pytest
 
 from compiler_opt.shrink.flags import repairs
@@ -133,3 +135,36 @@ def test_a_wall_around_a_function_that_is_always_inlined_still_links(tmp_path):
     trial.made.add(Repair(Fix.WALL, "app", "f"))
     assert not trial.build()
     assert project.output() == ""
+
+
+def test_no_pointer_closes_a_recursion_through_a_constructor(tmp_path):
+    sources = {
+        "main.c": "void fill(char *), (*volatile hook)(void); int main(void) {}"
+        "__attribute__((constructor)) static void start(void) {\n"
+        "#ifdef LARGER\nchar more[64]; fill(more);\n#endif\n if (hook) hook(); fill(0); }",
+        "fill.c": "void fill(char *bytes) {}",
+    }
+    project = projects.Project(tmp_path / "src", sources)
+    trial = projects.Trial(project, tmp_path, "Oz")
+    user = trial.builds.user
+    command = f"{user.command} 'CC={project.compiler} -DLARGER'"
+    trial.builds.user = dataclasses.replace(user, command=command)
+    assert not trial.build()
+
+
+def test_a_destructor_is_held_under_the_name_that_its_code_has(tmp_path):
+    sources = {
+        "node.cc": "struct Node { Node *next; ~Node(); }; void fill(char *);\n"
+        "Node::~Node() {\n#ifdef LARGER\nchar more[64]; fill(more);\n#endif\n"
+        "if (next) next->~Node(); fill(0); }",
+        "main.cc": "struct Node { Node *next; ~Node(); }; Node *volatile first;"
+        "void fill(char *) {} int main() { if (first) first->~Node(); }",
+    }
+    project = projects.Project(tmp_path / "src", sources, "-Os -fno-exceptions")
+    trial = projects.Trial(project, tmp_path, "Oz")
+    user = trial.builds.user
+    command = f"{user.command} 'CC={project.compiler} -DLARGER'"
+    trial.builds.user = dataclasses.replace(user, command=command)
+    remedies = (remedy for violation in trial.build() for remedy in violation.remedies)
+    held = {repair.what for remedy in remedies for repair in remedy if repair.kind is Fix.HOLD}
+    assert held == {"_ZN4NodeD1Ev", "_ZN4NodeD2Ev"}
