@@ -148,7 +148,7 @@ class Repairer:
             return has_level and made.isdisjoint(same)
         if repair.kind is Fix.WITHOUT:
             return repair.what in self._groups
-        return not is_as_shipped(repair.target, self._flags, made)
+        return not _is_as_shipped(repair.target, self._flags, made)
 
     def _helps_link(self, repair: Repair, made: Set[Repair]) -> bool:
         reach = self._reach
@@ -205,10 +205,10 @@ def _groups_of(flags: Sequence[str]) -> set[str]:
     return groups | {"level"} if build_flags.WITH_LEVEL & {*flags} else groups
 
 
-def is_as_shipped(unit: str, flags: Sequence[str], made: Set[Repair]) -> bool:
+def _is_as_shipped(unit: str, flags: Sequence[str], made: Set[Repair]) -> bool:
     """Whether a compile goes without all the flags that change what is inlined."""
-    groups = _groups_of(flags) & {"level", "lto"}
-    return all(Repair(Fix.WITHOUT, unit, group) in made for group in groups)
+    groups = _groups_of(flags)
+    return all(repair in made for repair in _as_shipped([unit]) if repair.what in groups)
 
 
 def buildable(repairs: Set[Repair], flags: Sequence[str], reach: BuildParts) -> set[Repair]:
@@ -220,7 +220,7 @@ def buildable(repairs: Set[Repair], flags: Sequence[str], reach: BuildParts) -> 
         each
         for each in repairs
         if each.kind not in (Fix.NOINLINE, Fix.INLINE)
-        or not is_as_shipped(each.target, flags, repairs)
+        or not _is_as_shipped(each.target, flags, repairs)
     }
     by_unit = collections.defaultdict(list)
     for repair in (each for each in repairs if each.kind in (Fix.HOLD, Fix.HOT)):
