@@ -100,9 +100,10 @@ class Attempt:
         mends, hopeless = repairer.choose(trial.violations, made, self._pace())
         accepted = chosen.accepted.union(map(str, hopeless) if self._overrules else ())
         self._refusal = self._refusal or list(dict.fromkeys(map(str, trial.violations)))
-        chosen = chosen._replace(repairs=chosen.repairs.union(mends), accepted=accepted)
-        if not (may_repair if mends else self._overrules):
+        wanted = chosen.repairs.union(mends) - repairer.undone
+        if not (may_repair if wanted != chosen.repairs else self._overrules):
             return None
+        chosen = chosen._replace(repairs=wanted, accepted=accepted)
         if "lto" in self._names and repairer.share_out_of_lto(chosen.repairs) > _MOST_OUT_OF_LTO:
             return None
         changes = repairer.describe(mends)

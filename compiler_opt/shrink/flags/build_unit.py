@@ -35,7 +35,7 @@ from compiler_opt.shrink.speed import benchmark
 
 TESTS, RISK = "tests", "risk"  # As guards.
 # Raise it when a guard or a repair changes, so that no earlier verdict is taken for a new one.
-_FORMAT_VERSION = 8
+_FORMAT_VERSION = 9
 
 
 class _Repaired(Setting):

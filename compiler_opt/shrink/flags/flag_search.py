@@ -6,7 +6,14 @@ from collections.abc import Iterable, Sequence
 
 from compiler_opt.base import progress
 from compiler_opt.base.results import FlagTrial, Outcome
-from compiler_opt.shrink.flags import attempt, build_unit, configuration, rows, speed_constraint
+from compiler_opt.shrink.flags import (
+    attempt,
+    build_unit,
+    configuration,
+    repairs,
+    rows,
+    speed_constraint,
+)
 from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.flags.trial_builds import TrialBuilds
@@ -15,6 +22,7 @@ from compiler_opt.shrink.search.climb import Move, Proposals
 
 # These seldom lose, and change no function's code.
 _FOR_THE_LINK = (("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
+_LEAST_FOR_LTO = 0.01  # The share of a program that its repairs commonly cost.
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk and flag.group != "lto"]
 
 
@@ -50,6 +58,8 @@ class FlagSteps(Move):
 
     def _extras(self) -> Proposals[None]:
         """Trials that seldom win, and the prices of what needs consent."""
+        if not self._has_lto and self._is_free(["lto"]) and not self._has_row("lto"):
+            yield from self._try(["lto"], is_extra=True, may_repair=False)
         if self._has_lto and not self._speed:
             yield from self._try(["no-lto"], is_extra=True)
         if not (self._speed and self._has("Oz")):
@@ -68,12 +78,28 @@ class FlagSteps(Move):
         own = self._free([name] for name in self._shipped.guess)
         if "frame-pointer" in own and self._builds.has_recursion():
             own.remove("frame-pointer")  # It would deepen nearly every turn by too much.
+        if "lto" in usual and not (yield from self._is_lto_worth_repairs(usual)):
+            usual.remove("lto")
+        if self.rows:  # One of those trials needed no repair.
+            return True
         if usual and own:
             # The target's own flags are for whole files, so no repair of a function undoes them.
             row = yield from self._try(usual + own, is_quiet=True, may_repair=False)
             if not row or row.outcome is not Outcome.REFUSED:
                 return _is_used(row)
         return _is_used((yield from self._try(usual, is_quiet=True)))
+
+    def _is_lto_worth_repairs(self, usual: Sequence[str]) -> Proposals[bool]:
+        """One file that is most of a program may gain little, and cannot leave LTO cheaply."""
+        if not repairs.Repairer(self._reach, usual, ()).has_main_file:
+            return True
+        with_lto = yield from self._try(usual, is_quiet=True, may_repair=False)
+        if not with_lto or with_lto.outcome is not Outcome.REFUSED:
+            return True
+        others = [name for name in usual if name != "lto"]
+        without = yield from self._try(others, is_quiet=True, may_repair=False)
+        gain = (with_lto.saved or 0) - (without and without.saved or 0)
+        return gain > _LEAST_FOR_LTO * self._climb.measurement.size.flashed
 
     def _one_by_one(self) -> Proposals[None]:
         together = self._free(_FOR_THE_LINK)
@@ -101,6 +127,9 @@ class FlagSteps(Move):
                 return
             levels[-1].saved = (levels[-1].saved or 0) + int(trial.gain)
             self._budget.saved += int(trial.gain)
+
+    def _has_row(self, name: str) -> bool:
+        return any(name in row.names for row in self.rows)
 
     def _has(self, name: str) -> bool:
         return name in build_flags.combined(self._shipped.present & {name}, self._climb.best.flags)

@@ -37,11 +37,14 @@ class Pace(enum.Enum):
 
 
 class Repairer:
-    """For a trial of some flags. `fixed` are the groups of those that no link may go without."""
+    """For a trial of some flags. `fixed` are the groups of those that no link may go without.
+
+    `undone` are the guesses that it has taken back.
+    """
 
     def __init__(self, reach: BuildParts, flags: Sequence[str], fixed: Collection[str]) -> None:
         self._reach, self._flags, self._fixed = reach, flags, fixed
-        self._groups = _groups_of(flags)
+        self._groups, self.undone = _groups_of(flags), set[Repair]()
 
     @functools.cached_property
     def _can_spell_out_passes(self) -> bool:
@@ -70,21 +73,30 @@ class Repairer:
     ) -> tuple[dict[Repair, Violation], list[Violation]]:
         """New repairs, each with what it is for, and the violations that have none left."""
         chosen, hopeless = dict[Repair, Violation](), []
-        made = {*made, *self._reach.choices}
+        made = {*made, *self._reach.choices} - self.undone
         for violation in violations:
             for remedy in (
                 *self._at_pace(violation.remedies, pace),
                 *self._last_resorts(violation),
             ):
                 if repairs := {r for r in map(_by_name, remedy) if self._helps(r, made)}:
-                    for repair in self._with_needs(repairs, made):
-                        chosen.setdefault(repair, violation)
+                    is_last = pace is Pace.LAST or not any(r.kind is Fix.WITHOUT for r in repairs)
+                    if is_last or not (guesses := _guesses_at(violation) & made):
+                        for repair in self._with_needs(repairs, made):
+                            chosen.setdefault(repair, violation)
+                    else:
+                        self.undone |= guesses
                     break
             else:
                 hopeless.append(violation)
         # The repairs of other functions may mend a violation too, and spare a large file.
         sooner = {r: v for r, v in chosen.items() if not self._leaves_much(r, v)}
-        return sooner if sooner and pace is not Pace.LAST else chosen, hopeless
+        if pace is not Pace.LAST and (sooner or self.undone & made):
+            return sooner, hopeless
+        # Out of LTO a held function is just as it was shipped, so the level may then stay.
+        out = {r.target for r in chosen if (r.kind, r.what) == (Fix.WITHOUT, "lto")}
+        later = _as_shipped(out) - {Repair(Fix.WITHOUT, unit, "lto") for unit in out}
+        return {r: v for r, v in chosen.items() if pace is Pace.LAST or r not in later}, hopeless
 
     def _leaves_much(self, repair: Repair, violation: Violation) -> bool:
         has_holds = any(
@@ -121,6 +133,11 @@ class Repairer:
         """A search under LTO reaches only what is in it. With none, it reaches every file."""
         return self._share(unit for unit in self._sizes if Repair(Fix.WITHOUT, unit, "lto") in made)
 
+    @property
+    def has_main_file(self) -> bool:
+        """Whether one file is most of the program."""
+        return any(self._share([unit]) > 0.5 for unit in self._sizes)
+
     def _share(self, units: Iterable[str]) -> float:
         """Of the program, by the sizes of the objects."""
         return sum(self._sizes.get(unit, 0) for unit in units) / (sum(self._sizes.values()) or 1)
@@ -134,7 +151,7 @@ class Repairer:
     def _helps(self, repair: Repair, made: Set[Repair]) -> bool:
         """Whether a repair is new, and would change this trial's build."""
         without = Fix.LINK_WITHOUT if repair.kind.is_of_link else Fix.WITHOUT
-        if repair in made or Repair(without, repair.target, ALL) in made:
+        if repair in made or repair in self.undone or Repair(without, repair.target, ALL) in made:
             return False
         if repair.kind.is_of_link:
             return self._helps_link(repair, made)
@@ -148,7 +165,7 @@ class Repairer:
             return has_level and made.isdisjoint(same)
         if repair.kind is Fix.WITHOUT:
             return repair.what in self._groups
-        return not _is_as_shipped(repair.target, self._flags, made)
+        return not _is_outdated(repair, self._flags, made)
 
     def _helps_link(self, repair: Repair, made: Set[Repair]) -> bool:
         reach = self._reach
@@ -194,6 +211,12 @@ def _as_shipped(units: Iterable[str]) -> set[Repair]:
     return {Repair(Fix.WITHOUT, unit, group) for unit in units for group in ("lto", "level")}
 
 
+def _guesses_at(violation: Violation) -> set[Repair]:
+    """Those that would make the functions that it holds differ from the shipped ones."""
+    held = (each for remedy in violation.remedies for each in remedy if each.kind is Fix.HOLD)
+    return {each._replace(kind=kind) for each in held for kind in (Fix.INLINE, Fix.NOINLINE)}
+
+
 def _fits_a_command(repairs: Iterable[Repair]) -> bool:
     flags = {Fix.WALL: 3, Fix.LINK_NOINLINE: 2}
     sizes = ((len(r.what) + _BYTES_OF_A_FLAG) * flags.get(r.kind, 1) for r in repairs)
@@ -205,22 +228,23 @@ def _groups_of(flags: Sequence[str]) -> set[str]:
     return groups | {"level"} if build_flags.WITH_LEVEL & {*flags} else groups
 
 
-def _is_as_shipped(unit: str, flags: Sequence[str], made: Set[Repair]) -> bool:
-    """Whether a compile goes without all the flags that change what is inlined."""
+def _is_outdated(repair: Repair, flags: Sequence[str], made: Set[Repair]) -> bool:
+    """Whether a repair would change what others have left as it is shipped."""
+    if repair.kind is Fix.NOINLINE and repair._replace(kind=Fix.HOLD) in made:
+        return True
     groups = _groups_of(flags)
-    return all(repair in made for repair in _as_shipped([unit]) if repair.what in groups)
+    return all(each in made for each in _as_shipped([repair.target]) if each.what in groups)
 
 
 def buildable(repairs: Set[Repair], flags: Sequence[str], reach: BuildParts) -> set[Repair]:
     """With what it takes to keep single functions at their level in this build.
 
-    Without the earlier guesses at a file that is now left as shipped, which they would change.
+    Without the earlier guesses at what is now left as shipped, which they would change.
     """
     repairs = {
         each
         for each in repairs
-        if each.kind not in (Fix.NOINLINE, Fix.INLINE)
-        or not _is_as_shipped(each.target, flags, repairs)
+        if each.kind not in (Fix.NOINLINE, Fix.INLINE) or not _is_outdated(each, flags, repairs)
     }
     by_unit = collections.defaultdict(list)
     for repair in (each for each in repairs if each.kind in (Fix.HOLD, Fix.HOT)):

@@ -15,6 +15,7 @@ from compiler_opt.binary.image import Atom, Image
 from compiler_opt.llvm import demangle
 from compiler_opt.shrink.guards import settings
 from compiler_opt.shrink.guards.repair import Fix, Remedies, Repair
+from compiler_opt.shrink.guards.source_calls import SourceCalls, SourceProgram
 from compiler_opt.shrink.guards.sources import Source
 from compiler_opt.shrink.plan import scope
 
@@ -39,6 +40,7 @@ class Side:
 
     def __init__(self, image: Image) -> None:
         self.image = image
+        self._source_calls: dict[SourceProgram, SourceCalls] = {}
         self._instructions: dict[Function, list[str]] = {}
 
     @functools.cached_property
@@ -48,6 +50,11 @@ class Side:
     @functools.cached_property
     def graph(self) -> CallGraph:
         return self._reader.graph()
+
+    def source_calls(self, program: SourceProgram) -> SourceCalls:
+        if program not in self._source_calls:
+            self._source_calls[program] = SourceCalls(program, self.image, self.graph)
+        return self._source_calls[program]
 
     def instructions(self, function: Function) -> list[str]:
         """Each as its mnemonic and its operands."""
@@ -122,6 +129,7 @@ class Comparison:
     limits: settings.Guards
     keep: Sequence[str]
     sources: Mapping[str, Source]  # By each unit of the build.
+    program: SourceProgram
     repairs: Set[Repair] = frozenset()
     has_same_code: bool = False  # Whether the link has at most dropped, folded or moved it.
     is_for_rules: bool = False
@@ -281,8 +289,37 @@ class Comparison:
         return self._in_link(Fix.WALL, (atom for atom in atoms if not atom.unit))
 
     def hold(self, *atoms: Atom) -> set[Repair]:
-        """For new functions: both their own level and a wall."""
-        return self._in_compiles(Fix.HOLD, atoms) | self.wall(*atoms)
+        """For new functions: their own level and a wall.
+
+        What either side has inlined into one is held too, or it would bring its new level along.
+        """
+        repairs = self._in_compiles(Fix.HOLD, atoms) | self.wall(*atoms)
+        for atom in _nameable(atoms):
+            own = self.units(atom)
+            for name in filter(scope.is_safe_name, self._inlined_on_either_side(atom)):
+                units = self.program.bodies(name).keys()
+                # Another file's code gets there only by LTO, and a wall keeps ours out.
+                units = units & own or (units if self.old.bitcode_units else set())
+                repairs |= {Repair(Fix.HOLD, unit, name) for unit in units}
+        return repairs
+
+    def _inlined_on_either_side(self, atom: Atom) -> set[str]:
+        if (new := self.new.functions.get(atom)) is None:
+            return set()
+        source = self.new.source_calls(self.program)
+        inside = (source.inlined(each) for each in (new, *self.no_longer_inlined(new)))
+        old = self.predecessors.get(new)
+        return set[str]().union(
+            *inside, self.old.source_calls(self.program).inlined(old) if old else ()
+        )
+
+    def no_longer_inlined(self, new: Function) -> list[Function]:
+        """The callees that a function calls more often than it did."""
+        if (old := self.predecessors.get(new)) is None:
+            return []
+        before = collections.Counter(map(self.successors.get, old.own_callees()))
+        now = collections.Counter(new.own_callees())
+        return [callee for callee, count in now.items() if count > before[callee] and callee.atom]
 
     def inline_again(self, *atoms: Atom) -> set[Repair]:
         """For new functions. The shipped build inlined every call to them, so that is legal."""

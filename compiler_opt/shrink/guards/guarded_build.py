@@ -38,6 +38,7 @@ from compiler_opt.shrink.guards import (
 )
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 from compiler_opt.shrink.guards.repair import Repair
+from compiler_opt.shrink.guards.source_calls import SourceProgram
 from compiler_opt.shrink.guards.stack_budget import StackBudget
 from compiler_opt.shrink.screen import kept_names, screen
 
@@ -158,6 +159,7 @@ class GuardedBuild:
             roots = (root.name for side in sides for root in side.graph.roots)
             StackBudget(self.limits.max_stack).require_matches(roots)
         self.sources = self._read_sources()
+        self._program = SourceProgram(self.sources)
         run = self.shipped.run
         paths = [path for source in self.sources.values() for path in source.paths]
         paths += [path for link in run.links for path in link.inputs]
@@ -235,7 +237,7 @@ class GuardedBuild:
             placed |= {name for atom in (*fragile, *hardening.wipes(side)) for name in atom.names}
             replaceable |= {atom.name for atom in meaning.interposable(side.image)}
             replaceable |= side.image.wrapped
-            recursive |= turns.recursive_names(side.graph)
+            recursive |= turns.recursive_names(side.graph, side.source_calls(self._program))
         return screen.Known(placed, replaceable, recursive)
 
     def depths(self, trial: Built) -> list[results.StackDepth]:
@@ -288,6 +290,7 @@ class GuardedBuild:
                 self.limits,
                 self.keep,
                 self.sources,
+                self._program,
                 facts.repairs,
                 has_same_code=not facts.changes_code,
                 is_for_rules=is_for_rules,

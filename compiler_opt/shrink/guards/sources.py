@@ -7,14 +7,15 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt.builds import front_end, gcc_front_end
 from compiler_opt.builds.build_run import Compile
-from compiler_opt.llvm import cc1, driver, ir, process
+from compiler_opt.llvm import cc1, driver, ir, ir_bodies, process
 
 _MAY_MARK = re.compile(rb"used(?:__)?\s*[,)\]]")
+_CAST = re.compile(rb"(?:\)|_cast\s*<[^;{}]*?>)[\s(&]*(?:\w*::)*([A-Za-z_]\w*)\s*[,;:)}]")
 _ATTRIBUTE = re.compile(rb"(?:__attribute|\[\[)[^;{}]*\b(?:__)?used(?:__)?\s*[,)\]]\Z")
 _LIST = re.compile(rb"^@llvm\.(?:compiler\.)?used = .*", re.M)
 _NAME = re.compile(rb'@(?:"(?:\\01)?([^"]+)"|([\w.$-]+))')
@@ -40,6 +41,8 @@ class Source(NamedTuple):
     may_use_frame_register: bool = True
     reads_frames: bool = True
     paths: Sequence[str] = ()  # The source and its headers.
+    bodies: Mapping[str, ir_bodies.Body] | None = None  # gcc gives none.
+    cast: frozenset[str] = frozenset()  # The identifiers that may be the operand of a cast.
 
 
 def read(compiles: Sequence[Compile]) -> dict[str, Source]:
@@ -52,7 +55,8 @@ def _read(step: Compile) -> Source:
     try:
         text, paths = front_end.preprocess(step)
         options = _gcc_options(step) if step.gcc else _clang_options(step)
-        used = _used(step, text)
+        module = b"" if step.gcc else front_end.run(step, [*front_end.IR, *ir_bodies.FLAGS])
+        used = _gcc_used(step, text) if step.gcc else _clang_used(module)
     except process.ToolError:
         return Source(os.urandom(8).hex())
     statements = [match[0] for match in _ASSEMBLY.finditer(text)]
@@ -67,6 +71,8 @@ def _read(step: Compile) -> Source:
         takes_frame,
         takes_frame or bool(_READS_FRAMES.search(text)),
         paths,
+        None if step.gcc else ir_bodies.read(module),
+        frozenset(name.decode() for name in _CAST.findall(text)),
     )
 
 
@@ -93,15 +99,16 @@ def _gcc_options(step: Compile) -> list[str]:
     return options + [word for flag, word in alike.items() if flag in on]
 
 
-def _used(step: Compile, text: bytes) -> frozenset[str]:
+def _gcc_used(step: Compile, text: bytes) -> frozenset[str]:
     contexts = (
         text[max(m.start() - _LOOK_BACK_BYTES, 0) : m.end()] for m in _MAY_MARK.finditer(text)
     )
-    if "-include-pch" not in step.words and not any(map(_ATTRIBUTE.search, contexts)):
+    if not any(map(_ATTRIBUTE.search, contexts)):
         return frozenset()  # Most sources are spared a run of the front end.
-    if step.gcc:
-        return frozenset(name for name, s in gcc_front_end.symbols(step).items() if s.is_used)
-    module = front_end.run(step, front_end.IR)
+    return frozenset(name for name, s in gcc_front_end.symbols(step).items() if s.is_used)
+
+
+def _clang_used(module: bytes) -> frozenset[str]:
     names = (a or b for line in _LIST.findall(module) for a, b in _NAME.findall(line)[1:])
     return frozenset(name.decode(errors="replace") for name in names)
 

@@ -185,6 +185,8 @@ def blame(
 ) -> Violation:
     """Finds on some ways the new functions that grew most, and what was inlined into them."""
     growths = {f: _growth(pair, f) for f in dict.fromkeys(f for way in ways for f in way.functions)}
+    if guard == GUARD:
+        growths = {f: max(growth, _growth_below(pair, f)) for f, growth in growths.items()}
     suspects = most_grown(growths, ways)
     hosts = _with_callers(pair, suspects, growths)
     grown = _with_callers(pair, [each for each, growth in growths.items() if growth > 0], growths)
@@ -194,13 +196,14 @@ def blame(
     again = pair.inline_again(*(f.atom for f in growths if f.atom and (f.calls or f.at_pointer)))
     remedies: Remedies = [set() if is_walled else pair.link_noinline(*callees), again]
     remedies += [walls if callees else set(), pair.hold(*hosts), pair.hold(*grown)]
+    # A turn is short, where the ways down from a root may be the whole program.
+    on_the_way = [f.atom for f in growths if f.atom and not f.atom.is_outlined and guard != GUARD]
+    remedies.append(pair.hold(*on_the_way))
     # This also forbids what the shipped build inlined, which may deepen another turn.
     remedies.insert(1 if guard == GUARD else len(remedies), pair.noinline(*callees))
     # With nothing inlined, the level is the likelier cause, and keeping it is the cheaper repair.
     groups = ("lto", "level") if callees and not is_walled else ("level", "lto")
-    on_the_way = [f.atom for f in growths if f.atom and not f.atom.is_outlined]
-    # A turn is short, where the ways down from a root may be the whole program.
-    for atoms in (hosts, grown, on_the_way if guard != GUARD else []):
+    for atoms in (hosts, grown, on_the_way):
         remedies += pair.leaving(*atoms, groups=groups)
     assert where.atom
     return pair.violation(guard, where.atom, detail, remedies)._replace(
@@ -218,12 +221,23 @@ def _with_callers(
 
 
 def _growth(pair: Comparison, function: Function) -> int:
-    """Of its frame, or of what it holds during a call, as when that was a tail call."""
+    """Of its frame, or of what it holds during a call, as when that was a tail call or inlined."""
     if (old := pair.predecessors.get(function)) is None:
         return function.frame if function.atom else 0
     calls = ((depth, pair.successors.get(callee)) for callee, depth in old.calls.items())
-    deeper = (function.calls[now] - depth for depth, now in calls if now in function.calls)
+    deeper = [function.calls[now] - depth for depth, now in calls if now in function.calls]
+    added = (c for c in pair.no_longer_inlined(function) if c in function.calls)
+    deeper += [function.calls[callee] + callee.frame - old.frame for callee in added]
     return max([function.frame - old.frame, *deeper])
+
+
+def _growth_below(pair: Comparison, function: Function) -> int:
+    """An inlined callee may have lost its own calls, as when an argument was a constant."""
+    if (old := pair.predecessors.get(function)) is None:
+        return 0
+    added = (c for c in pair.no_longer_inlined(function) if c in function.calls)
+    depths = (function.calls[callee] + direct(pair.new.graph, callee) for callee in added)
+    return max(depths, default=0) - direct(pair.old.graph, old)
 
 
 def _heaviest(pair: Comparison, function: Function) -> list[Function]:

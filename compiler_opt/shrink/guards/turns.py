@@ -4,10 +4,11 @@ Inlining adds and removes functions, so turns are compared by their steps betwee
 that both binaries have.
 
 A call through a pointer leads to each function whose address the caller, or a caller of that, can
-be seen to hold. It may also lead to any other whose address is taken. Nearly every function of a
-large program is on such a cycle, and almost none of those can run. The same goes for a cycle
-through an error handler that never returns. A long turn of either kind is the least likely, since
-most end in an allocator's hook or a virtual destructor, so it has a wider allowance.
+be seen to hold. It may also lead to any other whose address is taken. Either way, the function must
+have the call's type. Much of a large program is on a cycle of the second kind, and few of those can
+run. The same goes for a cycle through an error handler that never returns. A long turn of either
+kind is the least likely, since most end in an allocator's hook or a virtual destructor, so it has a
+wider allowance. A cycle that needs both, as from a failed assertion through its hook, is no turn.
 """
 
 from __future__ import annotations
@@ -20,8 +21,10 @@ import rustworkx
 
 from compiler_opt.binary import call_graph
 from compiler_opt.binary.call_graph import POINTER, CallGraph, Edges, Function, cycles, recursions
+from compiler_opt.llvm.ir_bodies import Signature
 from compiler_opt.shrink.guards import stack
 from compiler_opt.shrink.guards.comparison import Comparison, Violation
+from compiler_opt.shrink.guards.source_calls import SourceCalls
 
 GUARD = "recursion"
 _ALLOWANCE_SHARE = 0.05  # With no floor in bytes, which would let a small turn grow by half.
@@ -30,34 +33,71 @@ _SHORT_TURN = 3  # Frames, such as those of a handler, its helper and their disp
 _LEVELS_INLINED = 3  # How far to follow calls that the old function did not make.
 
 
-def _evident_edges(graph: CallGraph) -> Edges:
+class _Pointer(Function):
+    """Stands between the calls of one signature and their targets."""
+
+
+def _is_pointer(function: Function) -> bool:
+    return function is POINTER or isinstance(function, _Pointer)
+
+
+def _repeated_calls(graph: CallGraph, source: SourceCalls) -> Edges:
+    """The direct calls, less those that a turn cannot make a second time."""
+    edges = {function: dict(function.calls) for function in graph.functions}
+    for function, calls in edges.items():
+        for callee in source.once(function):
+            del calls[callee]
+    return edges
+
+
+def _without_errors(graph: CallGraph, edges: Edges) -> Edges:
+    """Less the steps from a function that may return to one that never does."""
     returning = graph.returning
-    evident = {
-        function: {
-            callee: depth
-            for callee, depth in function.calls.items()
-            if callee in returning or function not in returning
-        }
-        for function in graph.functions
+    return {
+        function: {c: at for c, at in calls.items() if c in returning or function not in returning}
+        for function, calls in edges.items()
     }
+
+
+def _with_held_pointers(graph: CallGraph, source: SourceCalls, direct: Edges) -> Edges:
+    edges = {function: dict(calls) for function, calls in direct.items()}
     for function in graph.functions:
         if function.at_pointer is not None:
-            callers = graph.callers.get(function, [])
+            callers, calls = graph.callers.get(function, []), source.pointer_calls(function)
             for holder in (function, *(callers if len(callers) <= _FEW_CALLERS else ())):
                 for target in sorted(holder.holds, key=lambda target: target.name):
-                    evident[function].setdefault(target, function.at_pointer)
-    return evident
+                    if any(source.may_lead(call, target) for call in calls):
+                        edges[function].setdefault(target, function.at_pointer)
+    return edges
 
 
-def _wide_edges(graph: CallGraph) -> Edges:
-    targets = (function for function in graph.pointer_targets if function.may_run_again)
-    return graph.possible_edges | {POINTER: dict.fromkeys(targets, 0)}
+def _with_all_pointers(graph: CallGraph, source: SourceCalls, direct: Edges) -> Edges:
+    edges = {function: dict(calls) for function, calls in direct.items()}
+    pointers = dict[Signature, Function]()
+    for function in graph.functions:
+        if function.at_pointer is not None:
+            for call in sorted(source.pointer_calls(function)):
+                pointer = pointers.setdefault(call, _Pointer(POINTER.name))
+                edges[function][pointer] = function.at_pointer
+    targets = [function for function in graph.pointer_targets if function.may_run_again]
+    for call, pointer in pointers.items():
+        edges[pointer] = {target: 0 for target in targets if source.may_lead(call, target)}
+    return edges
 
 
-def recursive_names(graph: CallGraph) -> set[str]:
+def _graphs(graph: CallGraph, source: SourceCalls) -> Iterator[Edges]:
+    """The evident calls, then those with the errors, and then those with all the pointers."""
+    direct = _repeated_calls(graph, source)
+    usual = _without_errors(graph, direct)
+    yield _with_held_pointers(graph, source, usual)
+    yield _with_held_pointers(graph, source, direct)
+    yield _with_all_pointers(graph, source, usual)
+
+
+def recursive_names(graph: CallGraph, source: SourceCalls) -> set[str]:
     """The functions that can be seen to call themselves."""
-    atoms = (function.atom for members in cycles(_evident_edges(graph)) for function in members)
-    return {name for atom in atoms if atom for name in atom.names}
+    members = (function for cycle in cycles(next(_graphs(graph, source))) for function in cycle)
+    return {name for function in members if function.atom for name in function.atom.names}
 
 
 class _Steps:
@@ -71,7 +111,7 @@ class _Steps:
         self._known: dict[Function, dict[Function, int]] = {}
 
     def survives(self, function: Function) -> bool:
-        return function is POINTER or function in self._pair.predecessors
+        return _is_pointer(function) or function in self._pair.predecessors
 
     def heaviest(self, start: Function, members: set[Function]) -> dict[Function, int]:
         """The steps from a function, through what is new or was inlined into it."""
@@ -93,8 +133,8 @@ class _Steps:
 
     def before(self, start: Function) -> Mapping[Function, int]:
         """The lightest way that led to each function, through what is inlined now."""
-        if start is POINTER:
-            return self.new[POINTER]
+        if _is_pointer(start):
+            return self.new[start]
         if start not in self._known:
             self._known[start] = self._lightest(start)
         return self._known[start]
@@ -129,7 +169,7 @@ class _Steps:
         if all(atom and atom.unit not in self._pair.changed_units for atom in atoms):
             return now  # The very same code, though its labels may have no counterparts.
         known = self.before(start)
-        if end in known or start is POINTER:
+        if end in known or _is_pointer(start):
             return known.get(end, now)
         if POINTER in known and (end not in start.calls or end.is_taken):
             return known[POINTER]  # The call may have become a direct one.
@@ -144,10 +184,10 @@ def check(pair: Comparison) -> Iterator[Violation]:
     for members in recursions(new):
         ways = [stack.Way(members, 1)]
         yield stack.blame(pair, GUARD, members[0], "would be a new recursion", ways)
-    evident = _Steps(pair, _evident_edges(pair.new.graph))
-    wider = [] if pair.is_for_rules else [_Steps(pair, _wide_edges(pair.new.graph), is_wide=True)]
-    for steps in (evident, *wider):
-        for members in cycles(steps.new):
+    graphs = _graphs(pair.new.graph, pair.new.source_calls(pair.program))
+    for at, calls in enumerate([next(graphs)] if pair.is_for_rules else graphs):
+        steps = _Steps(pair, calls, is_wide=at > 0)
+        for members in cycles(calls):
             inside = set(members)
             edges = {f: steps.heaviest(f, inside) for f in members if steps.survives(f)}
             yield from _grown(pair, steps, edges)
@@ -176,7 +216,7 @@ def _judge(
 ) -> Violation | None:
     now = sum(edges[a][b] for a, b in turn)
     was = sum(steps.was(a, b, edges[a][b]) for a, b in turn)
-    functions = [f for step in turn for f in steps.via[step] if f is not POINTER]
+    functions = [f for step in turn for f in steps.via[step] if not _is_pointer(f)]
     allowance = max(pair.limits.turn_allowance_bytes, _ALLOWANCE_SHARE * was)
     if steps.is_wide:
         if pair.old.image.is_hosted and len(functions) > _SHORT_TURN:
