@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 FRAME_POINTER, NO_FRAME_POINTER = "frame-pointer=all", "frame-pointer=none"
-NO_TAIL_CALLS = "disable-tail-calls=true"
+NO_TAIL_CALLS, NO_JUMP_TABLES = "disable-tail-calls=true", "no-jump-tables=true"
 # LLVM replaces a function's features whole, so a line has the function's own, and then ours.
 FEATURES = "target-features="
 ARM_FEATURES = ("+reserve-r9", "+disable-postra-scheduler")
@@ -16,6 +16,7 @@ WORDS = {
     FRAME_POINTER: "keep a frame pointer",
     NO_FRAME_POINTER: "keep no frame pointer",
     NO_TAIL_CALLS: "make no tail calls",
+    NO_JUMP_TABLES: "use no jump tables",
     ARM_FEATURES[0]: "leave r9 unused",
     ARM_FEATURES[1]: "do not schedule after register allocation",
 }

@@ -118,7 +118,7 @@ class LinkUnit:
             replaced, parts, has_before = dict[str, str](), [], False
             for name in self.modules:
                 own = self.for_module(name, settings)
-                has_before |= bool(own)
+                has_before |= any(key.function for key in own)
                 if own or self.has_ruled_inputs:
                     bitcode, code = self._prelink(name, own)
                     replaced[name] = os.path.join(directory, f"{len(replaced)}.bc")
@@ -148,7 +148,9 @@ class LinkUnit:
         if self.link.is_stand_in:  # A rule reaches the link on its function's definition.
             callees = frozenset((*callees, *defined))
         own = {
-            k: v for k, v in settings.items() if k.function in (defined if k.changes else callees)
+            key: value
+            for key, value in settings.items()
+            if key.llvm_option or key.function in (defined if key.changes else callees)
         }
         return setting.in_scope(own, Scope.BEFORE_LINK)
 

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import NamedTuple
 
-# With these the front end hashes the source's type of each function and each call through a pointer.
+# With these the front end hashes the C type of each function and each call through a pointer.
 FLAGS = ("-Xclang", "-fsanitize=kcfi")
 
 _NAME = r'@"?(?:\\01)?([\w.$]+)"?'

@@ -18,6 +18,7 @@ REASONS = {
     "-disable-lsr": "Strength reduction adds induction variables, each with its set-up.",
     "-optsize-jump-table-density=70": "A sparse jump table is larger than a tree of comparisons.",
     "-min-jump-table-entries=8": "So is a short one, with its bounds check.",
+    "-min-jump-table-entries=16": "The same, where an entry is wide and a comparison short.",
     "-tail-merge-size=2": "Shares shorter common endings of blocks than is good for speed.",
     "-jump-threading-threshold=0": "Threading a jump copies a block.",
     "-enable-pre=false": "Removing a partial redundancy copies the computation to another path.",
@@ -31,11 +32,20 @@ REASONS = {
     "-lsr-preferred-addressing-mode=postindexed": "A load can step its own pointer for nothing.",
     "-addr-sink-using-gep=false": "Addresses that are sunk as integers can share their parts.",
     "-outliner-benefit-threshold=3": "An outlined function's alignment can eat a small gain.",
+    "-outliner-benefit-threshold=12": "So can its entry in Arm's unwind table.",
+    "-outliner-benefit-threshold=32": "And DWARF's unwind data is larger still.",
 }
-_ARM_ONLY = ("-lsr-preferred", "-addr-sink", "-outliner")
+_ARM = ("arm", "thumb", "aarch64")
+_TARGETS = {"-lsr-preferred": _ARM, "-addr-sink": _ARM, "-outliner": (*_ARM, "riscv")}
+# Under LTO their passes run in the compiles too, and the link cannot undo what they did there.
+BEFORE_LINK = (
+    "-jump-threading-threshold=0",
+    "-enable-pre=false",
+    "-instcombine-code-sinking=false",
+)
 FOR_COLD_CODE = (  # LLVM applies these only to functions that are built for size.
     *("-apply-ext-tsp-for-size", "-optsize-jump-table-density=70"),
-    "-outliner-benefit-threshold=3",
+    *(option for option in REASONS if option.startswith("-outliner")),
 )
 BUNDLE = (  # These seldom lose.
     *("-apply-ext-tsp-for-size", "-disable-machine-licm", "-disable-lsr"),
@@ -66,8 +76,13 @@ def supported(compiler: toolchain.Compiler) -> list[str]:
 
 def for_target(names: list[str], triple: str) -> list[str]:
     """Leaves out the options that do nothing for a target."""
-    is_arm = triple.startswith(("arm", "thumb", "aarch64"))
-    return [name for name in names if is_arm or not name.startswith(_ARM_ONLY)]
+    others = tuple(start for start, targets in _TARGETS.items() if not triple.startswith(targets))
+    return [name for name in names if not name.startswith(others)]
+
+
+def are_rivals(option: str, other: str) -> bool:
+    """Whether they are values of one option, so that only one can hold."""
+    return option.partition("=")[0] == other.partition("=")[0]
 
 
 def _accepts(path: str, option: str) -> bool:

@@ -39,13 +39,20 @@ class Budget:
         return builds.full_seconds + builds.guard_seconds + builds.test_seconds + benchmarked
 
     @property
+    def _for_credit(self) -> float:
+        return 3 * self._builds.full_seconds
+
+    @property
     def has_time_for_credit(self) -> bool:
         """Whether more builds may measure the steps between the flags and the whole plan."""
-        return 3 * self._builds.full_seconds <= _SHARE_FOR_CREDIT * self._seconds
+        share = _SHARE_FOR_CREDIT * self._seconds
+        return self._for_credit <= min(share, self.deadline + share / 2 - time.monotonic())
 
     def _last_steps(self) -> float:
-        credit = 3 * self._builds.full_seconds if self.has_time_for_credit else 0
-        return self.checked_build + credit + self._builds.trial_seconds + self._for_report
+        """A plan's rules may need mending, and that takes the time of the builds for credit."""
+        spare = max(self._for_credit, self.checked_build + self._builds.trial_seconds)
+        spare = min(spare, _SHARE_FOR_CREDIT * self._seconds)
+        return self.checked_build + spare + self._builds.trial_seconds + self._for_report
 
     def _least_for_search(self) -> float:
         trials = (_TRIALS_TO_START + _TRIALS_TO_SEARCH) * self._builds.trial_seconds

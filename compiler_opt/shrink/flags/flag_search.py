@@ -23,6 +23,7 @@ from compiler_opt.shrink.search.climb import Move, Proposals
 # These seldom lose, and change no function's code.
 _FOR_THE_LINK = (("lld",), ("sections", "gc-sections"), ("icf",), ("merge-strings",))
 _LEAST_FOR_LTO = 0.01  # The share of a program that its repairs commonly cost.
+_BUILDS_TO_WEIGH_LTO = 6  # Two, and some rounds of repairs.
 _RISKY = [name for name, flag in build_flags.CATALOGUE.items() if flag.risk and flag.group != "lto"]
 
 
@@ -91,7 +92,8 @@ class FlagSteps(Move):
 
     def _is_lto_worth_repairs(self, usual: Sequence[str]) -> Proposals[bool]:
         """One file that is most of a program may gain little, and cannot leave LTO cheaply."""
-        if not repairs.Repairer(self._reach, usual, ()).has_main_file:
+        has_main_file = repairs.Repairer(self._reach, usual, ()).has_main_file
+        if not has_main_file or not self._budget.is_ample(_BUILDS_TO_WEIGH_LTO):
             return True
         with_lto = yield from self._try(usual, is_quiet=True, may_repair=False)
         if not with_lto or with_lto.outcome is not Outcome.REFUSED:

@@ -297,7 +297,7 @@ class Comparison:
         for atom in _nameable(atoms):
             own = self.units(atom)
             for name in filter(scope.is_safe_name, self._inlined_on_either_side(atom)):
-                units = self.program.bodies(name).keys()
+                units = set(self.program.bodies(name))
                 # Another file's code gets there only by LTO, and a wall keeps ours out.
                 units = units & own or (units if self.old.bitcode_units else set())
                 repairs |= {Repair(Fix.HOLD, unit, name) for unit in units}

@@ -55,7 +55,7 @@ def _read(step: Compile) -> Source:
     try:
         text, paths = front_end.preprocess(step)
         options = _gcc_options(step) if step.gcc else _clang_options(step)
-        module = b"" if step.gcc else front_end.run(step, [*front_end.IR, *ir_bodies.FLAGS])
+        module = b"" if step.gcc else front_end.run(step, (*front_end.IR, *ir_bodies.FLAGS))
         used = _gcc_used(step, text) if step.gcc else _clang_used(module)
     except process.ToolError:
         return Source(os.urandom(8).hex())

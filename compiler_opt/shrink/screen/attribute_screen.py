@@ -33,6 +33,7 @@ def describe(code: compiled.CompiledModule, sources: Sequence[ir.Module]) -> Non
     code.open_to[attributes.NO_TAIL_CALLS] = [
         name for name in names if name in ending and code.frames[name] <= _LARGEST_HELD_FRAME
     ]
+    code.open_to[attributes.NO_JUMP_TABLES] = names
     if not any(source.is_tuned for source in sources):
         tunings = attributes.TUNINGS.items()
         code.open_to |= {

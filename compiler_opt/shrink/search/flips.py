@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from compiler_opt.binary import link_model
 from compiler_opt.compiling import compiled, rules
 from compiler_opt.compiling.setting import ON, Setting, Settings
+from compiler_opt.llvm import llvm_options
 from compiler_opt.llvm.objects.parts import Piece
 
 _THRESHOLDS = 3  # For one callee, at the widest gaps between its calls' costs.
@@ -49,8 +50,12 @@ class Flip:
         """Sets its value, or hands the callee back to the heuristic if it had the opposite one."""
         if settings.get(self.setting) == -self.value:
             del settings[self.setting]
-        else:
-            settings[self.setting] = self.value
+            return
+        if option := self.setting.llvm_option:
+            for key in [k for k in settings if llvm_options.are_rivals(k.llvm_option, option)]:
+                if key.scope is self.setting.scope:
+                    del settings[key]
+        settings[self.setting] = self.value
 
     def neighbourhood(self, pieces: Mapping[str, Piece]) -> str:
         """Names this flip among its present neighbours. If they change, it is worth another try."""

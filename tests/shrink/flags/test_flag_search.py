@@ -105,13 +105,13 @@ def deeper_recursions(mended_by):
             if not any(r.kind is mended_by and r.what in (name, "level") for r in repairs)
         ]
 
-    return Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 98}, broken)
+    return Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 99}, broken)
 
 
 @pytest.mark.parametrize(
     ("build_seconds", "rounds", "kinds"),
     [
-        (1, 3, {Fix.LINK_NOINLINE, Fix.WALL, Fix.HOLD}),
+        (1, 4, {Fix.LINK_NOINLINE, Fix.WALL, Fix.HOLD}),
         (180, 2, {Fix.WALL, Fix.HOLD}),
         (220, 1, {Fix.WALL, Fix.HOLD}),
         (300, 1, {Fix.WITHOUT}),
@@ -126,6 +126,13 @@ def test_the_best_guess_is_repaired_in_as_few_rounds_as_the_time_needs(
     assert best.flags == ("Oz", "lto")
     assert {repair.kind for repair in best.repairs} == kinds
     assert len(builds.built) == 1 + rounds
+
+
+def test_lto_is_not_repaired_where_one_file_is_the_program_and_gains_little(tmp_path, monkeypatch):
+    builds = deeper_recursions(Fix.HOLD)
+    builds.sizes = {(): 1000, ("Oz", "lto"): 895, ("Oz",): 900}
+    best = search(tmp_path, monkeypatch, builds, extras=0)
+    assert best.flags == ("Oz",) and {repair.kind for repair in best.repairs} == {Fix.HOLD}
 
 
 def test_a_large_file_is_not_left_while_another_repair_may_spare_it(tmp_path, monkeypatch):

@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+from compiler_opt.compiling.kinds import LlvmOption
+from compiler_opt.compiling.setting import ON, Scope
 from compiler_opt.llvm import llvm_options, objects, toolchain
+from compiler_opt.shrink.search import flips
 from compiler_opt.testing import fakes
 from tests import helpers
 
@@ -73,3 +76,16 @@ def test_only_options_that_the_compiler_knows_are_tried(tmp_path):
     assert llvm_options.REASONS.keys() - llvm_options.supported(toolchain.inspect(str(picky))) == {
         "-disable-lsr"
     }
+
+
+@pytest.mark.parametrize("release", [19, 22])
+def test_no_supported_clang_has_renamed_an_option(release):
+    compiler = toolchain.inspect(helpers.need(f"clang-{release}"))
+    newer = {"-apply-ext-tsp-for-size"} if release < 20 else set()
+    assert llvm_options.REASONS.keys() - llvm_options.supported(compiler) == newer
+
+
+def test_one_value_of_an_option_replaces_another():
+    low, high = (LlvmOption(f"-outliner-benefit-threshold={n}") for n in (3, 32))
+    others = {LlvmOption("-disable-lsr"): ON, low.within(Scope.BEFORE_LINK): ON}
+    assert flips.applied([flips.Flip(high)], {low: ON, **others}) == {high: ON, **others}

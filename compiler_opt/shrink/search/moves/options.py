@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from compiler_opt.compiling.kinds import LlvmOption
+from compiler_opt.compiling.setting import Scope
 from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.search import flips, ranking
 from compiler_opt.shrink.search.candidate_features import CandidateFeatures
@@ -16,7 +17,8 @@ _LEAST_GAIN = 0.25  # In bytes, for an option to be worth a compile.
 # The ranking was not fitted to these, so each is expected to save one share of its unit.
 UNRANKED = (
     *("-link-twice", "-clean-up", "-sink-last", "-lsr-preferred-addressing-mode=postindexed"),
-    *("-addr-sink-using-gep=false", "-outliner-benefit-threshold=3"),
+    *("-addr-sink-using-gep=false", "-min-jump-table-entries=16"),
+    *(option for option in llvm_options.REASONS if option.startswith("-outliner")),
 )
 _UNRANKED_SHARE = 0.001
 _SHARE_FOR_UNDOING = 0.05
@@ -35,9 +37,11 @@ class Options(Move):
         self._climb, (index, count) = climb, climb.share
         names = climb.job.llvm_options[index::count] if climb.cost >= _LEAST_BYTES else ()
         features = CandidateFeatures(climb, climb.settings, climb.measurement)
-        ranked = features.best_first(ranking.OPTIONS, [flips.Flip(LlvmOption(n)) for n in names])
+        keys = [*map(LlvmOption, names)]
+        keys += [key for key in bundle.for_compiles(climb) if key.name in names]
+        ranked = features.best_first(ranking.OPTIONS, [*map(flips.Flip, keys)])
         for option in ranked:
-            if option.setting.name in UNRANKED:
+            if option.setting.name in UNRANKED or option.setting.scope is Scope.BEFORE_LINK:
                 option.expected_gain = _UNRANKED_SHARE * climb.cost
         ranked.sort(key=lambda option: -option.expected_gain)
         self._ranked = [option for option in ranked if option.expected_gain >= _LEAST_GAIN]
@@ -49,10 +53,8 @@ class Options(Move):
             _undoing(f) if f.setting in climb.settings else f
             for f in alone.untried(climb, self._ranked)
         )
-        is_first = bundle.is_to_come(climb)
-        return alone.untried(
-            climb, (f for f in changes if not (is_first and f.setting.name in llvm_options.BUNDLE))
-        )
+        waiting = bundle.to_come(climb)
+        return alone.untried(climb, (flip for flip in changes if flip.setting not in waiting))
 
     def promise(self) -> float:
         return max((option.expected_gain for option in self._open()), default=0)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from compiler_opt.compiling import attributes
+from compiler_opt.compiling.compiled import CompiledModule
 from compiler_opt.compiling.kinds import Attribute
 from compiler_opt.compiling.setting import ON, Setting
 from compiler_opt.shrink.search.climb import Move, Proposals
@@ -30,11 +31,18 @@ _HOPES = {
     attributes.FRAME_POINTER: _Hope(0, 0.2, 0.05),
     attributes.NO_FRAME_POINTER: _Hope(0.01, 0.05, 0.05),
     attributes.NO_TAIL_CALLS: _Hope(0.002, 0, 0.005),
+    attributes.NO_JUMP_TABLES: _Hope(0.002, 0, 0.005),
     **dict.fromkeys(attributes.TUNINGS.values(), _Hope(0.005, 0, 0.01)),
     **dict.fromkeys(attributes.ARM_FEATURES, _Hope(0.002, 0, 0.005)),
 }
 _MOST_SWEEPS = 6
 _SLOT_BYTES = 16
+
+
+def _with_tables(code: CompiledModule, name: str) -> int:
+    """A function's bytes, and those of the data that it names."""
+    named = (each for each in code.pieces[name].references if each not in code.frames)
+    return sum(code.pieces[each].size for each in {name, *named} if each in code.pieces)
 
 
 class Sweep(Move):
@@ -109,7 +117,7 @@ class Sweep(Move):
         after, paid = (yield applied(changes)).measurement if changes else None, []
         for name, (old, new) in changes.items():
             if after and name in after.pieces:
-                gain = before.pieces[name].size - after.pieces[name].size
+                gain = _with_tables(before, name) - _with_tables(after, name)
                 if gain > 0 and after.frames.get(name, 0) - before.frames[name] <= self._room(name):
                     paid.append(name)
                     if new:
