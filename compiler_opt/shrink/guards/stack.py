@@ -56,15 +56,25 @@ def check(pair: Comparison) -> Iterator[Violation]:
         if found := overrun(depth, after, new, spare, most):
             violations.append(blame(pair, GUARD, new, *found))
     yield from violations
-    for old, new in (
-        () if violations or pair.is_for_rules else sorted(roots, key=lambda r: -direct(after, r[1]))
-    ):
+    if not violations and not pair.is_for_rules:
+        yield from _through_pointers(pair, roots)
+
+
+def _through_pointers(
+    pair: Comparison, roots: Sequence[tuple[Function, Function]]
+) -> Iterator[Violation]:
+    """The roots that had such calls share one bound, so the deepest stands for them all."""
+    before, after, is_told = pair.old.graph, pair.new.graph, False
+    for old, new in sorted(roots, key=lambda root: -direct(after, root[1])):
         was, now = before.worst_case(old), after.worst_case(new)
-        if now > was + allowance(was):
+        excess = now - was - pair.limits.stack_allowance(was, pair.old.image.is_hosted)
+        had_some = before.depths[old].at_unknown is not None
+        if excess > 0 and not (had_some and is_told):
+            is_told |= had_some
             grown = [
                 function
                 for earlier, root in roots
-                if root is new or root.is_taken and before.depths[old].at_unknown is not None
+                if root is new or root.is_taken and had_some
                 for function in _too_deep(
                     after, root, _AT_UNKNOWN, before.depths[earlier].at_unknown or 0
                 )
@@ -72,8 +82,7 @@ def check(pair: Comparison) -> Iterator[Violation]:
             detail = (
                 f"would need {now:,} bytes of stack with its calls through pointers, not {was:,}"
             )
-            yield blame(pair, GUARD, new, detail, [Way(grown, now - was - allowance(was))])
-            break
+            yield blame(pair, GUARD, new, detail, [Way(grown, excess)])
 
 
 def _is_within(bounds: Bounds, root: Function, budget: int | None) -> bool:
