@@ -115,6 +115,9 @@ def test_each_variable_is_still_read():
 def manuals_defaults():
     for line in (ROOT / "docs/settings.md").read_text().splitlines():
         cells = line.split("|")
+        if group := re.match(r"- \[`(\w+)`\]", line):
+            for name, value in re.findall(r"`(\w+)=(.*?)`", line):
+                yield f"{group[1]}.{name}", ast.literal_eval(value)
         if line.startswith("| `") and (names := re.findall(r"`(\w+\.\w+)`", cells[1])):
             text = re.sub(r"(\d+) MB", lambda size: str(int(size[1]) << 20), cells[2].strip())
             try:

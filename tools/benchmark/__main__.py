@@ -24,6 +24,7 @@ FIGURES = {
     "cluster": "stack",
     "full_lto": "best_builds",
     "blind_lto": "best_builds",
+    "other_targets": "other_targets",
     "no_lto": "best_builds",
     "launcher": "plans",
     "plan_cmake": "plans",
@@ -34,6 +35,7 @@ FIGURES = {
     "algorithms": "learning",
     "passes": "passes",
     "registers": "registers",
+    "commands": "commands",
     "pictures": "pictures",
 }
 # These fit the shipped networks again, so `all` leaves them out.

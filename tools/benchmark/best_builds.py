@@ -40,7 +40,7 @@ def one_by_one(
     return rows | {"C++ geometric mean": bench.percent(1, statistics.geometric_mean(cpp or [1]))}
 
 
-def _tuned(chosen: Sequence[projects.Checkout], minutes: float) -> dict[str, Any]:
+def tuned(chosen: Sequence[projects.Checkout], minutes: float) -> dict[str, Any]:
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
         shutil.rmtree(plan := checkout.root / "plan-timed", ignore_errors=True)
         paths = (f"--data_path={checkout.corpus}", f"--output_path={plan}")
@@ -59,8 +59,9 @@ def _tuned(chosen: Sequence[projects.Checkout], minutes: float) -> dict[str, Any
                 for point in result["curve"]
             ],
         }
-        figures = [checkout.instructions] if checkout.name in ("lua5.4", "firmware") else []
-        figures += [checkout.largest_frame] if isinstance(checkout, firmware.Firmware) else []
+        figures = [checkout.instructions] * (checkout.name == "lua5.4" and not checkout.emulator)
+        if isinstance(checkout, firmware.Firmware):
+            figures = [checkout.instructions, checkout.largest_frame]
         row |= {figure.__name__: [figure(plain), figure(build)] for figure in figures}
         return row
 
@@ -70,16 +71,16 @@ def _tuned(chosen: Sequence[projects.Checkout], minutes: float) -> dict[str, Any
 def full_lto(on: bench.Bench) -> dict[str, Any]:
     """`tune` with its defaults for --minutes, 4 unless given, on each project built with -Oz
     -flto; then the project's own build through the launcher. Savings are of text and data."""
-    return _tuned(_prepared(on, "-flto"), on.minutes or 4)
+    return tuned(_prepared(on, "-flto"), on.minutes or 4)
 
 
 def blind_lto(on: bench.Bench) -> dict[str, Any]:
     """As `full_lto`, for 2 minutes unless given, on programs that had no part in any choice."""
     found = on.chosen([projects.Checkout(project, on.work) for project in packages.BLIND])
-    rows = _tuned([checkout.variant("-flto").prepare() for checkout in found], on.minutes or 2)
+    rows = tuned([checkout.variant("-flto").prepare() for checkout in found], on.minutes or 2)
     return rows | {"median": statistics.median(rows[each.name]["linked %"] for each in found)}
 
 
 def no_lto(on: bench.Bench) -> dict[str, Any]:
     """As `full_lto`, against -Oz, for 2 minutes unless given."""
-    return _tuned(_prepared(on, ""), on.minutes or 2)
+    return tuned(_prepared(on, ""), on.minutes or 2)

@@ -59,8 +59,7 @@ def gcc(on: bench.Bench) -> dict[str, Any]:
     section collection: the firmware by arm-none-eabi-gcc with newlib-nano, without and with -flto,
     and Lua and leveldb by the system's. The test is that each behaves as it did, which for the
     firmware includes its own checks. Instructions are as shipped and with the plan."""
-    on_time = bench.Bench(on.work, on.minutes or 10)
-    return {name: _measure(on_time, name) for name in on.named(_BUILDS)}
+    return {name: _measure(on, name) for name in on.named(_BUILDS)}
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ class Project:
     # For bash in the source directory, with the program as "$@". Every build must print the same.
     check: str = ""
     own_level: str = ""  # What its CMakeLists.txt puts after our -Oz, with no setting to stop it.
+    loader: str = ""  # The program to run, where `programs` is a shared library.
 
 
 _SAMPLES = [f"sample{number}_unittest" for number in range(1, 11)]

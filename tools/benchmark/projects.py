@@ -28,7 +28,11 @@ LINK_FLAGS = "-fuse-ld=lld -Wl,--gc-sections -Wl,--icf=safe"
 LAUNCHER = os.path.join(os.path.dirname(sys.executable), "compiler-opt-cc")
 # They need Debian's libstdc++-12-dev-armhf-cross and libstdc++-12-dev-riscv64-cross.
 THUMB, RISC_V = "--target=arm-linux-gnueabihf -mthumb", "--target=riscv64-linux-gnu"
-_EMULATOR = ("qemu-arm", "-L", "/usr/arm-linux-gnueabihf")
+AARCH64 = "--target=aarch64-linux-gnu"  # It needs g++-aarch64-linux-gnu.
+_EMULATORS = {
+    THUMB: ("qemu-arm", "-L", "/usr/arm-linux-gnueabihf"),
+    AARCH64: ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"),
+}
 WORKERS = os.cpu_count() or 1
 _Checkout = TypeVar("_Checkout", bound="Checkout")
 
@@ -270,6 +274,13 @@ class Checkout:
     def programs(self, build: pathlib.Path) -> list[pathlib.Path]:
         return [build / program for program in self.project.programs]
 
+    def runnable(self, build: pathlib.Path) -> list[pathlib.Path]:
+        return [build / self.project.loader] if self.project.loader else self.programs(build)
+
+    @property
+    def emulator(self) -> Sequence[str]:
+        return next((words for flags, words in _EMULATORS.items() if flags in self.flags), ())
+
     def linked_size(self, build: pathlib.Path) -> int:
         return sum(objects.text_size(str(path), LLVM_SIZE) for path in self.programs(build))
 
@@ -288,10 +299,7 @@ class Checkout:
 
     def behaviour(self, build: pathlib.Path) -> str:
         """Runs a benchmark project's programs. Each must succeed; returns what they print."""
-        programs: list[object] = [
-            *(_EMULATOR if THUMB in self.flags else ()),
-            *self.programs(build),
-        ]
+        programs: list[object] = [*self.emulator, *self.runnable(build)]
         if self.project.check:
             return run(
                 ["bash", "-eo", "pipefail", "-c", self.project.check, "-", *programs], self.source

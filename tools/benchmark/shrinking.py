@@ -15,7 +15,7 @@ from compiler_opt.binary.image import Image
 from tools.benchmark import bench, best_builds, firmware, packages, projects
 from tools.benchmark.sqlite import Sqlite
 
-_MINUTES = 4
+_MINUTES = 10
 _RE2 = packages.Project("re2", "-DBUILD_SHARED_LIBS=ON", "re2", ["libre2.so.9.0.0"])
 # Its other six take minutes.
 _RE2_TESTS = """charclass compile filtered_re2 mimics_pcre parse possible_match re2 re2_arg regexp
@@ -78,7 +78,7 @@ def start(checkout: projects.Checkout) -> None:
 
 
 def shrink(on: bench.Bench) -> dict[str, Any]:
-    """`shrink` for --minutes, 4 unless given, on each project configured as MinSizeRel, or with
+    """`shrink` for --minutes, 10 unless given, on each project configured as MinSizeRel, or with
     -Os, and the system's linker: once with default settings, and once with --allow lto. Its test
     is that the programs behave as they did. Sizes are as shipped, and then with the free flags, the
     options, the attributes and the rules. By hand is -Oz with section collection and safe folding,
@@ -109,8 +109,8 @@ def shrink(on: bench.Bench) -> dict[str, Any]:
 
 
 def sqlite(on: bench.Bench) -> dict[str, Any]:
-    """As `shrink`, on SQLite's shell at -Os, for the default 10 minutes unless given."""
-    return dict(shrink(bench.Bench(on.work, on.minutes or 10, ["sqlite3"]))["sqlite3"])
+    """As `shrink`, on SQLite's shell at -Os."""
+    return dict(shrink(bench.Bench(on.work, on.minutes, ["sqlite3"]))["sqlite3"])
 
 
 def explain(on: bench.Bench) -> dict[str, Any]:

@@ -25,7 +25,17 @@ OK, TOO_LARGE, COULD_NOT_CHECK, PLAN_BROKEN = range(4)
 
 
 class Findings:
-    """All that is known of one binary. `record` is the JSON, and `status` the verdict so far."""
+    """All that is known of one binary. `record` is the JSON, and `status` the verdict so far.
+
+    The sizes are missing if the binary could not be read. `max_stack` is the limit of the deepest
+    root, and `stack` has the roots. `baseline` has that binary's sizes, and `grew` each function's
+    `name`, `symbol`, `before` and `after`, or is null if either is stripped.
+
+    `plan` has whether it was `used`, the number of parts `applied`, those `not_applied` in words,
+    and the `stale_hot` functions. With a build it also has the number of functions with `rules`,
+    the `stale_rules`, the `broken_guards` as `guard`, `function` and `reason`, and the settings of
+    the `guards` that are not the defaults. What was not checked is null.
+    """
 
     def __init__(self, binary: str) -> None:
         self._binary, self._statuses = binary, set[int]()

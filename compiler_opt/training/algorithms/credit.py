@@ -44,15 +44,20 @@ _LEAST_DOUBTED_LOSS = 0.25
 
 @settings.group
 class Credit:
-    """For credit. docs/settings.md describes each."""
+    """For credit."""
 
-    steps_per_round: int = settings.within(1000, 1)
-    learning_rate: float = settings.within(5e-3, 0)
+    steps_per_round: int = settings.within(1000, 1)  # A step takes whole compiles.
+    learning_rate: float = settings.within(5e-3, 0)  # It falls to a tenth within each round.
+    # It is divided by the number of compiles, as `caution` is.
     weight_decay: float = settings.within(4.0, 0)
+    # How firmly to hold that inlining a large callee, which is seldom tried, loses. Lower it for a
+    # cost that such inlining helps.
     caution: float = settings.within(200.0, 0)
+    # What leaving the heuristic must be worth, where a typical decision moves the cost by about 1.
     margin: float = settings.within(0.05, 0)
+    # How much more, to refuse a call that it inlines.
     refusal_margin: float = settings.within(0.3, 0)
-    snapshots_kept: int = settings.within(50, 1)
+    snapshots_kept: int = settings.within(50, 1)  # On corpora, each round trains on all of them.
 
 
 class CreditAlgorithm(interface.Algorithm):

@@ -32,15 +32,18 @@ with quietly():
 
 @settings.group
 class Dqn:
-    """For DQN. docs/settings.md describes each."""
+    """For DQN."""
 
+    # Each step of a trace has its whole compile's reward, so the default adds no later step's.
     discount: float = settings.within(0.0, 0, 1)
+    # An action's value for each logit, with rewards scaled to a root mean square of 1.
     temperature: float = settings.within(0.1, 1e-6)
+    # How firmly the policy is held to the decisions in the traces.
     cloning_weight: float = settings.within(0.002, 0)
-    steps_per_round: int = settings.within(500, 1)
+    steps_per_round: int = settings.within(500, 1)  # The target network is copied once a round.
     learning_rate: float = settings.within(1e-3, 0)
-    reward: Literal[None, "module", "function"] = None
-    snapshots_kept: int = settings.within(10, 1)
+    reward: Literal[None, "module", "function"] = None  # As `Ppo.reward`.
+    snapshots_kept: int = settings.within(10, 1)  # On corpora, the rounds that are replayed.
 
 
 class DqnAlgorithm(interface.Algorithm):

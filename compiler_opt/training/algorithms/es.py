@@ -35,12 +35,17 @@ _UNSURENESS = 0.4  # The chance of another decision, under the copy that it star
 
 @settings.group
 class Es:
-    """For evolution strategies. docs/settings.md describes each."""
+    """For evolution strategies."""
 
-    modules_per_round: int = settings.within(32, 1)
+    modules_per_round: int = settings.within(32, 1)  # Each is compiled twice.
+    # As a share of each layer's typical weight at the start.
     noise: float = settings.within(0.1, 1e-6)
-    noise_from_scratch: float = settings.within(0.5, 1e-6)
+    noise_from_scratch: float = settings.within(0.5, 1e-6)  # For a start from random weights.
+    # The noise is raised until it changes this share of the start's decisions: 0.1, or 0.01 for
+    # register allocation and from random weights. In the first case it then rises or falls each
+    # round, so as to change about a third of the compiles.
     initial_exploration: float | None = settings.within(None, 0, 0.45)
+    # In deviations of the noise: 1, or 0.3 for register allocation and from random weights.
     learning_rate: float | None = settings.within(None, 0)
     learning_rate_decay: float = settings.within(0.97, 0, 1)
     rounds_per_evaluation: int = settings.within(5, 1)

@@ -1,11 +1,18 @@
-# A sensor node for Cortex-M4. firmware.py fetches the libraries and gives their directories.
+# A sensor node for Cortex-M4 or RV32. firmware.py fetches the libraries and names their places.
 cmake_minimum_required(VERSION 3.20)
 set(CMAKE_SYSTEM_NAME Generic)
-set(CMAKE_C_COMPILER_TARGET thumbv7em-none-eabi)
+if(RV32)
+  set(CMAKE_C_COMPILER_TARGET riscv32-unknown-elf)
+  set(machine -march=rv32imac -mabi=ilp32)
+  set(board virt)
+else()
+  set(CMAKE_C_COMPILER_TARGET thumbv7em-none-eabi)
+  set(machine -mcpu=cortex-m4 -mthumb -mfloat-abi=soft)
+  set(board firmware)
+endif()
 set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
 project(firmware C)
 
-set(machine -mcpu=cortex-m4 -mthumb -mfloat-abi=soft)
 add_compile_options(${machine})
 if(NEWLIB)
   set(LIBC_HEADERS /usr/include/newlib/nano /usr/include/newlib)
@@ -41,4 +48,4 @@ library(lz4 ${LZ4}/lib lz4)
 
 add_executable(firmware board.c crypto.c main.c network.c)
 target_link_libraries(firmware mbedtls lwip lz4 ${LIBC} ${LIBGCC})
-target_link_options(firmware PRIVATE ${machine} ${libraries} "-T${CMAKE_SOURCE_DIR}/firmware.ld")
+target_link_options(firmware PRIVATE ${machine} ${libraries} "-T${CMAKE_SOURCE_DIR}/${board}.ld")
