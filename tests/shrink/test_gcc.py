@@ -8,7 +8,7 @@ import pytest
 
 from compiler_opt import errors
 from compiler_opt.builds import gcc_commands
-from compiler_opt.shrink.gcc_search import choices
+from compiler_opt.shrink.gcc_search import choices, units
 from compiler_opt.shrink.guards import guarded_build
 from compiler_opt.shrink.plan import index, scope
 from tests import helpers
@@ -252,6 +252,20 @@ def test_variables_may_join_those_that_a_script_gathers(tmp_path, pattern, is_re
         trial.builds.with_flags((), plan), guarded_build.PlanFacts()
     )
     assert {violation.name for violation in violations} == ({"a", "b"} if is_refused else set())
+
+
+def test_under_lto_one_file_can_go_without_the_options(tmp_path):
+    work = WORK.replace("\nint ", "\n__attribute__((noipa)) int ")
+    project = projects.Project(tmp_path / "src", NATIVE | {"work.c": work}, "-Os -flto", gcc=True)
+    trial, option = projects.Trial(project, tmp_path, ""), ["-fno-omit-frame-pointer"]
+    steps = list(trial.reach.compiles.values())
+    (unit,) = units.of(steps, trial.builds.shipped, trial.reach.named, str(tmp_path), 1)
+    plain, changed = (unit.weigh(words, 60).sizes for words in ([], option))
+    assert unit.spare({"classify"}) and not unit.spare({"scan"}) and not unit.spare({"main"})
+    spared = unit.weigh(option, 60).sizes
+    assert spared["classify"] == plain["classify"] != changed["classify"]
+    assert spared["main"] == changed["main"] != plain["main"]
+    assert len(unit.options_by_key(option)) == len(steps)  # Less that file, and with the link.
 
 
 def test_a_call_within_a_file_takes_no_address(tmp_path):

@@ -57,6 +57,7 @@ class State(msgspec.Struct):
     kept: dict[str, Kept] = {}
     tried: dict[str, list[int]] = {}
     refused: set[str] = set()
+    spared: set[str] = set()  # The compiles that get no options.
 
 
 def words_of(settings: Iterable[str]) -> list[str]:
@@ -142,6 +143,7 @@ class Choices:
 
     def __init__(self, unit: Unit, care: Care, state: State) -> None:
         self.unit, self.state, self._care = unit, state, care
+        unit.spared = frozenset(state.spared)
         self.open = set[str]()  # The options and passes that may be tried.
         self._seconds = {True: 0.0, False: 0.0}  # Of a trial, by whether it is of a pass.
         self.total = self.compiles = 0
@@ -168,6 +170,7 @@ class Choices:
         self._settle(seconds)
         if self.state.kept and (self.total >= self._plain.total or not self._is_safe(self._now)):
             self.state, self._now, self.total = State(), self._plain, self._plain.total
+            self.state.spared = {*self.unit.spared}
             self.unit.keep(())
         self.open = available(self.unit.steps[0]) - self.unit.barred
 
@@ -232,6 +235,13 @@ class Choices:
         moved = was.moved(will)
         is_fragile = moved & self._care.fragile or moved & self._kept_names
         return was.calls.keys() == will.calls.keys() and not is_fragile
+
+    def spare(self, functions: Set[str]) -> bool:
+        """As `Unit.spare`, if it has any options."""
+        if self.state.kept.keys().isdisjoint(OPTIONS) or not self.unit.spare(functions):
+            return False
+        self.state.spared, self._is_exact = {*self.unit.spared}, False
+        return True
 
     def drop(self, settings: Iterable[str]) -> None:
         for setting in list(settings):

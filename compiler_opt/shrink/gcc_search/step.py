@@ -143,6 +143,9 @@ class GccStep:
                 break
             progress.say(f"  With those options, {str(faults[0]).strip()}")
             is_late = attempt > 0 and not self._has_time or attempt + 2 >= _MOST_REPAIRS
+            at_fault = {name for each in faults for name in each.functions}
+            if not is_late and sum(each.spare(at_fault) for each in self._units):
+                continue
             blamed = [(each, self._nearest(each, is_late=is_late)) for each in faults]
             if not any(settings for _, settings in blamed):
                 blamed = [(faults[0], (yield from self._bisect(faults[0], is_late=is_late)))]
