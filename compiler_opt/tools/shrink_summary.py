@@ -9,15 +9,10 @@ import textwrap
 from compiler_opt.base import progress, results, views
 from compiler_opt.base.results import FlagTrial, Outcome
 from compiler_opt.shrink.flags import rows
-from compiler_opt.shrink.guards import stack, turns
 from compiler_opt.shrink.plan import build_flags, index
 from compiler_opt.tools import explain, plan_summary
 
 _REPAIRS_LISTED, _CHOICES_LISTED, _CUTS_LISTED, _WIDTH = 4, 4, 3, 200
-_LIFTED_BY = {
-    stack.GUARD: "--max_stack BYTES if there is stack to spare",
-    turns.GUARD: "--accept REGEX for a recursion that stays shallow",
-}
 
 
 def print_all(result: results.PlanResult, path: str) -> None:
@@ -43,7 +38,7 @@ def print_all(result: results.PlanResult, path: str) -> None:
     for row in result.flags:
         _print_repairs(row)
     repaired = {c.guard for row in result.flags for made in row.repairs for c in made.changes}
-    if lifts := [advice for guard, advice in _LIFTED_BY.items() if guard in repaired]:
+    if lifts := [advice for guard, advice in rows.LIFTED_BY.items() if guard in repaired]:
         print(f"To lift such repairs, give {', or '.join(lifts)}.")
     plan_summary.print_findings(result)
     _print_cuts(result.binaries)

@@ -13,9 +13,12 @@ from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.flags.build_unit import BuildSettings
 from compiler_opt.shrink.flags.repairs import Pace
+from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.plan import build_flags
 from compiler_opt.shrink.search.climb import Proposals, Trial
 
+# GNU ld calls few of its errors so, and the driver's own line after them names no cause.
+_ERROR = re.compile(r"\berror\b|undefined reference|multiple definition|relocation", re.I)
 _MOST_OUT_OF_LTO = 0.85  # With more, the search does better on single files.
 _CAREFUL_ROUNDS, _CAREFUL_BUILDS = 3, 5
 _FIRM_ROUNDS, _FIRM_BUILDS = 7, 4
@@ -45,7 +48,7 @@ class Attempt:
         best, foreseen = climb.best, self._repairer.foreseen(climb.best.repairs)
         self._chosen = best._replace(flags=flags, repairs=best.repairs.union(foreseen))
         self._rounds = [RepairRound(self._repairer.describe(foreseen))] if foreseen else []
-        self._refusal: list[str] = []  # What the first build broke.
+        self._refusal: list[Violation] = []  # What the first build broke.
         self._is_late = False
 
     def run(self, *, may_repair: bool) -> Proposals[FlagTrial]:
@@ -67,7 +70,7 @@ class Attempt:
                 return self._refused(first)
             trial = mended
         if trial.error:
-            return rows.make(names, Outcome.BROKE, f"{_cause(trial.error)} {objection}")
+            return rows.make(names, Outcome.BROKE, _cause(trial.error))
         if trial.gain > 0:
             return rows.make(names, Outcome.USED, "", trial.gain, self._rounds)
         return (
@@ -77,14 +80,17 @@ class Attempt:
         )
 
     def _refused(self, first: Trial[Any]) -> FlagTrial:
-        cause, *others = self._refusal
+        cause, *others = dict.fromkeys(map(str, self._refusal))
+        guards = {each.guard for each in self._refusal}
         more = f", and {len(others)} more" if others else ""
         late = " There was no time to mend that." if self._is_late else ""
-        return rows.make(self._names, Outcome.REFUSED, f"{cause}{more}.{late}", first.gain)
+        lifts = ", and ".join(advice for name, advice in rows.LIFTED_BY.items() if name in guards)
+        lift = f" To lift that, give {lifts}." if guards <= rows.LIFTED_BY.keys() else ""
+        return rows.make(self._names, Outcome.REFUSED, f"{cause}{more}.{late}{lift}", first.gain)
 
     def _widen(self, trial: Trial[Any]) -> Proposals[Trial[Any] | None]:
         """Tries a longer hot list."""
-        self._refusal, unit = [str(trial.violations[0])], self._climb.unit
+        self._refusal, unit = [trial.violations[0]], self._climb.unit
         assert unit.speed
         hot_step = unit.speed.wider(self._chosen.hot_step, unit.speeds[self._chosen])
         return (
@@ -99,7 +105,7 @@ class Attempt:
         made = self._climb.unit.repairs(chosen)
         mends, hopeless = repairer.choose(trial.violations, made, self._pace())
         accepted = chosen.accepted.union(map(str, hopeless) if self._overrules else ())
-        self._refusal = self._refusal or list(dict.fromkeys(map(str, trial.violations)))
+        self._refusal = self._refusal or list(trial.violations)
         wanted = chosen.repairs.union(mends) - repairer.undone
         if not (may_repair if wanted != chosen.repairs else self._overrules):
             return None
@@ -145,6 +151,6 @@ def has_time_for(
 def _cause(failure: str) -> str:
     """A failed command's status, and the first error that it printed."""
     first, *lines = failure.splitlines()
-    error = next((line for line in lines if re.search(r"\berror\b", line, re.I)), "")
+    error = next((line for line in lines if _ERROR.search(line)), "")
     status = first.partition(". ")[0].rstrip(":.")
     return f"{status}: {error.strip()[:300]}" if error else f"{status}."

@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler_opt.base.results import FlagTrial, Outcome, RepairRound
+from compiler_opt.shrink.guards import stack, turns
 from compiler_opt.shrink.plan import build_flags
 
 NO_TIME = "there was no time."
+LIFTED_BY = {
+    stack.GUARD: "--max_stack BYTES if there is stack to spare",
+    turns.GUARD: "--accept REGEX for a recursion that stays shallow",
+}
 
 
 def make(

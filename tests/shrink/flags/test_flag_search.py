@@ -3,6 +3,7 @@ import types
 import pytest
 
 from compiler_opt.base import results
+from compiler_opt.builds import build_run
 from compiler_opt.shrink.flags import budget, build_unit, configuration, flag_search
 from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.guards.comparison import Violation
@@ -146,3 +147,35 @@ def test_a_large_file_is_not_left_while_another_repair_may_spare_it(tmp_path, mo
 
     builds = Builds({(): 100, ("Oz", "lto"): 97}, broken)
     assert search(tmp_path, monkeypatch, builds, extras=0).repairs == {wall}
+
+
+@pytest.mark.parametrize(("guard", "advice"), [("stack", "--max_stack"), ("recursion", "--accept")])
+def test_a_refusal_names_its_price_and_what_would_lift_it(
+    tmp_path, monkeypatch, capsys, guard, advice
+):
+    def broken(flags, repairs):
+        return [Violation(guard, "f", "would grow")] if flags else []
+
+    builds = Builds({(): 100, ("Oz",): 90}, broken)
+    assert search(tmp_path, monkeypatch, builds, extras=0).flags == ()
+    expected = (
+        f"would save 10 bytes, and is refused, since f would grow. To lift that, give {advice}"
+    )
+    assert expected in capsys.readouterr().err
+
+
+def test_a_flag_that_breaks_the_link_is_dropped_with_the_linkers_reason(
+    tmp_path, monkeypatch, capsys
+):
+    def with_flags(flags, path, note):
+        if flags:
+            raise build_run.BuildError(
+                "it exited with status 1:\nld: a.o: in function `f':\n"
+                "a.c: undefined reference to `g'\ncollect2: error: ld returned 1 exit status"
+            )
+        return builds.shipped
+
+    builds = Builds({(): 100})
+    builds.with_flags = with_flags
+    assert search(tmp_path, monkeypatch, builds, extras=0).flags == ()
+    assert "status 1: a.c: undefined reference to `g'\n" in capsys.readouterr().err
