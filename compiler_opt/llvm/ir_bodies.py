@@ -7,7 +7,8 @@ import sys
 from typing import NamedTuple
 
 # With these the front end hashes the C type of each function and each call through a pointer.
-FLAGS = ("-Xclang", "-fsanitize=kcfi")
+# A precompiled header was made without them.
+FLAGS = ("-Xclang", "-fsanitize=kcfi", "-Xclang", "-fno-validate-pch")
 
 _NAME = r'@"?(?:\\01)?([\w.$]+)"?'
 _FUNCTION = re.compile(rf"^define [^@\n]*?(\S+) {_NAME}\((.*)", re.M)
@@ -65,7 +66,9 @@ def read(module: bytes) -> dict[str, Body]:
         }
         repeated, set_ups = _STATIC_SET_UP.subn("", code)
         bodies[sys.intern(head[2])] = Body(
-            _signature(head[1], head[3], [numbers[n] for n in _HASH_OF_FUNCTION.findall(head[3])]),
+            _signature(
+                head[1], head[3], [numbers.get(n, "") for n in _HASH_OF_FUNCTION.findall(head[3])]
+            ),
             calls,
             frozenset(name for name, is_call in uses if not is_call),
             frozenset([ANY] if _ASSEMBLY.search(code) else pointer_calls),

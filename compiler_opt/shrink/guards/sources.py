@@ -15,7 +15,7 @@ from compiler_opt.builds.build_run import Compile
 from compiler_opt.llvm import cc1, driver, ir, ir_bodies, process
 
 _MAY_MARK = re.compile(rb"used(?:__)?\s*[,)\]]")
-_CAST = re.compile(rb"(?:\)|_cast\s*<[^;{}]*?>)[\s(&]*(?:\w*::)*([A-Za-z_]\w*)\s*[,;:)}]")
+_CAST = re.compile(rb"(?:\)|_cast\s*<[^;{}]{0,200}?>)[\s(&]*(?:\w*::)*([A-Za-z_]\w*)\s*[,;:)}]")
 _ATTRIBUTE = re.compile(rb"(?:__attribute|\[\[)[^;{}]*\b(?:__)?used(?:__)?\s*[,)\]]\Z")
 _LIST = re.compile(rb"^@llvm\.(?:compiler\.)?used = .*", re.M)
 _NAME = re.compile(rb'@(?:"(?:\\01)?([^"]+)"|([\w.$-]+))')

@@ -123,3 +123,11 @@ def test_bodies_are_read_from_each_releases_ir(tmp_path, release):
     assert bodies["run"].pointer_calls == {bodies["own"].signature}
     assert bodies["own"].signature != bodies["twin"].signature
     assert bodies["by_hand"].pointer_calls == {ir_bodies.ANY}
+
+
+def test_a_source_with_a_precompiled_header_has_its_bodies(tmp_path):
+    sources = {"all.h": "int part(void);", "main.c": "int main(void) { return 0; }"}
+    more = "all.pch: all.h ; $(CC) -O2 -xc-header $< -o $@\n"
+    more += "main.o: main.c all.pch ; $(CC) -O2 -include-pch all.pch -c $< -o $@"
+    trial = projects.Trial(projects.Project(tmp_path / "src", sources, more=more), tmp_path, "Oz")
+    assert any("main" in (source.bodies or ()) for source in trial.builds.sources.values())
