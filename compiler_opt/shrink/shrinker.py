@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
@@ -294,7 +295,9 @@ class _Shrinker:
         wanted = dataclasses.replace(wanted, left_sources=self._reach.left_sources())
         found = rule_search.RuleSearch(workspace, wanted, start, self._output.draft_path)
         try:
-            self._verifier.search(found, workers.enter_context(self._tools.executor()), built)
+            executor = workers.enter_context(self._tools.executor())
+            can_judge = request.guarding.enabled and budget.can_judge_search(seconds)
+            self._verifier.search(found, executor, built, seconds if can_judge else math.inf)
         except program.OutOfTimeError:
             return budget.shortfall(builds=0) or "there was no time left to search for rules."
         return ""

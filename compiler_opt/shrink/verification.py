@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,10 +21,13 @@ from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.guards.guarded_build import Built, GuardedBuild
 from compiler_opt.shrink.plan import applied, index, plan
 from compiler_opt.shrink.plan.plan import Plan
+from compiler_opt.shrink.search import blame
 from compiler_opt.shrink.search.rule_search import RuleSearch
 from compiler_opt.shrink.search.settings import Tune
 
 FOR_THE_TREE = {link_recorder.EXACT: "1"}  # For a build whose binaries the user is left with.
+_SHARE_BEFORE, _SHARE_FOR_GUARDS = 0.55, 0.3  # Of a search's time.
+_WORTH_A_BUILD = 16  # Bytes.
 
 
 class Fault(NamedTuple):
@@ -62,15 +67,46 @@ class Verifier:
         self._searched: tuple[RuleSearch, _WithoutRules] | None = None
         self._in_tree: Plan | None = None  # The plan that the tree is built with, if that passed.
 
-    def search(self, search: RuleSearch, executor: Executor, built: Built) -> None:
-        """Runs a search on top of the run that the tree holds, and stores each round as a draft."""
+    def search(
+        self, search: RuleSearch, executor: Executor, built: Built, seconds: float = math.inf
+    ) -> None:
+        """Runs a search on top of the run that the tree holds, and stores each round as a draft.
+
+        If it has `seconds` for them too, builds let the guards judge it on the way.
+        """
         plain = _WithoutRules(built, files.digest(*self._binaries), self._cost(), self._exports())
+        due, for_guards = time.monotonic() + _SHARE_BEFORE * seconds, _SHARE_FOR_GUARDS * seconds
         # Only an ELF link can be read. Any other is guarded as it would be with no build.
         for _ in search.run(executor, self._build.known(built) if self._build.named else None):
+            if time.monotonic() >= due and not search.is_interrupted:
+                due = math.inf
+                self._judge_early(search, built, time.monotonic() + for_guards)
             self._output.store_draft(search.plan)
-        if search.result().interrupted:
+        if search.is_interrupted:
             raise KeyboardInterrupt
+        if math.isfinite(due):  # It has run out of trials.
+            self._judge_early(search, built, time.monotonic() + for_guards)
         self._searched = search, plain
+
+    def _judge_early(self, search: RuleSearch, plain: Built, deadline: float) -> None:
+        """Blame is a guess, so it takes out much, and then puts back all that proves harmless."""
+
+        def violations() -> Sequence[Violation]:
+            built = self._run(search.plan, "the plan so far")
+            try:
+                return self._violations(built, plain)
+            finally:
+                built.discard()
+
+        suspects: list[blame.Suspects] = []
+        with contextlib.suppress(build_run.BuildError):  # The last build will find the cause.
+            while search.plan.settings and time.monotonic() < deadline and (broken := violations()):
+                suspects += search.refuse(broken)
+            for each in sorted(suspects, key=lambda each: -each.worth):
+                if each.worth >= _WORTH_A_BUILD and time.monotonic() < deadline:
+                    search.put_back(each, lambda: not violations())
+                else:
+                    search.bar(each)
 
     def choose(self, head: index.Index, tuning: Tune, objection: str = "") -> Plan | None:
         """The plan to publish, or None if the earlier one stays. The tree is left built with it.
@@ -179,13 +215,16 @@ class Verifier:
         plan.write(self._path, wanted)
         return self._build.build(self._path, f"with {what}", variables)
 
+    def _violations(self, built: Built, without_rules: Built | None) -> list[Violation]:
+        told = plan_facts.stored(index.read(self._path), self._build)
+        return self._build.violations(built, told._replace(without_rules=without_rules))
+
     def _fault(self, wanted: Plan, what: str, without_rules: Built | None = None) -> Fault | None:
         try:
             built = self._run(wanted, what, FOR_THE_TREE)
         except build_run.BuildError as error:
             return Fault(str(error))
-        told = plan_facts.stored(index.read(self._path), self._build)
-        violations = self._build.violations(built, told._replace(without_rules=without_rules))
+        violations = self._violations(built, without_rules)
         if failure := f"{violations[0]}." if violations else self._build.user.test(self._path):
             built.discard()
             return Fault(failure, violations)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 import shutil
 
 import pytest
@@ -254,18 +255,28 @@ def test_variables_may_join_those_that_a_script_gathers(tmp_path, pattern, is_re
     assert {violation.name for violation in violations} == ({"a", "b"} if is_refused else set())
 
 
-def test_under_lto_one_file_can_go_without_the_options(tmp_path):
-    work = WORK.replace("\nint ", "\n__attribute__((noipa)) int ")
-    project = projects.Project(tmp_path / "src", NATIVE | {"work.c": work}, "-Os -flto", gcc=True)
-    trial, option = projects.Trial(project, tmp_path, ""), ["-fno-omit-frame-pointer"]
-    steps = list(trial.reach.compiles.values())
+def test_rules_give_a_function_its_frame_back_and_the_option_stays(tmp_path):
+    grows = "int first, second; int held(int x) { first = 1; note(0); second = 2; return x; }"
+    sources = {
+        "work.c": f"{WORK} {grows}",
+        "main.c": f"{USES} {HOOKS} int held(int); void reset(void) {{ {RUN} held(spread()); }}",
+        "link.ld": projects.script(f"{cases.TEXT} .bss : {{ *(.bss*) }} > RAM"),
+    }
+    project = projects.Project(tmp_path / "src", sources, "-Os -fdata-sections", gcc=True)
+    trial = projects.Trial(project, tmp_path, "")
+    steps = [step for step in trial.reach.compiles.values() if step.source.endswith("work.c")]
     (unit,) = units.of(steps, trial.builds.shipped, trial.reach.named, str(tmp_path), 1)
-    plain, changed = (unit.weigh(words, 60).sizes for words in ([], option))
-    assert unit.spare({"classify"}) and not unit.spare({"scan"}) and not unit.spare({"main"})
-    spared = unit.weigh(option, 60).sizes
-    assert spared["classify"] == plain["classify"] != changed["classify"]
-    assert spared["main"] == changed["main"] != plain["main"]
-    assert len(unit.options_by_key(option)) == len(steps)  # Less that file, and with the link.
+    chosen = choices.Choices(unit, choices.Care(set(), set(), (), True, 64, 0), choices.State())
+    chosen.start(60)
+    assert chosen.try_options(["-fno-data-sections"], 60) > 0
+
+    def frame(words):
+        return unit.weigh(words, 60).shapes["held"].frame
+
+    assert frame(chosen.words) > frame([])
+    assert chosen.mend({"held"}, time.monotonic() + 60)
+    assert frame(chosen.words) == frame([]) and "-fno-data-sections" in chosen.words
+    assert chosen.saved > 0
 
 
 def test_a_call_within_a_file_takes_no_address(tmp_path):

@@ -13,6 +13,7 @@ from compiler_opt.shrink.speed import limit as limits
 _TRIALS_TO_START, _TRIALS_TO_SEARCH = 1, 2
 _SPARE_SECONDS, _BYTES_EXPLAINED_A_SECOND = 2, 300_000
 _SHARE_FOR_CREDIT = 0.1
+_BUILDS_TO_JUDGE, _LEAST_TO_JUDGE = 12, 60
 
 
 class Budget:
@@ -86,6 +87,11 @@ class Budget:
     def for_search(self) -> float:
         """The seconds that are left, less those of the steps after it."""
         return self.deadline - time.monotonic() - self._last_steps()
+
+    def can_judge_search(self, seconds: float) -> bool:
+        """Whether a search is long enough to pause for the guards."""
+        each = self._builds.full_seconds + self._builds.guard_seconds
+        return seconds >= max(_BUILDS_TO_JUDGE * each, _LEAST_TO_JUDGE)
 
     def shortfall(self, builds: int) -> str:
         """A warning, if after so many builds there will be no time to search."""

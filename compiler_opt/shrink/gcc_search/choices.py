@@ -30,6 +30,7 @@ from compiler_opt.shrink.plan.gcc_options import (
 from compiler_opt.shrink.screen import kept_names
 
 _SHARE_FOR_RAM = 0.05  # Of the bytes saved. Variables that share a section stay, used or not.
+_GROUPS_OF_PASSES = 5
 _MOST_BYTES_OF_RULES = 60_000  # make and ninja give a shell at most 128 KB for a command.
 
 
@@ -57,7 +58,6 @@ class State(msgspec.Struct):
     kept: dict[str, Kept] = {}
     tried: dict[str, list[int]] = {}
     refused: set[str] = set()
-    spared: set[str] = set()  # The compiles that get no options.
 
 
 def words_of(settings: Iterable[str]) -> list[str]:
@@ -143,7 +143,6 @@ class Choices:
 
     def __init__(self, unit: Unit, care: Care, state: State) -> None:
         self.unit, self.state, self._care = unit, state, care
-        unit.spared = frozenset(state.spared)
         self.open = set[str]()  # The options and passes that may be tried.
         self._seconds = {True: 0.0, False: 0.0}  # Of a trial, by whether it is of a pass.
         self.total = self.compiles = 0
@@ -170,7 +169,6 @@ class Choices:
         self._settle(seconds)
         if self.state.kept and (self.total >= self._plain.total or not self._is_safe(self._now)):
             self.state, self._now, self.total = State(), self._plain, self._plain.total
-            self.state.spared = {*self.unit.spared}
             self.unit.keep(())
         self.open = available(self.unit.steps[0]) - self.unit.barred
 
@@ -231,17 +229,40 @@ class Choices:
         self._now = now._replace(sizes=sizes, shapes=shapes)
         return total - self.total
 
+    def has(self, names: Set[str]) -> bool:
+        """Whether it defines any of some functions."""
+        return not names.isdisjoint(map(base_name, self._now.shapes))
+
+    def mend(self, names: Set[str], deadline: float) -> bool:
+        """Turns passes off in some functions until their frames are as small as without options.
+
+        Returns whether that helped any. It costs a few bytes, where an option may save hundreds.
+        """
+        self._settle(max(deadline - time.monotonic(), 0.1))
+        plain, kept, helped = self._plain.shapes, self.state.kept, False
+        passes = [name for name in PASSES if name in self.open and name != TAIL_CALLS]
+        for start in range(_GROUPS_OF_PASSES):
+            grown = [
+                function
+                for function, shape in self._now.shapes.items()
+                if base_name(function) in names and shape.frame > plain.get(function, shape).frame
+            ]
+            group = passes[start::_GROUPS_OF_PASSES]
+            rules = {f"{name}={f}": f for name in group for f in grown if self._takes_rule(name, f)}
+            if not rules or (seconds := deadline - time.monotonic()) < self._seconds[True]:
+                break
+            shapes = self._weigh({*kept, *rules}, seconds, is_pass=True).shapes
+            mended = {f for f in grown if f in shapes and shapes[f].frame <= plain[f].frame}
+            if mended:
+                kept |= {rule: Kept(0) for rule, function in rules.items() if function in mended}
+                self._is_exact, helped = False, True
+                self._settle(seconds)
+        return helped
+
     def _calls_alike(self, was: Shape, will: Shape) -> bool:
         moved = was.moved(will)
         is_fragile = moved & self._care.fragile or moved & self._kept_names
         return was.calls.keys() == will.calls.keys() and not is_fragile
-
-    def spare(self, functions: Set[str]) -> bool:
-        """As `Unit.spare`, if it has any options."""
-        if self.state.kept.keys().isdisjoint(OPTIONS) or not self.unit.spare(functions):
-            return False
-        self.state.spared, self._is_exact = {*self.unit.spared}, False
-        return True
 
     def drop(self, settings: Iterable[str]) -> None:
         for setting in list(settings):

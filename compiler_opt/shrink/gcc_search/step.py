@@ -14,13 +14,14 @@ from compiler_opt import errors
 from compiler_opt.base import files, identity, progress, records, results
 from compiler_opt.binary.atoms import base_name
 from compiler_opt.builds.build_run import Compile
-from compiler_opt.llvm import demangle
+from compiler_opt.llvm import demangle, process
 from compiler_opt.shrink.flags import build_unit, speed_constraint
 from compiler_opt.shrink.flags.budget import Budget
 from compiler_opt.shrink.flags.build_parts import BuildParts
 from compiler_opt.shrink.flags.trial_builds import TrialBuilds
 from compiler_opt.shrink.gcc_search import choices, search, units
 from compiler_opt.shrink.gcc_search.choices import Care, Choices, State
+from compiler_opt.shrink.guards import stack, turns
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.plan import gcc_options, index
 from compiler_opt.shrink.plan import scope as scopes
@@ -29,6 +30,7 @@ from compiler_opt.shrink.search.climb import Proposals, Trial
 _BUILDS_TO_CONFIRM = 1.5  # A build after a repair compiles little.
 _BUILDS_FOR_TWO_ROUNDS, _FIRST_ROUND = 20, 0.4
 _MOST_REPAIRS, _SHARE_WORTH_A_BUILD = 8, 0.005
+_OF_FRAMES, _BUILDS_AFTER_MENDING = (stack.GUARD, turns.GUARD), 2
 _Setting = tuple[Choices, str]
 
 
@@ -143,8 +145,7 @@ class GccStep:
                 break
             progress.say(f"  With those options, {str(faults[0]).strip()}")
             is_late = attempt > 0 and not self._has_time or attempt + 2 >= _MOST_REPAIRS
-            at_fault = {name for each in faults for name in each.functions}
-            if not is_late and sum(each.spare(at_fault) for each in self._units):
+            if not is_late and self._mend(faults):
                 continue
             blamed = [(each, self._nearest(each, is_late=is_late)) for each in faults]
             if not any(settings for _, settings in blamed):
@@ -154,6 +155,16 @@ class GccStep:
                 for each, setting in settings:
                     self._refuse(each, setting, violation)
         self._budget.saved += int(before - self._climb.cost)
+
+    def _mend(self, faults: Sequence[Violation]) -> bool:
+        """Whether rules have made the frames at fault smaller, so that the options may stay."""
+        names = {name for each in faults if each.guard in _OF_FRAMES for name in each.functions}
+        deadline = self._budget.deadline - _BUILDS_AFTER_MENDING * self._budget.checked_build
+        started = (each for each in self._units if each.open and each.has(names))
+        try:
+            return sum(each.mend(names, deadline) for each in started) > 0
+        except process.ToolError:
+            return False
 
     @property
     def _has_time(self) -> bool:

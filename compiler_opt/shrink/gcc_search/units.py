@@ -26,14 +26,9 @@ from compiler_opt.shrink.plan import gcc_options
 
 _CALL_GRAPH = "-fcallgraph-info=su"
 _NODE = re.compile(r'^node: \{ title: "(?:[^"]*:)?\*?([^"]*)" label: .*\\n(\d+) bytes', re.M)
-_SOURCE = re.compile(
-    r'^node: \{ title: "(?:[^"]*:)?\*?([^"]*)" label: .*?\\n(.*?):\d+:\d+\\n\d', re.M
-)
 _EDGE = re.compile(r'^edge: \{ \w+: "(?:[^"]*:)?\*?([^"]*)" \w+: "(?:[^"]*:)?\*?([^"]*)"', re.M)
-_OF_SEARCH = {*gcc_options.OPTIONS, gcc_options.NOT_IN_LEAVES}
 _PREPROCESSED = {"-xc": "-xcpp-output", "-xc++": "-xc++-cpp-output"}
 # An image that does not fit its memory must still be weighed.
-_MOST_SPARED = 0.25  # Of the files under LTO.
 _LENIENT = "-Wl,--noinhibit-exec,--allow-multiple-definition"
 
 
@@ -66,18 +61,13 @@ class Unit(abc.ABC):
         self.steps, self.keys, self._workers = steps, [step.key for step in steps], workers
         self._place = tempfile.mkdtemp(dir=scratch)
         self.barred = set[str]()  # The options that it may not get.
-        self.spared = frozenset[str]()  # The compiles that get none.
 
     @property
     def name(self) -> str:
         return os.path.basename(self.steps[0].source)
 
     def options_by_key(self, words: Sequence[str]) -> dict[str, tuple[str, ...]]:
-        return {key: tuple(words) for key in self.keys if key not in self.spared}
-
-    def spare(self, functions: Set[str]) -> bool:
-        """Keeps the options from the files of some functions, if that is new and leaves most."""
-        return False
+        return dict.fromkeys(self.keys, tuple(words))
 
     @abc.abstractmethod
     def weigh(self, words: Sequence[str], seconds: float) -> Weight:
@@ -98,8 +88,7 @@ class Unit(abc.ABC):
                 source = front_end.run(step, ("-E",)) if is_raw else files.read_bytes(step.source)
                 files.write_atomically(text, source)
             output = os.path.join(place, os.path.basename(step.output))
-            command = [driver, _PREPROCESSED.get(language, language), text, *flags]
-            command += (w for w in words if step.key not in self.spared or w not in _OF_SEARCH)
+            command = [driver, _PREPROCESSED.get(language, language), text, *flags, *words]
             process.run([*command, "-w", "-c", "-o", output], limits, step.directory)
             return output
 
@@ -109,12 +98,9 @@ class Unit(abc.ABC):
             return list(pool.map(compile_one, range(len(self.steps))))
 
 
-def _call_graphs(pattern: str) -> str:
-    """Those that gcc has written to the files of a glob."""
-    return "".join(os.fsdecode(files.read_bytes(path)) for path in glob.glob(pattern))
-
-
-def _shapes(text: str) -> dict[str, Shape]:
+def _shapes(pattern: str) -> dict[str, Shape]:
+    """From the call graphs that gcc has written to the files of a glob."""
+    text = "".join(os.fsdecode(files.read_bytes(path)) for path in glob.glob(pattern))
     calls = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
     for caller, callee in _EDGE.findall(text):
         calls[caller][base_name(callee)] += 1
@@ -158,7 +144,7 @@ class Files(Unit):
         total = zeroed = 0
         sizes, outside = collections.Counter[str](), set[str]()
         paths = self._compile([*words, _CALL_GRAPH], seconds)
-        shapes = _shapes(_call_graphs(f"{glob.escape(self._place)}/*/a/*.ci"))
+        shapes = _shapes(f"{glob.escape(self._place)}/*/a/*.ci")
         for key, pieces in zip(self.keys, map(objects.pieces, paths), strict=True):
             for name in self._kept(key, pieces):
                 if piece := pieces.get(name):
@@ -206,7 +192,6 @@ class Links(Unit):
         self.keys += outputs
         self._outputs, self._compiled = outputs, dict[tuple[str, ...], list[str]]()
         self._kept: tuple[str, ...] = ()
-        self._sources = dict[str, str]()  # By function, its file as the compile names it.
         commands = {
             os.path.realpath(each.output or f"{each.directory}/a.out"): each
             for each in built.run.by_gcc
@@ -225,20 +210,6 @@ class Links(Unit):
         for_links = dict.fromkeys(self._outputs, tuple(words))
         return super().options_by_key(_for_compiles(words)) | for_links
 
-    def spare(self, functions: Set[str]) -> bool:
-        """Each function keeps the options of its compile, whatever the link has."""
-        paths = {self._sources[name] for name in functions & self._sources.keys()}
-        spared = self.spared.union(
-            step.key
-            for step in self.steps
-            for path in paths
-            if os.path.realpath(os.path.join(step.directory, path)) == os.path.realpath(step.source)
-        )
-        if spared == self.spared or len(spared) > _MOST_SPARED * len(self.steps):
-            return False
-        self.spared, self._compiled = spared, {}
-        return True
-
     def weigh(self, words: Sequence[str], seconds: float) -> Weight:
         made = dict(zip(self.keys, self._objects(_for_compiles(words), seconds), strict=False))
         shutil.rmtree(place := f"{self._place}/linked", ignore_errors=True)
@@ -249,9 +220,7 @@ class Links(Unit):
             given = [*self._with(command, [made[key] for key in keys]), *words, _CALL_GRAPH]
             limits = process.Limits(seconds, None)
             process.run([command.driver, *given, "-w", _LENIENT, *aside], limits, command.directory)
-        graphs_text = _call_graphs(f"{glob.escape(place)}/*.ci")
-        self._sources.update((base_name(name), path) for name, path in _SOURCE.findall(graphs_text))
-        shapes, sizes, zeroed = _shapes(graphs_text), collections.Counter[str](), 0
+        shapes, sizes, zeroed = _shapes(f"{glob.escape(place)}/*.ci"), collections.Counter[str](), 0
         for file in (elf_file.ElfFile(files.read_bytes(path)) for path in binaries):
             for symbol in file.symbols(elf_file.SYMTAB):
                 sizes[symbol.name.removesuffix(".cold")] += symbol.size

@@ -2,12 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from compiler_opt.binary.image import base_name
 from compiler_opt.compiling.setting import Setting
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.search.program import Program
+
+
+class Suspects(NamedTuple):
+    """Some settings of one target that stand or fall together, and the bytes that each saved."""
+
+    target: str
+    settings: dict[Setting, int]
+    saved: dict[Setting, int]
+
+    @property
+    def worth(self) -> int:
+        return sum(self.saved.values())
+
+
+def in_groups(
+    program: Program, at_fault: Mapping[tuple[str, Setting], Violation]
+) -> list[Suspects]:
+    """Each option alone, and the rules of each violation together."""
+    groups: dict[tuple[str, str], Suspects] = {}
+    for (name, key), violation in at_fault.items():
+        label = violation.name if key.function else str(key)
+        group = groups.setdefault((name, label), Suspects(name, {}, {}))
+        state = program.targets[name].state
+        group.settings[key], group.saved[key] = state.settings[key], state.saved.get(key, 0)
+    return list(groups.values())
 
 
 def rules_at_fault(

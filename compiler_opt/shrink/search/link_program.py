@@ -191,7 +191,7 @@ class LinkProgram(Program):
             baseline.size_model,
             self.targets[name].state,
             guards=self.targets[name].guards,
-            dropped=self.dropped,
+            dropped=self.dropped_for(name),
             llvm_options=self.options_for(name, [*llvm_options.ENDINGS] if unit.passes else []),
             objective=_flashed,
             moves=(*SWEEPS, Bundle, Options, Alone, PackedFlips),

@@ -124,7 +124,7 @@ class ModuleProgram(Program):
                 self._compiler, self.workspace.problem, target.module.file_paths, policy_path
             ),
             target.guards,
-            self.dropped,
+            self.dropped_for(name),
             self.options_for(name),
             self.offered(name),
             target.plain.features,

@@ -36,6 +36,7 @@ class Target:
     state: UnitState
     guards: screen.Screen | None = None
     failed: bool = False
+    barred: frozenset[str] = frozenset()  # The names of settings that a binary's guards refused.
 
     @property
     def module(self) -> Module:
@@ -133,6 +134,10 @@ class Program(abc.ABC):
         if target.guards and target.guards.hot_names:
             return [option for option in options if option in llvm_options.FOR_COLD_CODE]
         return [*options, *more] if options else []
+
+    def dropped_for(self, name: str) -> frozenset[str]:
+        """The names of the settings that a target may not try."""
+        return self.dropped | self.targets[name].barred
 
     def counts(self, name: str) -> bool:
         """Whether a unit is a target that reaches a binary."""

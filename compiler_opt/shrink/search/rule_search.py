@@ -97,6 +97,10 @@ class RuleSearch:
         """The bytes that `plan` is predicted to save."""
         return self._program.saved
 
+    @property
+    def is_interrupted(self) -> bool:
+        return self._search.interrupted
+
     def run(self, executor: executors.Executor, known: screen.Known | None) -> Iterator[None]:
         """Pauses after each round, and at the end, with its state stored.
 
@@ -216,15 +220,36 @@ class RuleSearch:
         }
         return result.describe(self._program, self._search, self._head.dropped, described)
 
-    def refuse(self, violations: Sequence[Violation]) -> None:
-        """Takes out the settings that made a binary break the guards."""
+    def refuse(self, violations: Sequence[Violation]) -> list[blame.Suspects]:
+        """Takes out the settings that may have made a binary break the guards."""
         if not (at_fault := blame.rules_at_fault(self._program, violations)):
             raise errors.Error(f"with no rule for this corpus, {violations[0]}.")
         progress.say(f"With the plan, {violations[0]}. Taking out the rules at fault.")
         for (name, key), why in at_fault.items():
             state = self._program.targets[name].state
             state.refusals[key] = Refusal(why.guard, why.name, why.detail, state.saved.get(key, 0))
+        groups = blame.in_groups(self._program, at_fault)
         self.remove(lambda name, key: (name, key) in at_fault)
+        return groups
+
+    def put_back(self, suspects: blame.Suspects, passes: Callable[[], bool]) -> None:
+        """Keeps them if the plan is then smaller, and `passes`. Otherwise it bars them."""
+        program, name, size = self._program, suspects.target, self._program.size
+        before = program.targets[name].state
+        task = self._under(name, before.settings | suspects.settings, before.saved | suspects.saved)
+        program.set_state(name, state := self._compile({name: task})[name])
+        if program.size < size and passes():
+            for key in suspects.settings.keys() & state.settings.keys():
+                state.refusals.pop(key, None)
+        else:
+            program.set_state(name, state.with_code_of(before))
+            self.bar(suspects)
+
+    def bar(self, suspects: blame.Suspects) -> None:
+        """Keeps the search from finding them again."""
+        target = self._program.targets[suspects.target]
+        names = {key.name for key in suspects.settings}
+        target.barred |= names - {key.name for key in target.state.settings}
 
     def drop(self, setting_name: str) -> None:
         """Takes out the settings of a name, and bars them for good."""
