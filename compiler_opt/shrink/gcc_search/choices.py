@@ -241,13 +241,12 @@ class Choices:
         self._settle(max(deadline - time.monotonic(), 0.1))
         plain, kept, helped = self._plain.shapes, self.state.kept, False
         passes = [name for name in PASSES if name in self.open and name != TAIL_CALLS]
-        for start in range(_GROUPS_OF_PASSES):
+        for group in (*(passes[at::_GROUPS_OF_PASSES] for at in range(_GROUPS_OF_PASSES)), passes):
             grown = [
                 function
                 for function, shape in self._now.shapes.items()
                 if base_name(function) in names and shape.frame > plain.get(function, shape).frame
             ]
-            group = passes[start::_GROUPS_OF_PASSES]
             rules = {f"{name}={f}": f for name in group for f in grown if self._takes_rule(name, f)}
             if not rules or (seconds := deadline - time.monotonic()) < self._seconds[True]:
                 break

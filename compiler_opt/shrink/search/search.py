@@ -13,7 +13,7 @@ from compiler_opt.compiling.workers import executors, fan_out
 from compiler_opt.data.snapshot.options import Snapshot
 from compiler_opt.shrink.guards.settings import Guards
 from compiler_opt.shrink.search import deals, rounds, starts
-from compiler_opt.shrink.search.program import Program
+from compiler_opt.shrink.search.program import Program, Target
 from compiler_opt.shrink.search.settings import Tune
 from compiler_opt.shrink.search.unit_state import UnitState
 
@@ -21,6 +21,7 @@ from compiler_opt.shrink.search.unit_state import UnitState
 _LEAST_ROUND, _ROUNDS_PER_PASS = 256, 4
 _GRACE_SECONDS, _FIRST_ROUND = 3, 2
 _COMPILES_FOR_POLICY, _COMPILES_TO_JOIN = 4, 3
+_SHARE_FOR_POLICY = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,11 +103,17 @@ class Search:
         tasks = dict[str, executors.Task]()
         for name in self._names if self._policy_path else ():
             target, left = self._program.targets[name], self._compiles_left(name)
-            if target.state.preferences is None and target.plain.calls and left >= 2:
+            if target.state.preferences is None and left >= 2 and self._suits_policy(target):
                 job = self._program.job(name, self._policy_path)
                 compiles = int(min(left, _COMPILES_FOR_POLICY))
                 tasks[name] = functools.partial(starts.from_policy, job, compiles)
         return tasks
+
+    def _suits_policy(self, target: Target) -> bool:
+        """It saves little of C, so there it may not take the time of the few trials that fit."""
+        seconds = _COMPILES_FOR_POLICY * target.state.seconds_per_compile
+        is_quick = seconds <= _SHARE_FOR_POLICY * (self._deadline - time.monotonic())
+        return any(is_quick or name.startswith("_Z") for name in target.plain.calls)
 
     def _next_round(self) -> list[str]:
         """Leaves out any whose last round compiled nothing, since another would do the same."""
