@@ -131,6 +131,7 @@ class _Shrinker:
         self._verifier = verification.Verifier(
             builds, output, scratch, lambda: builds.footprint().cost(shipped), self._slowness
         )
+        self._verifier.is_late = self._budget.is_late
         progress.say(f"  {self._shipped.flashed:,} bytes of text and data.")
         leave = list(dict.fromkeys([*(earlier.leave if earlier else ()), *request.leave]))
         self._reach, self._build_key = BuildParts(builds, leave), self._key(leave)

@@ -50,7 +50,7 @@ class Verifier:
     """Runs the user's build under plans. It is made while the tree is built as shipped.
 
     `cost` weighs the binaries in the tree, and `slowness` says how those are too slow, if they are.
-    `built` is the last run that passed.
+    `built` is the last run that passed. `is_late` says whether few more builds would fit.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Verifier:
         self._build, self._output, self._cost, self._slowness = build, output, cost, slowness
         self._path, self._binaries = os.path.join(scratch, "candidate"), build.user.binaries
         self._shipped = linked.contents(self._binaries)
+        self.is_late: Callable[[], bool] = bool
         self._searched: tuple[RuleSearch, _WithoutRules] | None = None
         self._in_tree: Plan | None = None  # The plan that the tree is built with, if that passed.
 
@@ -150,7 +151,7 @@ class Verifier:
         """Takes rules out of a search's plan until it passes, and is worth having."""
         while (new := search.plan).settings:
             if (fault := self._fault(new, "the plan", plain.built)) and fault.violations:
-                search.refuse(fault.violations)
+                search.refuse(fault.violations, is_late=self.is_late())
             elif fault:
                 search.drop(self._name_at_fault(new, fault.text))
             elif files.digest(*self._binaries) == plain.digest and search.saved:

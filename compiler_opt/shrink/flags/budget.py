@@ -13,7 +13,7 @@ from compiler_opt.shrink.speed import limit as limits
 _TRIALS_TO_START, _TRIALS_TO_SEARCH = 1, 2
 _SPARE_SECONDS, _BYTES_EXPLAINED_A_SECOND = 2, 300_000
 _SHARE_FOR_CREDIT = 0.1
-_BUILDS_TO_JUDGE, _LEAST_TO_JUDGE = 12, 60
+_BUILDS_TO_JUDGE, _LEAST_TO_JUDGE, _ROUNDS_TO_MEND = 12, 60, 3
 
 
 class Budget:
@@ -87,6 +87,11 @@ class Budget:
     def for_search(self) -> float:
         """The seconds that are left, less those of the steps after it."""
         return self.deadline - time.monotonic() - self._last_steps()
+
+    def is_late(self) -> bool:
+        """Whether a plan's rules must now be mended in one round."""
+        each = self.checked_build + self._builds.trial_seconds
+        return time.monotonic() + _ROUNDS_TO_MEND * each > self.deadline
 
     def can_judge_search(self, seconds: float) -> bool:
         """Whether a search is long enough to pause for the guards."""

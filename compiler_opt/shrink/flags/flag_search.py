@@ -59,8 +59,6 @@ class FlagSteps(Move):
 
     def _extras(self) -> Proposals[None]:
         """Trials that seldom win, and the prices of what needs consent."""
-        if not self._has_lto and self._is_free(["lto"]) and not self._has_row("lto"):
-            yield from self._try(["lto"], is_extra=True, may_repair=False)
         if self._has_lto and not self._speed:
             yield from self._try(["no-lto"], is_extra=True)
         if not (self._speed and self._has("Oz")):
@@ -81,7 +79,8 @@ class FlagSteps(Move):
             own.remove("frame-pointer")  # It would deepen nearly every turn by too much.
         if "lto" in usual and not (yield from self._is_lto_worth_repairs(usual)):
             usual.remove("lto")
-        if self.rows:  # One of those trials needed no repair.
+        if self._climb.best.flags:  # One of those trials needed no repair.
+            yield from self._try(usual)
             return True
         if usual and own:
             # The target's own flags are for whole files, so no repair of a function undoes them.
@@ -101,7 +100,11 @@ class FlagSteps(Move):
         others = [name for name in usual if name != "lto"]
         without = yield from self._try(others, is_quiet=True, may_repair=False)
         gain = (with_lto.saved or 0) - (without and without.saved or 0)
-        return gain > _LEAST_FOR_LTO * self._climb.measurement.size.flashed
+        if gain > _LEAST_FOR_LTO * self._climb.measurement.size.flashed:
+            return True
+        reason = "one file is most of the program, and its repairs would likely cost more."
+        self._note(rows.make(["lto"], Outcome.REFUSED, reason, gain))
+        return False
 
     def _one_by_one(self) -> Proposals[None]:
         together = self._free(_FOR_THE_LINK)
@@ -129,9 +132,6 @@ class FlagSteps(Move):
                 return
             levels[-1].saved = (levels[-1].saved or 0) + int(trial.gain)
             self._budget.saved += int(trial.gain)
-
-    def _has_row(self, name: str) -> bool:
-        return any(name in row.names for row in self.rows)
 
     def _has(self, name: str) -> bool:
         return name in build_flags.combined(self._shipped.present & {name}, self._climb.best.flags)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from compiler_opt.binary.image import base_name
 from compiler_opt.compiling.setting import Setting
 from compiler_opt.shrink.guards.comparison import Violation
-from compiler_opt.shrink.search.program import Program
+from compiler_opt.shrink.guards.repair import Fix
+from compiler_opt.shrink.search.program import Program, Target
 
 
 class Suspects(NamedTuple):
@@ -37,14 +38,21 @@ def in_groups(
 
 
 def rules_at_fault(
-    program: Program, violations: Sequence[Violation]
+    program: Program, violations: Sequence[Violation], *, is_late: bool = False
 ) -> dict[tuple[str, Setting], Violation]:
-    """The settings that should go, each with its target's name, and their violations."""
+    """The settings that should go, each with its target's name, and their violations.
+
+    If it `is_late`, the next build should pass, so they are all that have made a frame larger.
+    """
     at_fault: dict[tuple[str, Setting], Violation] = {}
     for violation in violations:
-        blamed = list(_nearby(program, violation, options=False))
-        for each in blamed or _nearby(program, violation, options=True):
+        held = (r for remedy in violation.remedies for r in remedy if r.kind is Fix.HOLD)
+        on_the_way = {*violation.functions, *(repair.what for repair in held)}
+        blamed = [*_rules(program, violation.functions), *_rules(program, on_the_way, grown=True)]
+        for each in blamed or _options(program, violation.functions, is_late=is_late):
             at_fault.setdefault(each, violation)
+    for each in _rules(program, None, grown=True) if is_late else ():
+        at_fault.setdefault(each, violations[0])
     if not at_fault:  # With no suspect, the half that saved least must go.
         targets = program.targets.items()
         keys = sorted((t.state.saved.get(k, 0), n, k) for n, t in targets for k in t.state.settings)
@@ -52,23 +60,33 @@ def rules_at_fault(
     return at_fault
 
 
-def _nearby(
-    program: Program, violation: Violation, *, options: bool
+def _functions(target: Target, names: Set[str] | None) -> set[str]:
+    """Those of a target that has settings. With no names, all."""
+    own = {*target.state.code.frames, *target.plain.frames} if target.state.settings else set()
+    return {each for each in own if names is None or base_name(each) in names}
+
+
+def _rules(
+    program: Program, names: Set[str] | None, *, grown: bool = False
 ) -> Iterator[tuple[str, Setting]]:
-    """In each target that has a violation's functions: their rules, or its least useful option."""
+    """The attributes of some functions, or of those that have `grown`, and the rules nearby."""
     for name, target in program.targets.items():
-        state = target.state
-        names = {*state.code.frames, *target.plain.frames} if state.settings else set()
-        functions = [each for each in names if base_name(each) in violation.functions]
-        if not functions or not target.guards:
-            continue
-        if options:
-            keys = sorted(
-                (k for k in state.settings if not k.function), key=lambda k: state.saved.get(k, 0)
-            )
-            yield from ((name, key) for key in keys[: (len(keys) + 1) // 2])
-        else:
+        state, functions = target.state, _functions(target, names)
+        if grown:
+            now, was = state.code.frames, target.plain.frames
+            functions = {each for each in functions if now.get(each, 0) > was.get(each, 0)}
+        if functions and target.guards:
             suspects = target.guards.suspects(state.code, functions)
-            rules = [key for key in state.settings if key.function in suspects and not key.changes]
-            own = [key for key in state.settings if key.changes in functions]
-            yield from ((name, key) for key in (*rules, *own))
+            for key in state.settings:
+                if key.changes in functions if key.changes else key.function in suspects:
+                    yield name, key
+
+
+def _options(program: Program, names: Set[str], *, is_late: bool) -> Iterator[tuple[str, Setting]]:
+    """In each target that has some functions, the less useful half of its options, or all."""
+    for name, target in program.targets.items():
+        if target.guards and _functions(target, names):
+            saved, keys = target.state.saved, (k for k in target.state.settings if not k.function)
+            ordered = sorted(keys, key=lambda key: saved.get(key, 0))
+            count = len(ordered) if is_late else (len(ordered) + 1) // 2
+            yield from ((name, key) for key in ordered[:count])

@@ -220,9 +220,11 @@ class RuleSearch:
         }
         return result.describe(self._program, self._search, self._head.dropped, described)
 
-    def refuse(self, violations: Sequence[Violation]) -> list[blame.Suspects]:
+    def refuse(
+        self, violations: Sequence[Violation], *, is_late: bool = False
+    ) -> list[blame.Suspects]:
         """Takes out the settings that may have made a binary break the guards."""
-        if not (at_fault := blame.rules_at_fault(self._program, violations)):
+        if not (at_fault := blame.rules_at_fault(self._program, violations, is_late=is_late)):
             raise errors.Error(f"with no rule for this corpus, {violations[0]}.")
         progress.say(f"With the plan, {violations[0]}. Taking out the rules at fault.")
         for (name, key), why in at_fault.items():

@@ -136,6 +136,13 @@ def test_lto_is_not_repaired_where_one_file_is_the_program_and_gains_little(tmp_
     assert best.flags == ("Oz",) and {repair.kind for repair in best.repairs} == {Fix.HOLD}
 
 
+def test_lto_that_gains_much_is_repaired_though_the_other_flags_need_nothing(tmp_path, monkeypatch):
+    builds = deeper_recursions(Fix.WALL)
+    builds.sizes, with_lto = {(): 1000, ("Oz", "lto"): 800, ("Oz",): 900}, builds.broken
+    builds.broken = lambda flags, repairs: with_lto(flags, repairs) if "lto" in flags else []
+    assert search(tmp_path, monkeypatch, builds, extras=0).flags == ("Oz", "lto")
+
+
 def test_a_large_file_is_not_left_while_another_repair_may_spare_it(tmp_path, monkeypatch):
     wall, leave = Repair(Fix.WALL, "app", "f"), Repair(Fix.WITHOUT, "b", "level")
     useless = Repair(Fix.WALL, "another binary", "g")
