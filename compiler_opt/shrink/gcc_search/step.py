@@ -191,10 +191,12 @@ class GccStep:
         saved = collections.Counter[str]()
         for each, setting in self._kept:
             saved[_kind(setting)] += each.state.kept[setting].saved
-        kinds = [kind for kind, _ in saved.most_common()]
+        # One option is the usual cause, so the first build goes without only that.
+        kinds = sorted(saved, key=lambda kind: (kind == gcc_options.SHARED_DATA, -saved[kind]))
         passing, failing = 0, len(kinds)
         while failing - passing > 1 and self._has_time:
-            middle = (passing + failing) // 2
+            is_usual = kinds[failing - 1] == gcc_options.SHARED_DATA
+            middle = failing - 1 if is_usual else (passing + failing) // 2
             some = [pair for pair in self._kept if _kind(pair[1]) in kinds[:middle]]
             if _faults((yield self._with(some).settings())):
                 failing = middle
