@@ -42,7 +42,7 @@ def rules_at_fault(
 ) -> dict[tuple[str, Setting], Violation]:
     """The settings that should go, each with its target's name, and their violations.
 
-    If it `is_late`, the next build should pass, so they are all that have made a frame larger.
+    If it `is_late`, the next build must pass, so every attribute goes that made a frame larger.
     """
     at_fault: dict[tuple[str, Setting], Violation] = {}
     for violation in violations:
@@ -51,8 +51,9 @@ def rules_at_fault(
         blamed = [*_rules(program, violation.functions), *_rules(program, on_the_way, grown=True)]
         for each in blamed or _options(program, violation.functions, is_late=is_late):
             at_fault.setdefault(each, violation)
-    for each in _rules(program, None, grown=True) if is_late else ():
-        at_fault.setdefault(each, violations[0])
+    for name, key in _rules(program, None, grown=True) if is_late else ():
+        if key.changes:
+            at_fault.setdefault((name, key), violations[0])
     if not at_fault:  # With no suspect, the half that saved least must go.
         targets = program.targets.items()
         keys = sorted((t.state.saved.get(k, 0), n, k) for n, t in targets for k in t.state.settings)
