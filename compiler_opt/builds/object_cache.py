@@ -20,8 +20,10 @@ _LOG = "log"
 # These write more than the object and its list of headers, or read what may have been rebuilt.
 _NOT_CACHED = (
     *("@", "-MJ", "-Wp,", "-gsplit-dwarf", "--coverage", "-ftest-coverage", "-fstack-usage"),
-    *("-save-temps", "-include", "-fmodule", "-emit-pch", "-ftime-trace", "-fsave-optimization"),
+    *("-save-temps", "-include-pch", "-fmodule", "-emit-pch", "-ftime-trace"),
+    "-fsave-optimization",
 )
+_LISTS_HEADERS = ("-Wp,-MD,", "-Wp,-MMD,")  # As Kbuild asks.
 
 
 def take_log(directory: str) -> tuple[bool, int]:
@@ -40,18 +42,27 @@ def _log(directory: str, mark: bytes) -> None:
 
 
 def _outputs(words: Sequence[str]) -> list[str]:
-    named = dict(zip(words, words[1:], strict=False))
+    """None of a command that must run."""
+    named = dict(pairs := list(zip(words, words[1:], strict=False)))
     if "-c" not in words or not named.get("-o", "").endswith((".o", ".obj")):
         return []
+    lists = [word for word in words if word.startswith(_LISTS_HEADERS) and word.count(",") == 2]
+    if any(word.startswith(_NOT_CACHED) and word not in lists for word in words):
+        return []
+    # The driver takes a precompiled header that lies beside an included one.
+    included = (a.removeprefix("-include") or b for a, b in pairs if a.startswith("-include"))
+    if any(os.path.exists(path + end) for path in included for end in (".pch", ".gch")):
+        return []
+    outputs = [named["-o"], *(word.rpartition(",")[2] for word in lists)]
     if "-MF" in named or "-MD" in words or "-MMD" in words:
-        return [named["-o"], named.get("-MF") or os.path.splitext(named["-o"])[0] + ".d"]
-    return [named["-o"]]
+        outputs.append(named.get("-MF") or os.path.splitext(named["-o"])[0] + ".d")
+    return outputs
 
 
 def run(words: Sequence[str], directory: str) -> int | None:
     """The status of a compile, which may not have had to run. None for any other command."""
     _log(directory, b"")
-    if not (outputs := _outputs(words)) or any(word.startswith(_NOT_CACHED) for word in words):
+    if not (outputs := _outputs(words)):
         return None
     named = [word.rpartition("-forceattrs-csv-path=")[2] for word in words[1:]]
     inputs = [path for path in named if path not in outputs and os.path.isfile(path)]

@@ -32,6 +32,23 @@ def test_a_compile_is_spared_only_while_its_source_and_rules_are_the_same(
     assert "new" in (tmp_path / "a.o").read_text()
 
 
+@pytest.mark.parametrize(("precompiled", "spared"), [("", 1), ("all.h.gch", 0), ("all.h.pch", 0)])
+def test_a_compile_as_kbuild_makes_it_is_spared_unless_its_header_is_precompiled(
+    tmp_path, monkeypatch, precompiled, spared
+):
+    monkeypatch.chdir(tmp_path)
+    for name in filter(None, ("all.h", precompiled)):
+        (tmp_path / name).write_text("")
+    words = ["sh", "-c", "echo code >a.o; echo headers >.a.d", "-include", "all.h"]
+    words += ["-Wp,-MMD,.a.d", "-o", "a.o"]
+    object_cache.take_log(cache := str(tmp_path / "cache"))
+    assert object_cache.run(words, cache) == (0 if spared else None)
+    (tmp_path / ".a.d").unlink(missing_ok=True)
+    object_cache.run(words, cache)
+    assert object_cache.take_log(cache) == (True, spared)
+    assert not spared or (tmp_path / ".a.d").read_text() == "headers\n"
+
+
 def test_a_failure_is_blamed_only_if_it_comes_again_after_a_pass():
     user_build.confirm_blame("It failed.", lambda: None, lambda: "It failed.")
     with pytest.raises(user_build.FlakyTestError):
