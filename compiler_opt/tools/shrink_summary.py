@@ -32,7 +32,9 @@ def print_all(result: results.PlanResult, path: str) -> None:
     print(f"The plan's build flags: {build_flags.describe(plan.flags) or 'none'}")
     _print_unused(result.flags)
     for choice in result.choices[:_CHOICES_LISTED]:
-        print(f"Left as it is built: {choice}.")
+        names, _, reason = choice.partition(": ")
+        names = textwrap.shorten(names, _WIDTH // 2, placeholder=" and more")
+        print(f"Left as it is built: {names}: {reason}.")
     if more_choices := result.choices[_CHOICES_LISTED:]:
         print(f"So are other files, for {len(more_choices)} more reasons that the report gives.")
     for row in result.flags:

@@ -21,11 +21,10 @@ class Consent(NamedTuple):
     has_lto: bool = False  # Whether the build has LTO in each file that a plan could give it.
 
     def objection(self, names: Sequence[str]) -> str:
-        """The risk of the last of some flags that lacks consent. Empty if all have it."""
-        name = next((name for name in reversed(names) if not self._covers(name)), None)
-        if name is None:
-            return ""
-        return _ANOTHER_LINKER if name == "lld" else str(build_flags.CATALOGUE[name].risk)
+        """The risks of those of some flags that lack consent. Empty if all have it."""
+        lacking = [name for name in names if not self._covers(name)]
+        risks = [str(build_flags.CATALOGUE[name].risk) for name in lacking if name != "lld"]
+        return " ".join(risks) or (_ANOTHER_LINKER if lacking else "")
 
     def _covers(self, name: str) -> bool:
         if name in self.allowed:

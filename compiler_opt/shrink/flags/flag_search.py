@@ -55,7 +55,18 @@ class FlagSteps(Move):
             yield from self._shorten_hot_list(self._speed)
         if not self._has_lto and not self._is_free(["lto"]):
             yield from self._try(["lto"])  # Its price is the user's most important question.
+        yield from self._price_choices()
         yield from self._extras()
+
+    def _price_choices(self) -> Proposals[None]:
+        """They often cost more than all the search finds. A slow build prices them together."""
+        budget = self._budget
+        names = self._new([name for name in build_flags.UNDO_CHOICES if name not in self._allowed])
+        if budget.fits_flags(len(names), is_extra=True) or not budget.is_ample(1):
+            for name in names:
+                yield from self._try([name], is_extra=True)
+        else:
+            yield from self._try(names)
 
     def _extras(self) -> Proposals[None]:
         """Trials that seldom win, and the prices of what needs consent."""
@@ -68,7 +79,8 @@ class FlagSteps(Move):
                 yield from self._try(names, is_extra=True)
         if not self._speed and self._is_free(["thin-lto"]):
             yield from self._try(["thin-lto"], is_extra=True)
-        for name in (n for n in _RISKY if n not in {*self._allowed, *self._shipped.present}):
+        known = {*self._allowed, *self._shipped.present, *build_flags.UNDO_CHOICES}
+        for name in (name for name in _RISKY if name not in known):
             yield from self._try([name], is_extra=True)
 
     def _guess(self) -> Proposals[bool]:

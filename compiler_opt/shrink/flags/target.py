@@ -26,14 +26,17 @@ class Target:
         is_dynamic = any({"-shared", "-dynamic-linker", "--dynamic-linker"} & w for w in links)
         words = {word for step in steps for word in step.words}
         is_x86 = triple.startswith(("x86", "i686", "i386"))
+        keeps_frames = has_frames and "-fno-omit-frame-pointer" in words
         is_relevant = {
             # It pays by making the unwind tables smaller.
             "frame-pointer": not has_frames and unwinds and is_x86,
             "omit-frame-pointer": has_frames and bool(options),
-            "save-restore": triple.startswith("riscv") and "+save-restore" not in options,
+            "save-restore": triple.startswith("riscv")
+            and "+save-restore" not in options
+            and (reach.has_clang or not keeps_frames),  # gcc would not use it.
             "relax": "-mno-relax" in words,
             "tail-calls": "-fno-optimize-sibling-calls" in words,
-            "no-frame-pointer": has_frames and "-fno-omit-frame-pointer" in words,
+            "no-frame-pointer": keeps_frames,
             "no-plt": is_dynamic,
             "no-pie": all("-pie" in link and "-static" not in link for link in links),
             "virtual-function-elimination": any("-xc++" in step.words for step in steps),

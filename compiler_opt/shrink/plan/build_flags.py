@@ -49,7 +49,6 @@ CATALOGUE = {
     "frame-pointer": Flag("-fno-omit-frame-pointer -momit-leaf-frame-pointer", group="frames"),
     "omit-frame-pointer": Flag("-fomit-frame-pointer", group="frames"),
     "save-restore": Flag("-msave-restore"),
-    # These three undo a choice that the build has made.
     "relax": Flag("-mrelax", risk="The build has -mno-relax, as a loader or a patcher may need."),
     "tail-calls": Flag(
         "-foptimize-sibling-calls", risk="Backtraces lose each function that ends in a call."
@@ -61,7 +60,8 @@ CATALOGUE = {
         linker="--icf=all", group="icf", risk="Pointers to different functions may compare equal."
     ),
     "packed-relocations": Flag(
-        linker="-zpack-relative-relocs", risk="The binary needs glibc 2.36, or musl 1.2.4, to run."
+        linker="-zpack-relative-relocs",
+        risk="Its loader must read packed relocations, as glibc 2.36 and musl 1.2.4 do.",
     ),
     "no-unwind-tables": Flag(
         "-fno-asynchronous-unwind-tables -fno-unwind-tables",
@@ -83,6 +83,7 @@ CATALOGUE = {
     ),
 }
 LTO = frozenset(("lto", "thin-lto"))
+UNDO_CHOICES = ("relax", "tail-calls", "no-frame-pointer")  # That the build has made.
 NEED_LLD = frozenset(("icf", "merge-strings", "lto", "thin-lto", "icf-all", "packed-relocations"))
 ONLY_FOR_LLD = NEED_LLD - LTO | {"lld"}  # GNU's linkers do LTO by a plugin.
 # These change every function's code, so a source that keeps its own level goes without them too.

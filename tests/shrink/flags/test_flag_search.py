@@ -42,9 +42,9 @@ class Builds:
         return results.Footprint(self.sizes.get(chosen, 102), 0, None)
 
 
-def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1):
+def search(tmp_path, monkeypatch, builds, seconds=1e6, extras=1, lacking=()):
     present = {"Os", "lld", "no-lto", "sections", "gc-sections", "icf", "merge-strings", *RISKY}
-    shipped = configuration.Configuration(frozenset(present), {})
+    shipped = configuration.Configuration(frozenset(present) - {*lacking}, {})
     monkeypatch.setattr(configuration, "of", lambda reach, has_hot_list: shipped)
     loaded = [types.SimpleNamespace(unit=u, content=b"x" * n) for u, n in (("a", 1), ("b", 9))]
     link = types.SimpleNamespace(command=[], is_lld=True, output="app")
@@ -80,6 +80,18 @@ def test_a_trial_that_seldom_wins_does_not_take_the_time_of_the_search(tmp_path,
         builds = Builds({(): 100, ("Oz", "lto"): 97, ("Oz",): 90})
         builds.trial_seconds = busy
         assert search(tmp_path / str(busy), monkeypatch, builds, seconds=1000).flags == expected
+
+
+@pytest.mark.parametrize(("extras", "prices"), [(1, 3), (0, 1)])
+def test_a_slow_build_prices_its_own_choices_together(
+    tmp_path, monkeypatch, capsys, extras, prices
+):
+    builds, choices = Builds({(): 100, ("Oz", "lto"): 97}), build_flags.UNDO_CHOICES
+    best = search(tmp_path, monkeypatch, builds, extras=extras, lacking=choices)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "with --allow" in line]
+    assert best.flags == ("Oz", "lto") and len(lines) == prices
+    for name in choices:
+        assert sum(build_flags.CATALOGUE[name].risk in line for line in lines) == 1
 
 
 def test_flags_that_fail_the_tests_are_dropped(tmp_path, monkeypatch):
