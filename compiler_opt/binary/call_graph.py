@@ -18,7 +18,7 @@ _MOST_ENDS = 40
 _PER_BYTE = 1 << 20  # The weight of a byte in a way's length, where a call weighs 1.
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)  # It would spell out every way through the graph.
 class Function:
     """Depths are bytes of its own stack at a call, with the return address."""
 

@@ -9,6 +9,7 @@ from compiler_opt.binary.machines.machine import ALIGNED_PC, PC, SP, Flow, Op, O
 from compiler_opt.binary.values import Entry, Guess, Link, Slack, Stack, State, Value
 
 PROBED = "probed"  # In a state: what the stack pointer was last compared with.
+MOVES_STACK = "moves the stack pointer by an unknown amount"
 _HALF_SET = "half set"  # The place just after the upper half of a new stack's address.
 _RED_ZONE = 128
 _MOST_COUNTED = 0xFFF
@@ -78,7 +79,7 @@ class Execution:
             state[SP], self.deepest = to, max(self.deepest, to.depth)
             self.is_variable |= to.slack is Slack.VARIABLE
         elif not isinstance(to, int):
-            self.give_up(row, "moves the stack pointer by an unknown amount")
+            self.give_up(row, MOVES_STACK)
             state[SP] = Stack(stack_pointer(state).depth, Slack.AT_MOST)
         elif is_half:  # Start-up code sets up a stack, which counts on from the present depth.
             state[_HALF_SET] = row.end

@@ -17,7 +17,13 @@ _USE = re.compile(rf"{_NAME}(\(?)")
 _POINTER_CALL = re.compile(
     r' (?:call|invoke) (?:[^@"\n]|"[^"\n]*")*?(\S+) (?:%[\w.]+\(|inttoptr .*?\)\()(.*)'
 )
-_ASSEMBLY = re.compile(r' asm (?:\w+ )*"[^"]')
+_ASSEMBLY = re.compile(r' asm (?:\w+ )*"([^"]*)"')
+# On x86, Arm and RISC-V: a jump or call that may go by a register, or an encoded instruction.
+_MAY_CALL = re.compile(
+    r"\b(l?call|l?jmp|bl?x|(blr|br|jalr|jr|jal|tail|pc|r15)\b|bl?ra[ab])"
+    r"|\.(ins[nt]|\d?byte|h?word|short|half|long)",
+    re.I,
+)
 _HASH_OF_CALL = re.compile(r'"kcfi"\(i32 (-?\d+)')
 _HASH_OF_FUNCTION = re.compile(r" !kcfi_type (!\d+)")
 _NUMBER = re.compile(r"^(!\d+) = !\{i32 (-?\d+)\}$", re.M)
@@ -64,6 +70,7 @@ def read(module: bytes) -> dict[str, Body]:
             _signature(result, rest, _HASH_OF_CALL.findall(rest))
             for result, rest in _POINTER_CALL.findall(code)
         }
+        assembly = re.sub(r"\\[0-9A-F]{2}", " ", " ".join(_ASSEMBLY.findall(code)))
         repeated, set_ups = _STATIC_SET_UP.subn("", code)
         bodies[sys.intern(head[2])] = Body(
             _signature(
@@ -71,7 +78,7 @@ def read(module: bytes) -> dict[str, Body]:
             ),
             calls,
             frozenset(name for name, is_call in uses if not is_call),
-            frozenset([ANY] if _ASSEMBLY.search(code) else pointer_calls),
+            frozenset([ANY] if _MAY_CALL.search(assembly) else pointer_calls),
             calls.difference(name for name, _ in _USE.findall(repeated))
             if set_ups
             else frozenset(),

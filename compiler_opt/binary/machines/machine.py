@@ -15,6 +15,8 @@ SP, PC, ALIGNED_PC, TARGET, ADDRESS, SPARE = "sp", "pc", "pc & ~3", "target", "a
 UNDECODED = "(undecoded)"
 Operand = str | int | None  # A register, a number, or something that is not followed.
 Text = tuple[int, int, str, str]  # An instruction's address, size, mnemonic and operands.
+# A Cortex-M has no such instruction, since its hardware saves what a call may change.
+RETURNS_FROM_TRAP = re.compile(r"[msu]ret|mnret|eret|iret|rfe|subs(\.w)? pc, lr|movs pc, lr")
 _NUMBER = re.compile(r"#?(-?(?:0x[0-9a-f]+|\d+))")
 
 

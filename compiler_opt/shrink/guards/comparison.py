@@ -53,7 +53,8 @@ class Side:
 
     def source_calls(self, program: SourceProgram) -> SourceCalls:
         if program not in self._source_calls:
-            self._source_calls[program] = SourceCalls(program, self.image, self.graph)
+            calls = SourceCalls(program, self.image, self.graph, self.instructions)
+            self._source_calls[program] = calls
         return self._source_calls[program]
 
     def instructions(self, function: Function) -> list[str]:

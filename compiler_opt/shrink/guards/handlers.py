@@ -10,12 +10,11 @@ import re
 from collections.abc import Iterator
 
 from compiler_opt.binary.call_graph import Function
+from compiler_opt.binary.machines import machine
 from compiler_opt.llvm.objects import relocations
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 
 GUARD = "interrupts"
-# A Cortex-M has no such instruction, since its hardware saves what a call may change.
-_RETURNS_FROM_TRAP = re.compile(r"[msu]ret|mnret|eret|iret|rfe|subs(\.w)? pc, lr|movs pc, lr")
 _STORES = re.compile(r"(?:c\.)?s[wd](?:sp)? (\w+),")
 # RISC-V's destination comes first. These write to none.
 _WRITES = re.compile(r"(?!(?:c\.)?(?:s[bhwd](?:sp)?|b\w+|jr) )\S+ (ra|[tsa]\d+),")
@@ -27,7 +26,7 @@ def found_in(side: Side) -> list[Function]:
     if side.image.is_hosted:
         return []
     functions = (f for f in side.graph.functions if f.atom and not f.atom.is_outlined)
-    return [f for f in functions if any(map(_RETURNS_FROM_TRAP.match, _code(side, f)))]
+    return [f for f in functions if any(map(machine.RETURNS_FROM_TRAP.match, _code(side, f)))]
 
 
 def _outlined(function: Function) -> list[Function]:

@@ -13,8 +13,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Set
 
 from compiler_opt.base import graphs
+from compiler_opt.binary import execution
 from compiler_opt.binary.call_graph import CallGraph, Function
 from compiler_opt.binary.image import Atom, Image, base_name
+from compiler_opt.binary.machines import machine
 from compiler_opt.llvm.ir_bodies import ANY, Body, Signature
 from compiler_opt.shrink.guards.sources import Source
 
@@ -78,8 +80,15 @@ def _has_type(call: Signature, function: Signature) -> bool:
 class SourceCalls:
     """For one image. Of a function with no source, any call through a pointer may lead anywhere."""
 
-    def __init__(self, program: SourceProgram, image: Image, graph: CallGraph) -> None:
+    def __init__(
+        self,
+        program: SourceProgram,
+        image: Image,
+        graph: CallGraph,
+        instructions: Callable[[Function], list[str]],
+    ) -> None:
         self._program, self._image, self._graph = program, image, graph
+        self._instructions = instructions
         self._sees_lto = all(e.unit in program.units for e in image.inputs.loaded if e.is_bitcode)
         self._pointer_calls: dict[Function, frozenset[Signature]] = {}
         self._leading: dict[Function, Set[Signature] | None] = {}
@@ -174,6 +183,21 @@ class SourceCalls:
     def may_lead(self, call: Signature, target: Function) -> bool:
         """Whether a call through a pointer can run a function."""
         if target not in self._leading:
-            names = target.atom.names if target.atom and self._has_source(target.atom) else ()
-            self._leading[target] = {c for n in names for c in self._program.calls_to(n)} or None
+            self._leading[target] = self._calls_leading_to(target)
         return (calls := self._leading[target]) is None or call in calls
+
+    def _calls_leading_to(self, target: Function) -> Set[Signature] | None:
+        """None stands for all."""
+        if target.atom and self._has_source(target.atom):
+            return {call for name in target.atom.names for call in self._program.calls_to(name)}
+        # A bare jump passes its arguments on, to a function that the first call could reach too.
+        is_jump = target.at_pointer is not None and not (target.frame or target.calls)
+        return set() if is_jump else None
+
+    def is_vector(self, function: Function) -> bool:
+        """Whether it starts on a new stack, or returns from a trap. No turn goes through it."""
+        if self._image.is_hosted or self._has_source(function.atom):
+            return False
+        if function not in self._graph.returning:
+            return execution.MOVES_STACK in function.unknown
+        return any(map(machine.RETURNS_FROM_TRAP.match, self._instructions(function)))

@@ -42,8 +42,8 @@ def _is_pointer(function: Function) -> bool:
 
 
 def _repeated_calls(graph: CallGraph, source: SourceCalls) -> Edges:
-    """The direct calls, less those that a turn cannot make a second time."""
-    edges = {function: dict(function.calls) for function in graph.functions}
+    """The direct calls, less the vectors, and those that a turn cannot make a second time."""
+    edges = {f: dict(f.calls) for f in graph.functions if not source.is_vector(f)}
     for function, calls in edges.items():
         for callee in source.once(function):
             del calls[callee]
@@ -61,7 +61,7 @@ def _without_errors(graph: CallGraph, edges: Edges) -> Edges:
 
 def _with_held_pointers(graph: CallGraph, source: SourceCalls, direct: Edges) -> Edges:
     edges = {function: dict(calls) for function, calls in direct.items()}
-    for function in graph.functions:
+    for function in direct:
         if function.at_pointer is not None:
             callers, calls = graph.callers.get(function, []), source.pointer_calls(function)
             for holder in (function, *(callers if len(callers) <= _FEW_CALLERS else ())):
@@ -74,7 +74,7 @@ def _with_held_pointers(graph: CallGraph, source: SourceCalls, direct: Edges) ->
 def _with_all_pointers(graph: CallGraph, source: SourceCalls, direct: Edges) -> Edges:
     edges = {function: dict(calls) for function, calls in direct.items()}
     pointers = dict[Signature, Function]()
-    for function in graph.functions:
+    for function in direct:
         if function.at_pointer is not None:
             for call in sorted(source.pointer_calls(function)):
                 pointer = pointers.setdefault(call, _Pointer(POINTER.name))

@@ -16,13 +16,13 @@ ROOM = "\n#ifdef LARGER\nchar more[64]; fill(more);\n#endif\n"
 HEAD = "void fill(char *); struct a; struct b; extern volatile int sink;"
 
 
-def grown_turns(tmp_path, sources, flags="-Os"):
+def grown_turns(tmp_path, sources, flags="-Os", as_given=None):
     """The functions at whose turns the guard objects, once each ROOM takes 64 bytes more."""
     sources = {name: HEAD + text for name, text in sources.items()}
     sources["fill" + max(sources)[max(sources).index(".") :]] = (
         "volatile int sink; void fill(char *bytes) {}"
     )
-    project = projects.Project(tmp_path / "src", sources, flags)
+    project = projects.Project(tmp_path / "src", sources | (as_given or {}), flags)
     trial = projects.Trial(project, tmp_path, "Oz")
     command = f"{trial.builds.user.command} 'CC={project.compiler} -DLARGER'"
     trial.builds.user = dataclasses.replace(trial.builds.user, command=command)
@@ -86,6 +86,29 @@ def test_a_failed_assertion_leads_back_by_a_call_but_not_by_its_hook(tmp_path, c
     assert grown_turns(tmp_path, sources) == turns
 
 
+@pytest.mark.parametrize(
+    ("code", "turns"),
+    [
+        ("addi sp, sp, -16; sw ra, 0(sp); call work; lw ra, 0(sp); addi sp, sp, 16; ret", {"work"}),
+        ("addi sp, sp, -16; sw ra, 0(sp); call work; lw ra, 0(sp); addi sp, sp, 16; mret", set()),
+        ("mv sp, tp; call work; 1: j 1b", set()),
+        ("jr a5", set()),
+    ],
+)
+def test_a_pointer_leads_to_assembly_unless_that_is_a_vector_or_a_bare_jump(tmp_path, code, turns):
+    sources = {
+        "work.c": "void (*volatile hook)(struct a *);"
+        f"void work(struct b *x) {{ {ROOM} if (sink) hook(0); sink++; }}",
+        "main.c": "extern void (*volatile hook)(struct a *); void by_hand(), work(struct b *);"
+        "void (*volatile other)(struct b *);"
+        "void reset(void) { hook = by_hand; other = work; other(0); for (;;); }",
+    }
+    head = ".globl by_hand; .type by_hand, @function"
+    as_given = {"hand.S": f"{head}; by_hand: {code}; .size by_hand, . - by_hand\n"}
+    flags = "-Os --target=riscv32-none-elf -march=rv32imc -nostdlib -fuse-ld=lld -Wl,-e,reset"
+    assert grown_turns(tmp_path, sources, flags, as_given) == turns
+
+
 def test_a_function_is_held_with_what_it_had_inside_it(tmp_path):
     steps = " ".join(f"sink = sink * {n} + x;" for n in range(3, 7))
     sources = {
@@ -112,7 +135,9 @@ def test_bodies_are_read_from_each_releases_ir(tmp_path, release):
         "struct pair { long a, b; }; int leaf(int); int (*table[])(int) = {leaf};"
         "struct pair run(int (*f)(int), struct pair p) { p.a = f(leaf(1)); return p; }"
         "int own(int x) { return x; } int twin(unsigned x) { return x; }"
-        'void by_hand(void) { __asm__("nop"); }'
+        'void by_hand(void) { __asm__("nop\\n\\tcall *%rax"); }'
+        'void encoded(void) { __asm__(".byte 0xff, 0xd0"); }'
+        'void harmless(int (*f)(int)) { __asm__("cpuid"); f(1); }'
     )
     flags = ["--target=x86_64-linux-gnu", "-O1", "-Xclang", "-disable-llvm-passes", "-S"]
     flags += ["-emit-llvm", *ir_bodies.FLAGS, "-o", "-"]
@@ -122,7 +147,8 @@ def test_bodies_are_read_from_each_releases_ir(tmp_path, release):
     assert bodies["run"].signature[:2] == ("#", ("ptr", "i64", "i64"))
     assert bodies["run"].pointer_calls == {bodies["own"].signature}
     assert bodies["own"].signature != bodies["twin"].signature
-    assert bodies["by_hand"].pointer_calls == {ir_bodies.ANY}
+    assert bodies["by_hand"].pointer_calls == bodies["encoded"].pointer_calls == {ir_bodies.ANY}
+    assert bodies["harmless"].pointer_calls == {bodies["own"].signature}
 
 
 def test_a_source_with_a_precompiled_header_has_its_bodies(tmp_path):
