@@ -316,10 +316,8 @@ class _Shrinker:
         if new_patterns or hot_list.stale(scope, compiles):
             return "its hot list is not that of today's code."
         made = repairs_of(scope, compiles)
-        groups = {ALL, "level", *map(build_flags.group_of, flags)}
-        for choice, reason in reach.choices.items():
+        for choice, reason in reach.choices_against(flags).items():
             applies = choice.kind is Fix.WITHOUT or scope and scope.binary(choice.target)
-            applies = applies and choice.what in groups
             if applies and not {choice, choice._replace(what=ALL)} & made:
                 return f"it gives flags to {os.path.basename(choice.target)}, though {reason}."
         return ""
@@ -332,7 +330,8 @@ class _Shrinker:
         result.stack = builds.depths(built)
         result.binaries = [savings.explained(builds.shipped, built, name) for name in reach.named]
         result.speed = self._speed.result(self._speed.judge("the plan")) if self._speed else None
-        result.choices, result.shipped_level = describe_choices(reach.choices), reach.level
+        result.choices = describe_choices(reach.choices_against(self._best.flags))
+        result.shipped_level = reach.level
         result.flags = [estimates.priced(row, built, reach) for row in result.flags]
         result.notes = [
             *filter(

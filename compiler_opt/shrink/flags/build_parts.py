@@ -17,7 +17,7 @@ from compiler_opt.llvm import gcc
 from compiler_opt.shrink.flags import lto_limits
 from compiler_opt.shrink.guards import guarded_build, sources
 from compiler_opt.shrink.guards.repair import Fix, Repair
-from compiler_opt.shrink.plan import index, placement
+from compiler_opt.shrink.plan import build_flags, index, placement
 from compiler_opt.shrink.plan import scope as scopes
 
 # Where as many files have one level as another, the earlier here is taken for the build's own.
@@ -154,6 +154,11 @@ class BuildParts:
             reason = f"--leave {pattern} names it"
             yield from ((Repair(Fix.LINK_WITHOUT, name, scopes.ALL), reason) for name in links)
             yield from ((Repair(Fix.WITHOUT, step.key, scopes.ALL), reason) for step in steps)
+
+    def choices_against(self, flags: Iterable[str]) -> dict[Repair, str]:
+        """Those that keep something from some flags, or from rules."""
+        groups = {scopes.ALL, "level", *map(build_flags.group_of, flags)}
+        return {choice: why for choice, why in self.choices.items() if choice.what in groups}
 
     def open_to(self, group: str) -> list[Compile]:
         """The compiles that may get the flags of a group."""
