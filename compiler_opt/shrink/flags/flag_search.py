@@ -171,8 +171,10 @@ class FlagSteps(Move):
         if "lld" in self._new(self._with(names)) and "lld" not in names:
             if ["lld"] in failed or "lld" in self._shipped.barred:
                 reasons.append("it needs lld as the linker")
-        if "virtual-function-elimination" in names and not self._has("lto"):
-            reasons.append("it needs -flto=full")
+        if "virtual-function-elimination" in names:
+            made = (*self._climb.best.repairs, *self._reach.choices)
+            if not self._has("lto") or any(each.what == "lto" for each in made):
+                reasons.append("it needs -flto=full in every file")
         return next(filter(None, reasons), "")
 
     def _is_free(self, names: Sequence[str]) -> bool:
