@@ -123,9 +123,9 @@ class Attempt:
         done, budget = len(self._rounds), self._budget
         if done < _CAREFUL_ROUNDS and budget.is_ample(_CAREFUL_BUILDS - done):
             return Pace.CAREFUL
-        if done < _FIRM_ROUNDS and budget.fits_flags(_FIRM_BUILDS, is_extra=False):
+        if done < _FIRM_ROUNDS and budget.fits_repairs(_FIRM_BUILDS):
             return Pace.FIRM
-        if done < _BROAD_ROUNDS and budget.fits_flags(_BROAD_BUILDS, is_extra=False):
+        if done < _BROAD_ROUNDS and budget.fits_repairs(_BROAD_BUILDS):
             return Pace.BROAD
         return Pace.LAST
 

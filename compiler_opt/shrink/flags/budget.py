@@ -61,8 +61,7 @@ class Budget:
 
     def is_ample(self, builds: int) -> bool:
         """Whether so many more builds like the last would end within the first two thirds."""
-        each = self._builds.seconds + self._builds.guard_seconds
-        return time.monotonic() + builds * each <= self.deadline - self._seconds / 3
+        return self._after_rounds(builds) <= self.deadline - self._seconds / 3
 
     def fits_flags(self, builds: float, *, is_extra: bool) -> bool:
         """For so many builds, and the last. A trial that seldom wins leaves the search its time."""
@@ -73,6 +72,13 @@ class Budget:
             end -= self._builds.full_seconds
         each = self._builds.full_seconds + self._builds.guard_seconds
         return time.monotonic() + builds * each <= end
+
+    def fits_repairs(self, rounds: int) -> bool:
+        """For so many, and the last build. Like the one before, each compiles only what changed."""
+        return self._after_rounds(rounds) <= self.deadline - self.checked_build
+
+    def _after_rounds(self, count: int) -> float:
+        return time.monotonic() + count * (self._builds.seconds + self._builds.guard_seconds)
 
     def for_gcc(self, *, is_last: bool) -> float:
         """The seconds for gcc's options, with the builds that confirm them."""

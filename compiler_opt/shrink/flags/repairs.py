@@ -230,6 +230,8 @@ def _groups_of(flags: Sequence[str]) -> set[str]:
 
 def _is_outdated(repair: Repair, flags: Sequence[str], made: Set[Repair]) -> bool:
     """Whether a repair would change what others have left as it is shipped."""
+    if repair.kind is Fix.INTERPOSABLE:  # It is only there to hide bodies from LTO.
+        return Repair(Fix.WITHOUT, repair.target, "lto") in made
     if repair.kind is Fix.NOINLINE and repair._replace(kind=Fix.HOLD) in made:
         return True
     groups = _groups_of(flags)
@@ -244,7 +246,8 @@ def buildable(repairs: Set[Repair], flags: Sequence[str], reach: BuildParts) -> 
     repairs = {
         each
         for each in repairs
-        if each.kind not in (Fix.NOINLINE, Fix.INLINE) or not _is_outdated(each, flags, repairs)
+        if each.kind not in (Fix.NOINLINE, Fix.INLINE, Fix.INTERPOSABLE)
+        or not _is_outdated(each, flags, repairs)
     }
     by_unit = collections.defaultdict(list)
     for repair in (each for each in repairs if each.kind in (Fix.HOLD, Fix.HOT)):

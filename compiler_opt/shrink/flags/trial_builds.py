@@ -233,7 +233,9 @@ class TrialBuilds(guarded_build.GuardedBuild):
     ) -> results.Footprint:
         """Of a run's binaries, with more flags for some of their links. Raises ToolError."""
         names = dict.fromkeys(name for names in flags.values() for name in names)
-        progress.say(f"Linking with {build_flags.describe(names) or 'no more flags'}{self.status()}")
+        progress.say(
+            f"Linking with {build_flags.describe(names) or 'no more flags'}{self.status()}"
+        )
         with tempfile.TemporaryDirectory(dir=self._scratch) as directory:
             paths = []
             for output in filter(None, self.named.values()):

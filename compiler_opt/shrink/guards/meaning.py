@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from compiler_opt.base import graphs
 from compiler_opt.binary import versions
 from compiler_opt.binary.image import Atom, Image
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
@@ -162,18 +163,29 @@ def _interposition(pair: Comparison) -> Iterator[Violation]:
             remedies = [repairs, *pair.leaving(atom)]
             yield pair.violation(GUARD, atom, detail, remedies, *seen_by)
         elif atom.is_code and atom.unit in pair.changed_units:
-            lost = [user for user in pair.lost_users(atom) if _is_bypassing(pair, user, atom)]
-            if lost and not pair.is_noinline(atom):
+            if (lost := _bypassing(pair, atom)) and not pair.is_noinline(atom):
                 detail = f"can be replaced by a program, and {lost[0].name} would not call that"
                 remedies = [pair.noinline(atom), *pair.leaving(atom)]
                 yield pair.violation(GUARD, atom, detail, remedies, *lost)
 
 
-def _is_bypassing(pair: Comparison, user: Atom, callee: Atom) -> bool:
-    """A caller that may be replaced itself is left out, as are calls that were only merged."""
-    now, target = pair.counterpart(user), pair.counterpart(callee)
-    is_protected = Repair(Fix.INTERPOSABLE, callee.unit) in pair.repairs and pair.enters_lto(callee)
-    return not (is_protected and now and target in pair.new.uses[now])
+def _bypassing(pair: Comparison, callee: Atom) -> list[Atom]:
+    """Only a caller that sees the body can inline it. Any other's call was merged, or has moved."""
+
+    def is_in_lto(atom: Atom) -> bool:
+        return pair.enters_lto(atom) or not atom.unit
+
+    lost = [
+        user
+        for user in pair.lost_users(callee)
+        if user.unit == callee.unit or user.is_shared or is_in_lto(user) and is_in_lto(callee)
+    ]
+    is_protected = Repair(Fix.INTERPOSABLE, callee.unit) in pair.repairs and is_in_lto(callee)
+    if not (lost and is_protected and (now := pair.counterpart(callee))):
+        return lost
+    above = graphs.reachable([now], lambda atom: pair.new.users.get(atom, ()))
+    hosts = {u: {own} if (own := pair.counterpart(u)) else pair.hosts(u) for u in lost}
+    return [user for user in lost if not hosts[user] <= above]
 
 
 def _zeroed(pair: Comparison) -> Iterator[Violation]:

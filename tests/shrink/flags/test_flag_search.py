@@ -4,7 +4,7 @@ import pytest
 
 from compiler_opt.base import results
 from compiler_opt.builds import build_run
-from compiler_opt.shrink.flags import budget, build_unit, configuration, flag_search
+from compiler_opt.shrink.flags import budget, build_unit, configuration, flag_search, repairs
 from compiler_opt.shrink.flags.consent import Consent
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.guards.repair import Fix, Repair
@@ -198,3 +198,9 @@ def test_a_flag_that_breaks_the_link_is_dropped_with_the_linkers_reason(
     builds.with_flags = with_flags
     assert search(tmp_path, monkeypatch, builds, extras=0).flags == ()
     assert "status 1: a.c: undefined reference to `g'\n" in capsys.readouterr().err
+
+
+def test_a_file_that_leaves_lto_no_longer_hides_its_bodies_from_it():
+    hidden = {Repair(Fix.INTERPOSABLE, unit) for unit in "ab"}
+    made = {*hidden, Repair(Fix.WITHOUT, "a", "lto")}
+    assert made - repairs.buildable(made, ["Oz", "lto"], None) == {Repair(Fix.INTERPOSABLE, "a")}

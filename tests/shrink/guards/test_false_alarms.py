@@ -62,6 +62,22 @@ def test_a_wrapped_call_may_not_become_one_to_another_function(tmp_path):
     assert "__wrap_printf would no longer catch a call from main" in map(str, violations)
 
 
+@pytest.mark.parametrize("flags", ["Oz", "Oz lld lto"])
+def test_a_call_to_an_export_may_move_into_a_helper_of_another_file(tmp_path, flags):
+    calls = " ".join(f"note(x + {n});" for n in range(4))
+    sources = {
+        "note.c": "volatile int last; void note(int x) { last = x; }",
+        "users.c": f"void note(int); static void notes(int x) {{ {calls} }}"
+        + "".join(f"int user{n}(int x) {{ notes(x); return x * {n}; }}" for n in range(2, 6)),
+    }
+    project = projects.Project(tmp_path / "src", sources, "-O2 -fPIC", "-shared")
+    trial = projects.Trial(project, tmp_path, flags)
+    assert "<notes>" not in project.disassembly()
+    trial.repair(trial.build())
+    assert "<notes>" in project.disassembly()
+    assert {repair.kind for repair in trial.made} <= {Fix.INTERPOSABLE}
+
+
 def test_the_linkers_language_does_not_matter(tmp_path, monkeypatch):
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
     monkeypatch.setenv("LANGUAGE", "fr")
