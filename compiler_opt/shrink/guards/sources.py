@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import hashlib
 import itertools
 import os
@@ -27,6 +28,7 @@ _INSTRUCTION = re.compile(r"((?:\s*[\w.$]+:)*)\s*(\S*)(.*)", re.S)
 _ONLY_DECLARES = (".globl", ".global", ".extern")  # libstdc++'s <iostream> has one.
 _TARGET_PRAGMA = re.compile(rb"^#pragma (?:clang attribute.*\btarget|GCC target).*", re.M)
 _READS_FRAMES = re.compile(rb"__builtin_(?:frame_address|return_address\s*\(\s*[^0\s])")
+_WITH_OWN_VALUE, _OWN = frozenset(("-D", "-MF", "-MT", "-MQ")), re.compile(r"-(D|Wp,-M).*", re.S)
 _LOOK_BACK_BYTES = 400
 
 
@@ -35,7 +37,8 @@ class Source(NamedTuple):
 
     digest: str  # Covers its headers too.
     used: frozenset[str] | None = None  # The symbols that are marked so.
-    options: Sequence[str] = ()  # For clang's compiler proper, or those that would be like gcc's.
+    # For clang's compiler proper, or those that would be like gcc's. Files and macros may be off.
+    options: Sequence[str] = ()
     processor: frozenset[str] = frozenset()  # Equal for compiles that may use the same features.
     assembly_words: frozenset[str] = frozenset()  # What its inline assembly might mean as symbols.
     may_use_frame_register: bool = True
@@ -47,14 +50,18 @@ class Source(NamedTuple):
 
 def read(compiles: Sequence[Compile]) -> dict[str, Source]:
     """By each compile's key."""
+    one = functools.partial(_read, {})
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip((step.key for step in compiles), pool.map(_read, compiles), strict=True))
+        return dict(zip((step.key for step in compiles), pool.map(one, compiles), strict=True))
 
 
-def _read(step: Compile) -> Source:
+def _read(known: dict[tuple[str, ...], list[str]], step: Compile) -> Source:
+    """Most compiles differ only in their files and macros, and share their `known` options."""
+    flags = cc1.without(step.words[3:], _WITH_OWN_VALUE, _OWN)
     try:
         text, paths = front_end.preprocess(step)
-        options = _gcc_options(step) if step.gcc else _clang_options(step)
+        if (options := known.get(key := (step.directory, *step.words[:2], *flags))) is None:
+            options = known[key] = _gcc_options(step) if step.gcc else _clang_options(step)
         module = b"" if step.gcc else front_end.run(step, (*front_end.IR, *ir_bodies.FLAGS))
         used = _gcc_used(step, text) if step.gcc else _clang_used(module)
     except process.ToolError:

@@ -9,14 +9,15 @@ import json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, NoReturn
 
 _KINDS = {str: "text", int: "a number", bool: "true or false", list: "a list", dict: "an object"}
 
 
 def take(record: dict[str, Any], key: str, kind: type) -> Any:
     """A field, or the empty value of its kind if it is absent."""
-    return _checked(record.get(key, kind()), f'"{key}"', kind)
+    value = record.get(key, kind())
+    return value if isinstance(value, kind) else _refuse(value, f'"{key}"', kind)
 
 
 def need(record: dict[str, Any], key: str, kind: type = str) -> Any:
@@ -28,10 +29,11 @@ def need(record: dict[str, Any], key: str, kind: type = str) -> Any:
 
 def items(record: dict[str, Any], key: str, kind: type = str) -> list[Any]:
     """A list, whose items are all of one kind."""
-    return [_checked(item, f'an item of "{key}"', kind) for item in take(record, key, list)]
+    for item in (values := take(record, key, list)):
+        if not isinstance(item, kind):
+            _refuse(item, f'an item of "{key}"', kind)
+    return list(values)
 
 
-def _checked(value: object, name: str, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} is {json.dumps(value)[:100]}, and must be {_KINDS[kind]}")
-    return value
+def _refuse(value: object, name: str, kind: type) -> NoReturn:
+    raise ValueError(f"{name} is {json.dumps(value)[:100]}, and must be {_KINDS[kind]}")

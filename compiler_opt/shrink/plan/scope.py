@@ -22,6 +22,7 @@ ALL = "all"  # In place of a group of flags.
 CLANG, GCC, LD = "clang", "gcc", "ld"  # What runs a GNU linker that stays.
 _PIPELINES = {"lto": "lto<O2>", "thin-lto": "thinlto<O2>"}
 _NOT_FOR_LINKS = {"Os", "Oz", "sections", "no-plt", "relax", *build_flags.WITH_LEVEL}
+_GROUPS = {ALL, *map(build_flags.group_of, build_flags.CATALOGUE)}
 _LEVEL = re.compile(r"-O\w*")
 _SAFE_NAME = re.compile(r"[\w.$-]+", re.A)
 _SOURCE = collections.namedtuple(
@@ -66,9 +67,10 @@ def is_safe_name(name: str) -> bool:
 
 
 def _names(row: dict[str, Any], key: str) -> tuple[str, ...]:
+    if key not in row:  # Most are absent, and each compile of a build reads every row.
+        return ()
     names = tuple(items(row, key))
-    known = {ALL, *map(build_flags.group_of, build_flags.CATALOGUE)}
-    if wrong := [n for n in names if not is_safe_name(n) or key == "without" and n not in known]:
+    if wrong := [n for n in names if not is_safe_name(n) or key == "without" and n not in _GROUPS]:
         raise ValueError(f"{wrong[0]!r} cannot be in {key}")
     return names
 
