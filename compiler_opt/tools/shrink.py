@@ -79,7 +79,7 @@ def main(flags: Any) -> None:
     else:
         plan_summary.print_earlier_stays(flags.output_path)
     if not ((plan := index.read(flags.output_path)).changes_build or plan.has_rules):
-        print("Nothing that was tried saves bytes, so the plan is empty.")
+        print("Nothing that was tried both saves bytes and may be kept, so the plan is empty.")
         return
     tested = "which passed the tests" if is_tested else "which has not been tested"
     print(f"The build tree now holds the binary with the plan, {tested}.")

@@ -49,7 +49,7 @@ class Attempt:
         self._chosen = best._replace(flags=flags, repairs=best.repairs.union(foreseen))
         self._rounds = [RepairRound(self._repairer.describe(foreseen))] if foreseen else []
         self._refusal: list[Violation] = []  # What the first build broke.
-        self._is_late = False
+        self.is_late = False
 
     def run(self, *, may_repair: bool) -> Proposals[FlagTrial]:
         names, objection = self._names, self._climb.consent.objection(self._chosen.flags)
@@ -83,7 +83,7 @@ class Attempt:
         cause, *others = dict.fromkeys(map(str, self._refusal))
         guards = {each.guard for each in self._refusal}
         more = f", and {len(others)} more" if others else ""
-        late = " There was no time to mend that." if self._is_late else ""
+        late = " There was no time to mend that." if self.is_late else ""
         lifts = ", and ".join(advice for name, advice in rows.LIFTED_BY.items() if name in guards)
         lift = f" To lift that, give {lifts}." if guards <= rows.LIFTED_BY.keys() else ""
         return rows.make(self._names, Outcome.REFUSED, f"{cause}{more}.{late}{lift}", first.gain)
@@ -130,8 +130,12 @@ class Attempt:
         return Pace.LAST
 
     def _build(self, chosen: BuildSettings) -> Proposals[Trial[Any] | None]:
-        if not self._has_time_for(chosen):
-            self._is_late = True
+        # With nothing saved so far, one more round is worth ending a little late.
+        fits = not self._is_extra and self._budget.fits_repairs(
+            1, may_be_late=not self._climb.settings
+        )
+        if not (fits or self._has_time_for(chosen)):
+            self.is_late = True
             return None
         self._chosen = chosen
         return (yield chosen.settings())

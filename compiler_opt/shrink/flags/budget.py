@@ -12,7 +12,7 @@ from compiler_opt.shrink.speed import limit as limits
 # Making the corpus takes a build's work and a trial. The least useful search takes two more.
 _TRIALS_TO_START, _TRIALS_TO_SEARCH = 1, 2
 _SPARE_SECONDS, _BYTES_EXPLAINED_A_SECOND = 2, 300_000
-_SHARE_FOR_CREDIT = 0.1
+_SHARE_FOR_CREDIT, _GRACE = 0.1, 0.08
 _BUILDS_TO_JUDGE, _LEAST_TO_JUDGE, _ROUNDS_TO_MEND = 7, 60, 2
 
 
@@ -73,9 +73,10 @@ class Budget:
         each = self._builds.full_seconds + self._builds.guard_seconds
         return time.monotonic() + builds * each <= end
 
-    def fits_repairs(self, rounds: int) -> bool:
+    def fits_repairs(self, rounds: int, *, may_be_late: bool = False) -> bool:
         """For so many, and the last build. Like the one before, each compiles only what changed."""
-        return self._after_rounds(rounds) <= self.deadline - self.checked_build
+        end = self.deadline + may_be_late * _GRACE * self._seconds
+        return self._after_rounds(rounds) <= end - self.checked_build
 
     def _after_rounds(self, count: int) -> float:
         return time.monotonic() + count * (self._builds.seconds + self._builds.guard_seconds)

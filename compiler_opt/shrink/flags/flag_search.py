@@ -202,7 +202,9 @@ class FlagSteps(Move):
             if build_flags.LTO.isdisjoint(names):  # To allow LTO is to allow the linker for it.
                 names = [*self._new([n for n in flags if n == "lld" and n not in names]), *names]
             about = self._climb, self._reach, self._budget, names, flags
-            row = yield from attempt.Attempt(*about, is_extra=is_extra).run(may_repair=may_repair)
+            trying = attempt.Attempt(*about, is_extra=is_extra)
+            row = yield from trying.run(may_repair=may_repair)
+            is_quiet &= not trying.is_late  # No time is left to find the flag at fault.
         if _is_used(row) or not is_quiet:
             self._note(row)
         return row

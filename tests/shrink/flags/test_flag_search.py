@@ -204,3 +204,19 @@ def test_a_file_that_leaves_lto_no_longer_hides_its_bodies_from_it():
     hidden = {Repair(Fix.INTERPOSABLE, unit) for unit in "ab"}
     made = {*hidden, Repair(Fix.WITHOUT, "a", "lto")}
     assert made - repairs.buildable(made, ["Oz", "lto"], None) == {Repair(Fix.INTERPOSABLE, "a")}
+
+
+@pytest.mark.parametrize(("round_seconds", "flags"), [(500, ("Oz", "lto")), (700, ())])
+def test_a_guess_is_mended_a_little_late_or_else_its_price_is_told(
+    tmp_path, monkeypatch, capsys, round_seconds, flags
+):
+    builds = deeper_recursions(Fix.WITHOUT)
+    build = builds.with_flags
+
+    def slowly(*arguments):
+        builds.seconds, builds.full_seconds = round_seconds, 550
+        return build(*arguments)
+
+    builds.with_flags = slowly
+    assert search(tmp_path, monkeypatch, builds, seconds=1000, extras=0).flags == flags
+    assert ("There was no time to mend that." in capsys.readouterr().err) == (not flags)
