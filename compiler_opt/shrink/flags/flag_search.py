@@ -36,6 +36,7 @@ class FlagSteps(Move):
         self._climb, self._builds, self._reach, self._budget = climb, builds, reach, budget
         self._speed, self._allowed = climb.unit.speed, climb.consent.allowed
         self._shipped = configuration.of(reach, has_hot_list=bool(self._speed))
+        self._unpriced = [n for n in _RISKY if n not in {*self._allowed, *self._shipped.present}]
         self.rows: list[FlagTrial] = []
         self._steps = self._all_steps()
 
@@ -60,8 +61,7 @@ class FlagSteps(Move):
 
     def _price_choices(self) -> Proposals[None]:
         """They often cost more than all the search finds. A slow build prices them together."""
-        budget = self._budget
-        names = self._new([name for name in build_flags.UNDO_CHOICES if name not in self._allowed])
+        budget, names = self._budget, [n for n in self._unpriced if n in build_flags.UNDO_CHOICES]
         if budget.fits_flags(len(names), is_extra=True) or not budget.is_ample(1):
             for name in names:
                 yield from self._try([name], is_extra=True)
@@ -79,8 +79,7 @@ class FlagSteps(Move):
                 yield from self._try(names, is_extra=True)
         if not self._speed and self._is_free(["thin-lto"]):
             yield from self._try(["thin-lto"], is_extra=True)
-        known = {*self._allowed, *self._shipped.present, *build_flags.UNDO_CHOICES}
-        for name in (name for name in _RISKY if name not in known):
+        for name in (name for name in self._unpriced if name not in build_flags.UNDO_CHOICES):
             yield from self._try([name], is_extra=True)
 
     def _guess(self) -> Proposals[bool]:
