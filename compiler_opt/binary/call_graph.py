@@ -207,23 +207,27 @@ class CallGraph:
             _larger(*(d.at_recursion + at for d, at in calls if d.at_recursion is not None)),
         )
 
-    @functools.cached_property
-    def _through_pointers(self) -> int:
-        """A pointer may lead to any function whose address is taken, and that to each other."""
-        taken = [self.depths[function] for function in self.pointer_targets]
+    def through(self, targets: Iterable[Function]) -> int:
+        """The most stack below a pointer that may lead to some functions, and each to any."""
+        taken = [self.depths[function] for function in targets]
         last = max((depth.direct - (depth.at_unknown or 0) for depth in taken), default=0)
         return sum(depth.at_unknown or 0 for depth in taken) + max(last, 0)
 
-    def worst_case(self, function: Function) -> int:
-        """A bound on the stack that a function needs in this binary, unless it recurses."""
+    @functools.cached_property
+    def _through_pointers(self) -> int:
+        return self.through(self.pointer_targets)
+
+    def worst_case(self, function: Function, below_pointer: int | None = None) -> int:
+        """A bound on the stack that a function needs in this binary, unless it recurses.
+
+        By default, a pointer may lead to any function whose address is taken.
+        """
         direct, at_unknown, _ = self.depths[function]
         if at_unknown is None:
             return direct
-        return max(
-            direct,
-            self._through_pointers
-            + (0 if function.is_pointed_to and not function.is_start else at_unknown),
-        )
+        below = self._through_pointers if below_pointer is None else below_pointer
+        is_counted = function.is_pointed_to and not function.is_start
+        return max(direct, below + (0 if is_counted else at_unknown))
 
 
 def cycles(edges: Mapping[_Node, Mapping[_Node, int]]) -> Iterator[list[_Node]]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 # The pipe closes when we leave the block or die, so even `kill -9` gets the binary back.
 _PUT_BACK = 'read line; mv -f "$0" "$1"'
-_PADDING, _MACHINE = slice(9, 16), slice(18, 20)  # In an ELF header.
+_PADDING, _TYPE, _MACHINE = slice(9, 16), slice(16, 18), slice(18, 20)  # In an ELF header.
 
 
 @contextlib.contextmanager
@@ -29,8 +29,9 @@ def set_aside(binary: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def unrunnable(binary: str) -> Iterator[None]:
-    """Meanwhile the ELF file is marked as being for no processor.
+    """Meanwhile the ELF file is marked as being for no processor, or a library as of no type.
 
+    A loader passes over a library for another processor, and may then find the system's copy.
     Were it simply missing, `make test` would link it again, and a test that only looks at its size
     would fail as if it ran it.
     """
@@ -39,7 +40,8 @@ def unrunnable(binary: str) -> Iterator[None]:
         with open(shutil.copyfile(original, path), "r+b") as file:
             header = bytearray(file.read(_MACHINE.stop))
             # A shell takes what the kernel will not run for a script, so end that at once.
-            header[_PADDING], header[_MACHINE] = b"\nexit;\n", bytes(2)
+            header[_PADDING] = b"\nexit;\n"
+            header[_TYPE if ".so" in os.path.basename(path) else _MACHINE] = bytes(2)
             file.seek(0)
             file.write(header)
         shutil.copystat(original, path)

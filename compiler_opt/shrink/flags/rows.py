@@ -10,7 +10,7 @@ from compiler_opt.shrink.plan import build_flags
 
 NO_TIME = "there was no time."
 LIFTED_BY = {
-    stack.GUARD: "--max_stack BYTES if there is stack to spare",
+    stack.GUARD: "--max_stack BYTES if there is stack to spare (--accept ROOT if it has no bound)",
     turns.GUARD: "--accept REGEX for a recursion that stays shallow",
 }
 

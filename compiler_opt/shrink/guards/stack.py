@@ -65,8 +65,11 @@ def _through_pointers(
 ) -> Iterator[Violation]:
     """The roots that had such calls share one bound, so the deepest stands for them all."""
     before, after, is_told = pair.old.graph, pair.new.graph, False
+    # A call that the old build made direct may go through its pointer again, and is no new one.
+    targets = filter(None, map(pair.predecessors.get, after.pointer_targets))
+    below = before.through({*before.pointer_targets, *targets})
     for old, new in sorted(roots, key=lambda root: -direct(after, root[1])):
-        was, now = before.worst_case(old), after.worst_case(new)
+        was, now = before.worst_case(old, below), after.worst_case(new)
         excess = now - was - pair.limits.stack_allowance(was, pair.old.image.is_hosted)
         had_some = before.depths[old].at_unknown is not None
         if excess > 0 and not (had_some and is_told):

@@ -80,6 +80,19 @@ def test_tests_count_only_if_they_run_the_binary(built, test, runs):
     assert set(os.listdir()) == names
 
 
+def test_tests_run_a_library_though_the_loader_could_find_another_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.c").write_text("int a(void) { return 0; }")
+    (tmp_path / "main.c").write_text("int a(void); int main(void) { return a(); }")
+    for place in ("built", "installed"):
+        os.mkdir(place)
+        helpers.run([helpers.need("clang-22"), "-shared", "a.c", "-o", f"{place}/liba.so"])
+    helpers.run(["clang-22", "main.c", "-Lbuilt", "-la", "-o", "app"])
+    user = user_build.UserBuild("", "LD_LIBRARY_PATH=built:installed ./app", [], 60)
+    assert not user.test(None)
+    assert user.runs("built/liba.so", 5) and not user.runs("installed/liba.so", 5)
+
+
 def test_the_binary_comes_back_if_we_are_killed_meanwhile(built):
     content = built.binary.read_bytes()
     program = "import os; from compiler_opt.builds import swapping\n"

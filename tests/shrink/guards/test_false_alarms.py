@@ -78,6 +78,25 @@ def test_a_call_to_an_export_may_move_into_a_helper_of_another_file(tmp_path, fl
     assert {repair.kind for repair in trial.made} <= {Fix.INTERPOSABLE}
 
 
+def test_a_call_that_was_made_direct_may_go_through_its_pointer_again(tmp_path):
+    takers = "".join(f"void taker{n}(int x) {{ apply(deep, x * {n}); }}" for n in range(2, 6))
+    sources = {
+        "use.c": "void use(char *p) {} void (*volatile hook)(char *) = use;",
+        "main.c": "extern void (*volatile hook)(char *); void use(char *);"
+        "__attribute__((noinline)) void deep(int x) { char b[4000]; b[x] = 0; hook(b); }"
+        "__attribute__((noinline)) void flat(int x) { use(0); }"
+        "static void apply(void (*f)(int), int x) { use(0); hook(0); f(x); use(0); hook(0); }"
+        f"{takers} void other(int x) {{ apply(flat, x); }}"
+        "void shallow(void) { char b[2000]; hook(b); } int main(void) { shallow(); }",
+    }
+    project = projects.Project(tmp_path / "src", sources)
+    trial = projects.Trial(project, tmp_path, "Oz")
+    assert "<apply>" not in project.disassembly()
+    violations = trial.build()
+    assert "<apply>" in project.disassembly()
+    assert {each.name for each in violations}.isdisjoint({"main", "shallow"})
+
+
 def test_the_linkers_language_does_not_matter(tmp_path, monkeypatch):
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
     monkeypatch.setenv("LANGUAGE", "fr")
