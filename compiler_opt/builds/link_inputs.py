@@ -31,7 +31,8 @@ class Input:
         self, file: str, member: archive.Member, unit: str | None, takes: Sequence[bytes] = ()
     ) -> None:
         self.file, self._member, self._takes = file, member, takes
-        self.name = file if member.name == file else f"{file}({os.path.basename(member.name)})"
+        self.base_name = os.path.basename(member.name)
+        self.name = file if member.name == file else f"{file}({self.base_name})"
         self.is_compiled = unit is not None  # By this build.
         self.unit = self.name if unit is None else unit
 

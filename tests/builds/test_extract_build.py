@@ -320,6 +320,12 @@ def test_objects_that_were_up_to_date_are_named(build, flags):
     assert len(corpus.load(str(build.output)).modules) == 2, "the earlier corpus stays"
 
 
+def test_assembly_that_the_build_has_just_assembled_is_not_called_up_to_date(build):
+    build.write(**{"part.S": '.globl part\npart: ret\n.section .note.GNU-stack,""\n'})
+    steps = f"{_HOST} -g -c part.S -o part.o\n{_HOST} -flto -c main.c twice.c third.c\n"
+    assert not build.extract(f"{steps}{_HOST} -flto -fuse-ld=lld *.o -o app").warnings
+
+
 def test_a_stale_binary_is_not_given_another_links_record(build):
     (build.root / "app").write_text("old")
     summary = build.extract(f"{_ARM} -flto -c *.c; mkdir b; ld.lld-22 -e main *.o -o b/app")

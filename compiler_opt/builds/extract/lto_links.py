@@ -138,10 +138,13 @@ class _Store:
         directories = [link.directory, *(step.directory for step in self._run.compiles)]
         tree = os.path.commonpath([os.path.realpath(each) for each in set(directories)])
         linked = {other.output for other in self._run.links}  # As by `ld -r`.
+        jobs = (job for job in self._run.driver_jobs if "-cc1as" in job.arguments)
+        assembled = {os.path.basename(job.output or "") for job in jobs}
         return [
             os.path.relpath(each.name, tree)
             for each in link_inputs.LinkInputs(link, self._origins).all
             if each.file.startswith(tree + "/") and not each.is_compiled and each.name not in linked
+            if each.base_name not in assembled
             if each.is_bitcode or b"clang version" in each.content
         ]
 
