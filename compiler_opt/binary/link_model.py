@@ -55,6 +55,11 @@ class SizeBreakdown:
     def total(self) -> int:
         return sum(self.accounts.values())
 
+    def share(self, name: str) -> float:
+        """A piece's bytes, or its part of those that it has with its folded twins."""
+        folded = (self.accounts[each] / self.members[each] for each in self.folds.get(name, ()))
+        return self.accounts[name] + sum(folded)
+
 
 @dataclasses.dataclass
 class _Rules:
@@ -310,7 +315,9 @@ def _infer_rules(
     rules.keeps_all = keeps_all
     # Aliases share an address in any binary. Two functions with their own code do only if folded.
     classes = collections.Counter(
-        image.folded[name] for name in present if name in image.folded and copies[name][1].content
+        image.folded[_plain(name)]
+        for name in present
+        if _plain(name) in image.folded and copies[name][1].content
     )
     if any(count > 1 for count in classes.values()):
         rules.folded = {n: image.folded[_plain(n)] for n in present if _plain(n) in image.folded}

@@ -60,6 +60,7 @@ class CompiledModule:
     callees: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     never_return: list[str] = dataclasses.field(default_factory=list)
     linked: LinkedSize = LinkedSize()
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)  # Of a link's imports.
     seconds: float = dataclasses.field(default=0.0, compare=False)  # What the compiler took.
     # Only of a plain compile too: the target, its features, and who may have each attribute.
     triple: str = ""

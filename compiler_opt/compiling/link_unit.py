@@ -11,11 +11,19 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from compiler_opt.base import files
-from compiler_opt.compiling import compiled, marks, module_compiler, module_unit, rules, setting
+from compiler_opt.compiling import (
+    compiled,
+    marks,
+    module_compiler,
+    module_unit,
+    outlined,
+    rules,
+    setting,
+)
 from compiler_opt.compiling.setting import Scope, Setting, Settings
 from compiler_opt.data import links
 from compiler_opt.llvm import link_output, lld, llvm_options, objects, process, remarks
-from compiler_opt.llvm.objects import padding
+from compiler_opt.llvm.objects import padding, versions
 from compiler_opt.llvm.objects.parts import SymbolTable
 
 _VARIANTS_KEPT = 3
@@ -79,15 +87,14 @@ class LinkUnit:
     def measure(self, settings: Settings, seconds: float | None = None) -> compiled.CompiledModule:
         return self.run(settings, seconds)[0]
 
-    def with_linked_modules(self) -> LinkUnit:
-        """Leaves out the members of archives that the link does not take."""
+    def linked_modules(self) -> set[str]:
+        """The link's modules, less the members of archives that it does not take."""
         with tempfile.TemporaryDirectory(prefix="compiler-opt-") as directory:
             command = [*self.link.command(), "--trace", "--lto-O0", "--plugin-opt=emit-llvm"]
             command += ["-o", f"{directory}/binary"]
             done = process.run(command, self.compiler.limits, self.link.directory)
-        taken = os.fsdecode(bytes(done.stdout)).split("\n")
-        kept = {n: paths for n, paths in self.modules.items() if self.link.modules[n] in taken}
-        return dataclasses.replace(self, modules=kept)
+        taken = set(os.fsdecode(bytes(done.stdout)).split("\n"))
+        return {name for name, path in self.link.modules.items() if path in taken}
 
     def plain_part(self, name: str) -> compiled.CompiledModule:
         """What a module's compile decides with no rules."""
@@ -136,7 +143,7 @@ class LinkUnit:
             if self.link.is_stand_in:
                 _move_before_link(code)
             image, data_size = objects.symbol_table(flags[-1]), objects.data_size(flags[-1])
-            fill = padding.of(flags[-1])
+            fill, code.versions = padding.of(flags[-1]), versions.of_imports(flags[-1])
         growth = max(data_size - self.plain_data_size, 0) - fill
         growth += max(image.text_size - self.plain_text_size, 0) if fill and settings else 0
         code.linked = compiled.LinkedSize(image.text_size, image.text_size + growth)
@@ -182,7 +189,7 @@ def _read(
 ) -> compiled.CompiledModule:
     """All the link's objects and records as one module, with the calls decided before it."""
     pieces, records = link_output.pieces(directory), link_output.records(directory)
-    code = compiled.from_records(pieces, records, is_plain=is_plain)
+    code = compiled.from_records(outlined.shared_out(pieces), records, is_plain=is_plain)
     seen = set()  # Each module has its own copy of an inline function.
     for part in before:
         for caller, calls in part.calls.items():

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from compiler_opt.compiling import compiled
 from compiler_opt.policies import interface, network
 
 _BOLDNESS = 2.0  # In logits. With more, the calls that lose hide those that win.
-_LEAST_SHARE_BYTES = 8
+_LEAST_BYTES, _CALL_BYTES, _UNKNOWN_BYTES = 4, 8, 28
 
 
 def calls(policy: interface.Policy, code: compiled.CompiledModule) -> list[compiled.Call]:
@@ -31,37 +31,39 @@ def calls(policy: interface.Policy, code: compiled.CompiledModule) -> list[compi
 
 
 def bolder(policy: network.Network) -> network.Network:
-    """A policy that inlines more, for use where `losers` can take back what did not pay."""
+    """A policy that inlines more, for use where `gains` shows what did not pay."""
     margin, refusal_margin = policy.margin - _BOLDNESS, policy.refusal_margin + 2 * _BOLDNESS
     return dataclasses.replace(policy, margin=margin, refusal_margin=refusal_margin)
 
 
-def losers(
+def gains(
     plain: compiled.CompiledModule,
     code: compiled.CompiledModule,
     inlined: Iterable[tuple[str, compiled.Call]],
-) -> set[str]:
-    """The callees whose inlining cost bytes. `inlined` has each (caller, call) that `plain` left.
+    before: Callable[[str], float],
+    after: Callable[[str], float],
+) -> dict[str, float]:
+    """About what inlining each callee saved. `inlined` has each (caller, call) that `plain` left.
 
-    A function's growth is shared among its new callees by their sizes. That needs a whole program,
-    in which a function that goes is really gone.
+    `before` and `after` give a function's bytes in each binary. A function's growth is shared among
+    its new callees by their sizes. That needs a whole program, in which one that goes is gone.
     """
-
-    def size(module: compiled.CompiledModule, name: str) -> int:
-        return module.pieces[name].size if name in module.pieces else 0
-
     hosts = compiled.hosts(code)
-    shares = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+    copies = collections.defaultdict[str, dict[str, int]](dict)
     for caller, call in inlined:
         for host in hosts.get(caller, ()):
-            shares[host][call.callee] += max(size(plain, call.callee), _LEAST_SHARE_BYTES)
-    costs = collections.defaultdict[str, float](float)
-    for host, callees in shares.items():
-        growth = (size(code, host) - size(plain, host)) / callees.total()
-        for callee, share in callees.items():
-            costs[callee] += growth * share
-    return {
-        callee
-        for callee, cost in costs.items()
-        if cost > (0 if callee in code.pieces else size(plain, callee))
-    }
+            copies[host][call.callee] = _weight(plain, host, call.callee)
+    callees = (callee for weights in copies.values() for callee in weights)
+    saved = {callee: before(callee) - after(callee) for callee in callees}
+    saved = {callee: 0 if callee in code.pieces else gain for callee, gain in saved.items()}
+    for host, weights in copies.items():
+        growth = (after(host) - before(host)) / sum(weights.values())
+        for callee, weight in weights.items():
+            saved[callee] -= growth * weight
+    return saved
+
+
+def _weight(plain: compiled.CompiledModule, host: str, callee: str) -> int:
+    calls = plain.pieces[host].references.count(callee) if host in plain.pieces else 0
+    size = plain.pieces[callee].symbol_size if callee in plain.pieces else _UNKNOWN_BYTES
+    return max(calls, 1) * max(size - _CALL_BYTES, _LEAST_BYTES)

@@ -52,3 +52,10 @@ def has_cfi(paths: Iterable[str]) -> bool:
         b"llvm.type." in module and any(name in module for name in _CFI_FAILURES)
         for module in bitcode(paths)
     )
+
+
+def has_type_tests(paths: Iterable[str]) -> bool:
+    """Whether any module has what devirtualisation and control-flow integrity work on."""
+    return any(
+        b"llvm.type." in module or b"llvm.public.type." in module for module in bitcode(paths)
+    )

@@ -12,8 +12,10 @@ import zlib
 
 from compiler_opt.llvm import toolchain
 
+BOUND = "-ext-tsp-block-placement-max-blocks=3000"  # It saves time, and no bytes.
 REASONS = {
     "-apply-ext-tsp-for-size": "Orders blocks for the fewest and shortest jumps.",
+    BOUND: "That order takes long to find in a huge function.",
     "-disable-machine-licm": "A value hoisted out of a loop holds a register, and others spill.",
     "-disable-lsr": "Strength reduction adds induction variables, each with its set-up.",
     "-optsize-jump-table-density=70": "A sparse jump table is larger than a tree of comparisons.",
@@ -31,12 +33,19 @@ REASONS = {
     "-disable-block-placement": "The source's order of blocks can need shorter branches.",
     "-lsr-preferred-addressing-mode=postindexed": "A load can step its own pointer for nothing.",
     "-addr-sink-using-gep=false": "Addresses that are sunk as integers can share their parts.",
+    "-inline-threshold=-25": "LLVM rates a call dearer than it is, where a call is one short word.",
+    "-enable-misched=false": "Scheduling gives like code unlike orders, which cannot be outlined.",
+    "-enable-post-misched=false": "So does scheduling after register allocation.",
     "-outliner-benefit-threshold=3": "An outlined function's alignment can eat a small gain.",
     "-outliner-benefit-threshold=12": "So can its entry in Arm's unwind table.",
     "-outliner-benefit-threshold=32": "And DWARF's unwind data is larger still.",
 }
 _ARM = ("arm", "thumb", "aarch64")
-_TARGETS = {"-lsr-preferred": _ARM, "-addr-sink": _ARM, "-outliner": (*_ARM, "riscv")}
+_TARGETS = {
+    **dict.fromkeys(("-lsr-preferred", "-addr-sink"), _ARM),
+    **dict.fromkeys(("-outliner", "-inline-threshold"), (*_ARM, "riscv")),
+    **dict.fromkeys(("-enable-misched", "-enable-post-misched"), ("aarch64", "riscv")),
+}
 # Under LTO their passes run in the compiles too, and the link cannot undo what they did there.
 BEFORE_LINK = (
     "-jump-threading-threshold=0",
@@ -48,9 +57,15 @@ FOR_COLD_CODE = (  # LLVM applies these only to functions that are built for siz
     *(option for option in REASONS if option.startswith("-outliner")),
 )
 BUNDLE = (  # These seldom lose.
-    *("-apply-ext-tsp-for-size", "-disable-machine-licm", "-disable-lsr"),
+    *("-apply-ext-tsp-for-size", BOUND),
+    *("-disable-machine-licm", "-disable-lsr"),
     *("-optsize-jump-table-density=70", "-tail-merge-size=2"),
 )
+KEEP_FRAMES = (  # These act once each function's frame is laid out.
+    *(option for option in REASONS if "ext-tsp" in option or option.startswith("-outliner")),
+    *("-tail-merge-size=2", "-enable-post-misched=false"),
+)
+FOR_THE_OUTLINER = ("-enable-misched=false", "-enable-post-misched=false")
 # Ours, for an LTO link only. lld's pipeline simplifies little after it inlines, so these follow
 # it, in this order. AGAIN stands for that pipeline.
 ENDINGS = {

@@ -55,11 +55,14 @@ def test_without_garbage_collection_what_a_discarded_copy_calls_stays(model):
     assert change(found, "a", {"a": first["a"], "f": weak(25)}) == 5
 
 
-def test_folded_code_is_paid_for_once(model):
-    twins = {"f": weak(30, content=7), "g": weak(30, content=7)}
+@pytest.mark.parametrize("linkage", ["weak", "local"])  # LTO makes nearly everything local.
+def test_folded_code_is_paid_for_once(model, linkage):
+    twins = dict.fromkeys("fg", Piece(30, linkage, (), content=7))
     found = model(
         {"a": {"main": strong(10, "f", "g"), **twins}}, "main f g", folded={"f": "f", "g": "f"}
     )
+    sizes = found.size_model("a", set()).weigh({"main": strong(10, "f", "g"), **twins})
+    assert [*map(sizes.share, ("main", "f", "g", "absent"))] == [10, 15, 15, 0]
     assert change(found, "a", {"main": strong(25, "g"), "g": twins["g"]}) == 15
     assert change(found, "a", {"main": strong(40)}) == 15 - 30
 

@@ -1,4 +1,5 @@
 import functools
+import os
 import subprocess
 
 import pytest
@@ -37,3 +38,16 @@ def test_only_a_few_tasks_are_made_ahead_of_their_results():
     stage = fan_out.FanOut(executors.InlineExecutor(), "test", 100)
     next(stage.run(((key, int) for key in keys), name=str))
     assert next(keys) == 2
+
+
+def cores_in_and_after():
+    with executors.on_all_cores():
+        inside = os.sched_getaffinity(0)
+    return inside, len(os.sched_getaffinity(0))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="no worker keeps to a core")
+def test_a_worker_that_keeps_to_one_core_can_borrow_the_others():
+    cores = os.sched_getaffinity(0)
+    with executors.LocalExecutor(len(cores)) as executor:
+        assert executor.submit(cores_in_and_after).result() == (cores, 1)

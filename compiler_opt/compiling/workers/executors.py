@@ -9,7 +9,7 @@ import os
 import queue
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
@@ -59,11 +59,26 @@ class InlineExecutor(Executor):
         return future
 
 
+_given_cores: set[int] = set()  # In a worker that keeps to one core, those that it started with.
+
+
+@contextlib.contextmanager
+def on_all_cores() -> Iterator[None]:
+    """For a task that runs several tools at once, while the other workers have nothing to do."""
+    with contextlib.ExitStack() as stack:
+        if _given_cores:
+            stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            os.sched_setaffinity(0, _given_cores)
+        yield
+
+
 def _serve_until_parent_dies(core: int | None) -> None:
     if core is not None:
         # A worker and its compiler take turns. On one core, neither waits for another to wake.
         with contextlib.suppress(OSError):
+            cores = os.sched_getaffinity(0)
             os.sched_setaffinity(0, [core])
+            _given_cores.update(cores)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # No traceback. The guard ends its compiler.
 
     def watch() -> None:

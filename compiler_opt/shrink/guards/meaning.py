@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from compiler_opt.base import graphs
-from compiler_opt.binary import versions
 from compiler_opt.binary.image import Atom, Image
+from compiler_opt.llvm.objects import versions
 from compiler_opt.shrink.guards.comparison import Comparison, Side, Violation
 from compiler_opt.shrink.guards.repair import Fix, Repair
 from compiler_opt.shrink.plan import scope

@@ -6,15 +6,23 @@ binary is kept only if it is smaller.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
 
 from compiler_opt import errors
-from compiler_opt.compiling import compiled
+from compiler_opt.binary import link_model
+from compiler_opt.compiling import compiled, outlined
 from compiler_opt.llvm import driver, link_output, lld, objects, process, session
+from compiler_opt.llvm.objects import versions
+from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.policies import loading
 from compiler_opt.shrink.launcher import at_link, compile_command, policy_run
+
+
+def _pieces(directory: str) -> dict[str, Piece]:
+    return outlined.shared_out(link_output.pieces(directory))
 
 
 class PolicyLink(policy_run.PolicyRun):
@@ -38,10 +46,14 @@ class PolicyLink(policy_run.PolicyRun):
         if status or not self._lto or not os.path.isfile(output):
             return status
         try:
-            size, pieces = self._flashed(), link_output.pieces(directory)
+            size, pieces = self._flashed(), _pieces(directory)
         except errors.ObjectError:
             return 0  # The linker wrote a raw image, which cannot be weighed.
         plain = compiled.from_records(pieces, link_output.records(directory), is_plain=True)
+        plain.versions = versions.of_imports(output)
+        with contextlib.suppress(errors.ObjectError):  # Stripped, so what is folded cannot be seen.
+            whole = link_model.ProgramModel({output: objects.symbol_table(output)}, {"": pieces})
+            self._model = whole.size_model("", set())
         is_c = not any(name.startswith("_Z") for name in pieces)
         pipelines = lld.ASKING_PASSES if self._lto == "full" else lld.ASKING_PASSES[:1]
         try:
@@ -69,8 +81,8 @@ class PolicyLink(policy_run.PolicyRun):
         ]
         with session.Session(self._words(flags), [base], policy_run.NO_LIMITS) as running:
             running.answer_all(advisor)
-        records = link_output.records(directory)
-        return policy_run.Attempt(running.episodes[0], link_output.pieces(directory), records)
+        records, imports = link_output.records(directory), versions.of_imports(self._command.output)
+        return policy_run.Attempt(running.episodes[0], _pieces(directory), records, imports)
 
     def _words(self, flags: Sequence[str]) -> list[str]:
         arguments = driver.with_options(self._command.arguments, *self._link.for_command(flags))

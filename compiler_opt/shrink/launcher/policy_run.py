@@ -9,9 +9,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
+from compiler_opt.binary import link_model
 from compiler_opt.compiling import compiled, episodes, overruling, rules, survivors
 from compiler_opt.compiling.setting import Setting
 from compiler_opt.llvm import process, session
@@ -32,6 +33,7 @@ class Attempt(NamedTuple):
     episode: session.Episode
     pieces: dict[str, Piece]
     records: bytes
+    versions: dict[str, str] = {}  # Of a link's imports.
 
 
 class _Signalled(BaseException):
@@ -60,6 +62,7 @@ class PolicyRun(abc.ABC):
         self, command: compile_command.CompileCommand, policy: interface.Policy, keep: Sequence[str]
     ) -> None:
         self._command, self._policy = command, policy
+        self._model = link_model.SizeModel("", None, {})
         self._keep = [*keep, *filter(None, [os.environ.get("COMPILER_OPT_KEEP")])]
         kept_names.check_patterns(self._keep, "COMPILER_OPT_KEEP")
 
@@ -70,6 +73,10 @@ class PolicyRun(abc.ABC):
     @abc.abstractmethod
     def _attempt(self, advisor: session.Advisor, pipeline: str) -> Attempt:
         """Runs the tool once more, with its decisions taken from `advisor`."""
+
+    def _sizes(self, *codes: compiled.CompiledModule) -> list[Callable[[str], float]]:
+        """For each, the bytes that a function adds to the output."""
+        return [self._model.weigh(code.pieces).share for code in codes]
 
     def run_and_exit(self) -> NoReturn:
         """Ends with the tool's status, or by the signal that came."""
@@ -112,8 +119,8 @@ class PolicyRun(abc.ABC):
             return policy.problem.default_advisor() if function in at_fault else policy.advisor()
 
         for _ in range(0 if guard.kept_names else _MAX_ATTEMPTS):
-            _, pieces, records = self._attempt(episodes.ByEpisode(policy.problem, advisor), "")
-            code = compiled.from_records(pieces, records, is_plain=False)
+            done = self._attempt(episodes.ByEpisode(policy.problem, advisor), "")
+            code = compiled.from_records(done.pieces, done.records, is_plain=False)
             if not (names := {violation.name for violation in guard.check(code)}):
                 return True
             if names & at_fault or not names <= code.frames.keys():
@@ -139,7 +146,9 @@ class PolicyRun(abc.ABC):
         for number in range(_MAX_ATTEMPTS + len(fallbacks) if guard.plain.calls else 0):
             advisor = policy.advisor(is_c=is_c, is_link=bool(lto))
             overruler = overruling.Overruler(advisor, vetoes, names)
-            code, _, order = overruler.observed(*(done := self._attempt(overruler, pipeline)))
+            done = self._attempt(overruler, pipeline)
+            code, _, order = overruler.observed(done.episode, done.pieces, done.records)
+            code.versions = done.versions
             unasked = compiled.from_records({}, done.records, is_plain=False).calls
             for caller, calls in unasked.items():
                 code.calls.setdefault(caller, []).extend(calls)
@@ -150,7 +159,8 @@ class PolicyRun(abc.ABC):
             ]
             if size_checks:  # The first attempts also veto the calls that cost bytes.
                 checked = overruled if number < size_checks else ()
-                blamed = survivors.losers(guard.plain, code, checked)
+                gains = survivors.gains(guard.plain, code, checked, *self._sizes(guard.plain, code))
+                blamed = {callee for callee, gain in gains.items() if gain < 0}
             else:
                 blamed = {call.callee for call in survivors.calls(policy, code)}
             violations = guard.check(code)

@@ -156,7 +156,9 @@ class Screen:
 
     def _symbols(self, change: _Change) -> Iterable[Violation]:
         plain, trial = self.plain, change.trial
-        for name in sorted(trial.undefined() - plain.undefined() - set(self.available)):
+        needed = set(plain.versions.values())
+        certain = {name for name, version in trial.versions.items() if version in needed}
+        for name in sorted(trial.undefined() - plain.undefined() - certain - set(self.available)):
             users = [user for user, piece in trial.pieces.items() if name in piece.references]
             suspects = change.calls_to(name) or frozenset().union(*map(change.around, users))
             yield Violation(SYMBOL, name, "would be needed, and may not exist", suspects)

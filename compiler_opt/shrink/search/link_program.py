@@ -26,12 +26,19 @@ from compiler_opt.shrink.search import checkpoint
 from compiler_opt.shrink.search.module_program import ModuleProgram
 from compiler_opt.shrink.search.moves.alone import Alone
 from compiler_opt.shrink.search.moves.bundle import Bundle
+from compiler_opt.shrink.search.moves.first_guess import FirstGuess
 from compiler_opt.shrink.search.moves.options import Options
 from compiler_opt.shrink.search.moves.packed_flips import PackedFlips
 from compiler_opt.shrink.search.moves.sweep import SWEEPS
 from compiler_opt.shrink.search.program import Program, Target
 from compiler_opt.shrink.search.unit_climb import Job
 from compiler_opt.shrink.search.unit_state import UnitState
+
+_FLIPS = (
+    functools.partial(PackedFlips, worth=2.5),  # They save that much more than the ranking expects.
+    # These take their modules' compiles too, and the link would have found much of their gain.
+    functools.partial(PackedFlips, scope=Scope.BEFORE_LINK, worth=0.4),
+)
 
 
 def program_for(workspace: Workspace, binaries: Sequence[str], sees_all: bool = True) -> Program:
@@ -67,37 +74,40 @@ class _Baseline:
     defined: Mapping[str, Set[str]]  # By module, its functions.
 
 
-def _spelled_out(unit: link_unit.LinkUnit) -> compiled.CompiledModule | None:
+def _takes_rules(unit: link_unit.LinkUnit, plain: compiled.CompiledModule) -> bool:
     """Rules need the pipeline to be spelled out, and lld then runs it without the link's summary.
 
-    Whole-program devirtualisation and control-flow integrity use that. So it is tried first.
+    Only type tests use that, for devirtualisation and control-flow integrity. So a link that has
+    any is tried first.
     """
-    if unit.link.is_stand_in:
-        return None
-    inputs = (f"{top}/{name}" for top, _, names in os.walk(unit.link.directory) for name in names)
+    inputs = [f"{top}/{name}" for top, _, names in os.walk(unit.link.directory) for name in names]
+    if unit.link.is_stand_in or input_files.has_cfi(inputs):
+        return False
+    if unit.link.lto == "full" and not input_files.has_type_tests(inputs):
+        return True
     try:
-        return None if input_files.has_cfi(inputs) else unit.run({}, spelled_out=True)[0]
+        return unit.run({}, spelled_out=True)[0].pieces == plain.pieces
     except process.ToolError:
-        return None
+        return False
 
 
 def _baseline(
     unit: link_unit.LinkUnit, sources: Mapping[str, Sequence[str]], threads: int
 ) -> _Baseline:
     name, passes = _name_of(unit.link), link_unit.passes_for(unit.link)
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        units = (module_unit.ModuleUnit(unit.compiler, paths) for paths in sources.values())
-        reading = pool.map(module_unit.ModuleUnit.read_source, units)
-        unit = pool.submit(unit.with_linked_modules).result()
+    linked = unit.linked_modules()
+    unit = dataclasses.replace(unit, modules={n: p for n, p in unit.modules.items() if n in linked})
+    units = {n: module_unit.ModuleUnit(unit.compiler, sources[n]) for n in sources if n in linked}
+    with executors.on_all_cores(), concurrent.futures.ThreadPoolExecutor(threads) as pool:
         parts = dict(zip(unit.modules, pool.map(unit.plain_part, unit.modules), strict=True))
         unit = dataclasses.replace(unit, plain_parts=parts)
         plain = pool.submit(unit.run, {})
-        probed = pool.submit(_spelled_out, dataclasses.replace(unit, passes=passes)).result()
-        (code, image, data_size), read = plain.result(), dict(zip(sources, reading, strict=True))
+        reading = pool.map(module_unit.ModuleUnit.read_source, units.values())
+        (code, image, data_size), read = plain.result(), dict(zip(units, reading, strict=True))
     code.linked = code.linked._replace(flashed=code.linked.flashed - data_size)
     unit = dataclasses.replace(
         unit,
-        passes=passes if probed and probed.pieces == code.pieces else "",
+        passes=passes if _takes_rules(dataclasses.replace(unit, passes=passes), code) else "",
         plain_data_size=data_size,
         plain_text_size=image.text_size,
         callees=unit.live_callees(code),
@@ -194,7 +204,7 @@ class LinkProgram(Program):
             dropped=self.dropped_for(name),
             llvm_options=self.options_for(name, [*llvm_options.ENDINGS] if unit.passes else []),
             objective=_flashed,
-            moves=(*SWEEPS, Bundle, Options, Alone, PackedFlips),
+            moves=(*SWEEPS, Bundle, FirstGuess, Options, Alone, *_FLIPS),
             attributes=offered,
             features=plain.features,
             scope_of_compiles=Scope.BEFORE_LINK,

@@ -20,7 +20,7 @@ from compiler_opt.shrink.search.unit_state import UnitState
 # The plan is written after each round, so a large corpus has large rounds.
 _LEAST_ROUND, _ROUNDS_PER_PASS = 256, 4
 _GRACE_SECONDS, _FIRST_ROUND = 3, 2
-_COMPILES_FOR_POLICY, _COMPILES_TO_JOIN = 4, 3
+_COMPILES_FOR_POLICY, _COMPILES_TO_JOIN, _SPARE_COMPILES = 4, 3, 2
 _SHARE_FOR_POLICY = 0.1
 
 
@@ -155,7 +155,8 @@ class Search:
             task = functools.partial(
                 rounds.run, job, compiles, self._request.seed, self._request.tuning, end
             )
-            tasks[name] = [functools.partial(task, (index, shares)) for index in range(shares)]
+            spare = int(min(left / shares - compiles, _SPARE_COMPILES))
+            tasks[name] = [functools.partial(task, (at, shares), spare) for at in range(shares)]
         together = dict[str, executors.Task]()
         for name, states in self._run_shares(tasks, stage).items():
             base = program.targets[name].state

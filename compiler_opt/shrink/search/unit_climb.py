@@ -28,6 +28,7 @@ from compiler_opt.shrink.search.unit_state import Refusal, UnitState
 SLOW = "build time"  # As a guard.
 _SLOW_RATIO, _SLOW_SECONDS = 2, 0.5
 _PRICE_OF_A_COMPILE = 0.01  # The share of a unit's size that its time once more must save.
+_LINKS_FOR_COMPILES, _WITH_READING = 2.5, 1.2  # Times what the tool itself takes.
 _OUT_OF_ROOM = re.compile("No space left|quota exceeded|File too large|IO failure on output")
 
 
@@ -75,6 +76,7 @@ class UnitClimb(climb.Climb[CompiledModule]):
     tuning: Tune = Tune()
     ends_at: float = math.inf  # By the wall clock, since a worker may be another machine.
     share: tuple[int, int] = (0, 1)  # Of n workers on one unit, the ith takes every nth setting.
+    spare: int = 0  # More compiles, with which to bring what was found within the guards.
 
     def __post_init__(self) -> None:
         job, state = self.job, self.job.state
@@ -94,10 +96,11 @@ class UnitClimb(climb.Climb[CompiledModule]):
         state.gain = 0
         return state
 
-    def has_room(self, compiles: int, patience: int = 0) -> bool:
-        """For so many more. The last `patience` of them may end late."""
+    def has_room(self, compiles: int, patience: int = 0, scope: Scope = Scope.UNIT) -> bool:
+        """For so many more, with new settings of a scope. The last `patience` may end late."""
         seconds = (compiles - patience) * self.state.seconds_per_compile
-        made = self.state.compiles - self.job.state.compiles
+        seconds *= _LINKS_FOR_COMPILES if scope is Scope.BEFORE_LINK else 1
+        made = self.state.compiles - self.job.state.compiles - (self.spare if patience else 0)
         return time.time() + seconds <= self.ends_at and made + compiles <= self.compiles
 
     def is_mine(self, key: Setting) -> bool:
@@ -117,7 +120,8 @@ class UnitClimb(climb.Climb[CompiledModule]):
                     "files. Free some space, or set TMPDIR, and run the same command again."
                 ) from None
             raise
-        self.state.seconds_per_compile = time.monotonic() - started
+        took = time.monotonic() - started  # With any compiles before a link, which are kept.
+        self.state.seconds_per_compile = min(took, _WITH_READING * code.seconds or took)
         return code
 
     def measure(self, settings: Settings) -> CompiledModule:

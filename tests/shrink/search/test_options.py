@@ -81,7 +81,7 @@ def test_only_options_that_the_compiler_knows_are_tried(tmp_path):
 @pytest.mark.parametrize("release", [19, 22])
 def test_no_supported_clang_has_renamed_an_option(release):
     compiler = toolchain.inspect(helpers.need(f"clang-{release}"))
-    newer = {"-apply-ext-tsp-for-size"} if release < 20 else set()
+    newer = {option for option in llvm_options.REASONS if "ext-tsp" in option and release < 20}
     assert llvm_options.REASONS.keys() - llvm_options.supported(compiler) == newer
 
 

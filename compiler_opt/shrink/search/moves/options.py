@@ -18,9 +18,10 @@ _LEAST_GAIN = 0.25  # In bytes, for an option to be worth a compile.
 UNRANKED = (
     *("-link-twice", "-clean-up", "-sink-last", "-lsr-preferred-addressing-mode=postindexed"),
     *("-addr-sink-using-gep=false", "-min-jump-table-entries=16"),
+    *("-inline-threshold=-25", llvm_options.BOUND, *llvm_options.FOR_THE_OUTLINER),
     *(option for option in llvm_options.REASONS if option.startswith("-outliner")),
 )
-_UNRANKED_SHARE = 0.001
+_UNRANKED_SHARE = 0.0005
 _SHARE_FOR_UNDOING = 0.05
 _LEAST_BYTES = 100  # The ranking overrates them for a unit of a few instructions.
 
@@ -37,7 +38,7 @@ class Options(Move):
         self._climb, (index, count) = climb, climb.share
         names = climb.job.llvm_options[index::count] if climb.cost >= _LEAST_BYTES else ()
         features = CandidateFeatures(climb, climb.settings, climb.measurement)
-        keys = [*map(LlvmOption, names)]
+        keys = [LlvmOption(name) for name in names if name != llvm_options.BOUND]
         keys += [key for key in bundle.for_compiles(climb) if key.name in names]
         ranked = features.best_first(ranking.OPTIONS, [*map(flips.Flip, keys)])
         for option in ranked:
@@ -61,5 +62,7 @@ class Options(Move):
 
     def turn(self, rival: float) -> Proposals[None]:
         for option in self._open():
-            if option.expected_gain >= rival and self._climb.has_room(1):
+            if option.expected_gain >= rival and self._climb.has_room(
+                1, scope=option.setting.scope
+            ):
                 yield from alone.try_alone(self._climb, option)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from compiler_opt.compiling.compiled import CompiledModule
-from compiler_opt.compiling.setting import Setting, Settings
+from compiler_opt.compiling.setting import Scope, Setting, Settings
 from compiler_opt.shrink.screen import screen
 from compiler_opt.shrink.search import credit, flip_history, flips, ranking
 from compiler_opt.shrink.search.candidate_features import CandidateFeatures
@@ -15,6 +15,7 @@ from compiler_opt.shrink.search.unit_climb import UnitClimb
 from compiler_opt.shrink.search.unit_state import Attempt
 
 _CHANCES, _MOST_HALVINGS = 2, 8
+_LEAST_OF_BEST = 0.05
 _IN_VAIN, _NEVER = "packed flips in vain", Attempt("", 0, 0)
 
 
@@ -25,8 +26,10 @@ def _total(chosen: Sequence[flips.Flip]) -> float:
 class PackedFlips(Move):
     """The winners were not all in one compile, so a last one confirms them."""
 
-    def __init__(self, climb: UnitClimb) -> None:
-        self._climb = climb
+    def __init__(self, climb: UnitClimb, scope: Scope = Scope.UNIT, worth: float = 1) -> None:
+        """It takes the flips of one `scope`, and its promises count `worth` times."""
+        self._climb, self._scope, self._worth = climb, scope, worth
+        self._in_vain = _IN_VAIN if scope is Scope.UNIT else f"{_IN_VAIN} {scope.value}"
         self._drawn: tuple[CompiledModule | None, list[flips.Flip]] = (None, [])
 
     def _choose(self, settings: Settings, code: CompiledModule) -> list[flips.Flip]:
@@ -34,6 +37,10 @@ class PackedFlips(Move):
         candidates = flip_history.open_flips(
             climb, code, lambda some: features.gains(ranking.FLIPS, some)
         )
+        candidates = [flip for flip in candidates if flip.setting.scope is self._scope]
+        if climb.job.traits:  # In a link, the long shots' effects would run into the others'.
+            least = _LEAST_OF_BEST * max((flip.expected_gain for flip in candidates), default=0)
+            candidates = [flip for flip in candidates if flip.expected_gain >= least]
         order = ranking.best_first if climb.tuning.ranked else ranking.shuffled
         mine = order([flip for flip in candidates if climb.is_mine(flip.setting)], climb.random)
         return flips.independent(mine, climb.tuning.flips_per_compile)
@@ -51,9 +58,8 @@ class PackedFlips(Move):
     @property
     def _trust(self) -> float:
         """Halves with each turn in a row that saves nothing, so that other moves get theirs."""
-        return float(
-            0.5 ** min(self._climb.state.trials.get(_IN_VAIN, _NEVER).times, _MOST_HALVINGS)
-        )
+        times = self._climb.state.trials.get(self._in_vain, _NEVER).times
+        return float(0.5 ** min(times, _MOST_HALVINGS)) * self._worth
 
     def turn(self, rival: float) -> Proposals[None]:
         climb, start, before = self._climb, self._climb.settings, self._climb.measurement
@@ -61,19 +67,25 @@ class PackedFlips(Move):
             return
         self._draw()
         winners, estimate, chosen = dict(start), climb.measurement, self._drawn[1]
-        while chosen and self._trust * _total(chosen) >= rival and climb.has_room(2):
+        while (
+            chosen
+            and self._trust * _total(chosen) >= rival
+            and climb.has_room(2, scope=self._scope)
+        ):
             trial = yield flips.applied(chosen, winners)
             effects = flip_history.credit_flips(climb, chosen, estimate, trial)
             self.learn(effects, trial.violations, winners, estimate)
             losers = [effect for effect in effects if effect.flips and effect.gain <= 0]
             estimate = credit.merge(estimate, trial.measurement or estimate, losers)
             self._drawn = None, []
-            chosen = self._choose(winners, estimate) if climb.has_room(2) else []
+            chosen = self._choose(winners, estimate) if climb.has_room(2, scope=self._scope) else []
         if winners not in (start, climb.settings):
             yield from given.within_guards(climb, winners)
         if estimate is not before:
-            times = climb.state.trials.get(_IN_VAIN, _NEVER).times + 1
-            climb.state.trials[_IN_VAIN] = Attempt("", 0, times if climb.settings is start else 0)
+            times = climb.state.trials.get(self._in_vain, _NEVER).times + 1
+            climb.state.trials[self._in_vain] = Attempt(
+                "", 0, times if climb.settings is start else 0
+            )
         for key in winners.keys() - climb.settings.keys():
             # It is news again, unless its credit has proved false before.
             last = climb.state.trials.get(f"unconfirmed {key}", _NEVER)

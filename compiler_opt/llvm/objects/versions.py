@@ -6,6 +6,7 @@ import collections
 import struct
 from collections.abc import Iterator
 
+from compiler_opt.base import files
 from compiler_opt.llvm.objects import elf_file
 from compiler_opt.llvm.objects.elf_file import ElfFile
 
@@ -24,6 +25,21 @@ def by_symbol(file: ElfFile) -> dict[str, set[str]]:
             name, is_own = names[index]
             versions[symbol.name].add(("@@" if is_own and not number & _HIDDEN else "@") + name)
     return dict(versions)
+
+
+def of_imports(path: str) -> dict[str, str]:
+    """For each symbol that a binary takes with a version, what the loader then insists on.
+
+    A released version never gains a symbol. So a system that has one of them has all.
+    """
+    file = ElfFile(files.read_bytes(path))
+    libraries = " ".join(sorted(file.needed_libraries()))
+    return {
+        name: f"{version} of {libraries}"
+        for name, found in by_symbol(file).items()
+        for version in found
+        if not version.startswith("@@")
+    }
 
 
 def _names(file: ElfFile) -> Iterator[tuple[int, tuple[str, bool]]]:
