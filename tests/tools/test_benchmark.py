@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 
 from tests import helpers
-from tools.benchmark import packages, projects
+from tools.benchmark import __main__ as command
+from tools.benchmark import commands, packages, projects
 
 
 @pytest.mark.parametrize(
@@ -23,3 +26,17 @@ def test_a_build_whose_project_overrides_ours_is_not_measured(tmp_path, line, me
     lists.write_text(f"{start}{line}\nadd_executable(m m.c)")
     with pytest.raises(SystemExit, match=message):
         checkout.configure(tmp_path / "build", launcher=True)
+
+
+def test_all_goes_on_where_it_stopped_unless_its_options_have_changed(
+    tmp_path, monkeypatch, capsys
+):
+    runs = []
+    monkeypatch.setenv("COMPILER_OPT_CACHE", "")  # The command sets it.
+    monkeypatch.setattr(command, "FIGURES", ["commands"])
+    monkeypatch.setattr(commands, "commands", lambda on: runs.append(on) or {"run": len(runs)})
+    for words in (["all"], ["all"], ["all", "--minutes=1"], ["commands", "--minutes=1"]):
+        monkeypatch.setattr(sys, "argv", ["benchmark", f"--work={tmp_path}", *words])
+        command.main()
+    printed = [line.strip() for line in capsys.readouterr().out.splitlines() if "run:" in line]
+    assert printed == ["run: 1", "run: 1", "run: 2", "run: 3"]

@@ -9,6 +9,7 @@ import json
 import os
 import pathlib
 
+from compiler_opt.base import files, identity
 from tools.benchmark import bench
 
 # Each section's module. Later ones may use what earlier ones found.
@@ -50,6 +51,16 @@ REFITS = {
 SECTIONS = FIGURES | REFITS
 
 
+def _run_name(*options: object) -> str:
+    """Changes with the product, the benchmark or the options, so `all` knows what it has done."""
+    root = pathlib.Path(__file__).parents[2]
+    paths = (
+        path for top in ("compiler_opt", "configs", "tools") for path in (root / top).rglob("*")
+    )
+    sources = sorted(path for path in paths if path.is_file() and path.suffix != ".pyc")
+    return identity.fingerprint(options, [files.digest(str(path)) for path in sources])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
     parser.add_argument("sections", nargs="+", choices=["all", *SECTIONS])
@@ -60,12 +71,16 @@ def main() -> None:
     work = pathlib.Path(arguments.work).resolve()
     work.mkdir(parents=True, exist_ok=True)
     os.environ["COMPILER_OPT_CACHE"] = str(work / "cache")
-    for name in FIGURES if "all" in arguments.sections else arguments.sections:
+    run, is_whole = _run_name(arguments.minutes, arguments.only), "all" in arguments.sections
+    for name in FIGURES if is_whole else arguments.sections:
         section = getattr(importlib.import_module(f"tools.benchmark.{SECTIONS[name]}"), name)
         print(f"== {name}\n{inspect.getdoc(section)}", flush=True)
-        figures = section(bench.Bench(work, arguments.minutes, arguments.only))
-        (work / f"{name}.json").write_text(json.dumps(figures, indent=1))
-        for label, value in figures.items():
+        on, stamp = bench.Bench(work, arguments.minutes, arguments.only), work / f"{name}.run"
+        if not (is_whole and stamp.exists() and stamp.read_text() == run):
+            stamp.unlink(missing_ok=True)
+            (work / f"{name}.json").write_text(json.dumps(section(on), indent=1))
+            stamp.write_text(run)
+        for label, value in on.figures(name).items():
             print(f"  {label}: {json.dumps(value)}", flush=True)
 
 
