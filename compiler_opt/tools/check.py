@@ -142,7 +142,8 @@ def _print_plan(plan: dict[str, Any]) -> None:
     parts = plan["applied"] + len(plan["not_applied"])
     used = {True: "used", False: "did not use all of", None: "may or may not have used"}
     print(f"The build {used[plan['used']]} the plan.")
-    print(f"It has the marks of {plan['applied']} of {parts} parts.")
+    if parts:
+        print(f"It has the marks of {plan['applied']} of {parts} parts.")
     for part in plan["not_applied"][:_ROWS_SHOWN]:
         print(f"  not applied: {part}")
     if plan["rules"] is None:

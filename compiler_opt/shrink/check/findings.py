@@ -106,8 +106,9 @@ class Findings:
         if used is None:
             self.fail(
                 COULD_NOT_CHECK,
-                f"the plan in {path} leaves no mark in {self._binary}. If it is from an earlier "
-                "release, shrink or tune again. Is it for this program?",
+                f"the plan in {path} leaves no mark in {self._binary}, whose size is not the one "
+                "that it measured. Did every compile go through compiler-opt-cc or plan.cmake? If "
+                "so, shrink or tune again.",
             )
         elif missing and not present:
             self.fail(PLAN_BROKEN, f"{self._binary} was not built with the plan in {path}.")

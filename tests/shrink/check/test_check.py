@@ -139,6 +139,7 @@ def test_a_plan_with_no_marks_is_known_only_by_its_very_size(shrunk, copied):
     assert check(copied.root, binary=shrunk.binary, plan_path="plan")[0] == 0
     status, found = check(copied.root, binary=shrunk.root / "shipped", plan_path="plan")
     assert (status, found["plan"]["used"]) == (2, None)
+    assert "Did every compile go through compiler-opt-cc" in found["problems"][0]
 
 
 @pytest.mark.parametrize("how", ["--strip-sections", "--only-keep-debug"])
