@@ -65,6 +65,7 @@ KEEP_FRAMES = (  # These act once each function's frame is laid out.
     *(option for option in REASONS if "ext-tsp" in option or option.startswith("-outliner")),
     *("-tail-merge-size=2", "-enable-post-misched=false"),
 )
+INLINE = ("-optimise-twice", "-link-twice", "-inline-threshold=-25")  # These change inlining.
 FOR_THE_OUTLINER = ("-enable-misched=false", "-enable-post-misched=false")
 # Ours, for an LTO link only. lld's pipeline simplifies little after it inlines, so these follow
 # it, in this order. AGAIN stands for that pipeline.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from compiler_opt.binary.image import base_name
 from compiler_opt.compiling.setting import Setting
+from compiler_opt.llvm import llvm_options
 from compiler_opt.shrink.guards.comparison import Violation
 from compiler_opt.shrink.guards.repair import Fix
 from compiler_opt.shrink.search.program import Program, Target
@@ -84,10 +85,16 @@ def _rules(
 
 
 def _options(program: Program, names: Set[str], *, is_late: bool) -> Iterator[tuple[str, Setting]]:
-    """In each target that has some functions, the less useful half of its options, or all."""
+    """In each target that has some functions, the likeliest of its options, or all."""
     for name, target in program.targets.items():
         if target.guards and _functions(target, names):
             saved, keys = target.state.saved, (k for k in target.state.settings if not k.function)
             ordered = sorted(keys, key=lambda key: saved.get(key, 0))
-            count = len(ordered) if is_late else (len(ordered) + 1) // 2
-            yield from ((name, key) for key in ordered[:count])
+            yield from ((name, key) for key in (ordered if is_late else likeliest(ordered)))
+
+
+def likeliest(options: Sequence[Setting]) -> Sequence[Setting]:
+    """Those that change inlining, or else the first half of those that can change frames."""
+    framing = [key for key in options if key.name not in llvm_options.KEEP_FRAMES] or options
+    inlining = [key for key in options if key.name in llvm_options.INLINE]
+    return inlining or framing[: (len(framing) + 1) // 2]

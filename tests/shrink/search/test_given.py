@@ -8,6 +8,7 @@ from compiler_opt.compiling.kinds import InliningRule, LlvmOption
 from compiler_opt.compiling.setting import ON
 from compiler_opt.llvm.objects.parts import Piece
 from compiler_opt.shrink.screen import screen
+from compiler_opt.shrink.search import blame
 from compiler_opt.shrink.search.moves import given
 from compiler_opt.shrink.search.unit_climb import Job, UnitClimb
 from compiler_opt.shrink.search.unit_state import Refusal, UnitState
@@ -66,3 +67,9 @@ def test_a_rounds_last_gain_is_mended_with_spare_compiles_but_never_past_a_limit
     assert not climb.settings
     assert trials(climb := climb_from({}, compiles=1, spare=1), TWICE) == 2
     assert TWICE in climb.settings
+
+
+def test_a_binarys_guards_blame_the_options_that_inline_first_and_those_for_layout_last():
+    assert blame.likeliest([TAILS, LSR, TWICE]) == [TWICE]
+    assert blame.likeliest([TAILS, LSR]) == [LSR]
+    assert blame.likeliest([TAILS]) == [TAILS]
