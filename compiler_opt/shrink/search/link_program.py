@@ -39,6 +39,7 @@ _FLIPS = (
     # These take their modules' compiles too, and the link would have found much of their gain.
     functools.partial(PackedFlips, scope=Scope.BEFORE_LINK, worth=0.4),
 )
+_FLIPS_OF_COMPILES = (functools.partial(PackedFlips, scope=Scope.BEFORE_LINK),)
 
 
 def program_for(workspace: Workspace, binaries: Sequence[str], sees_all: bool = True) -> Program:
@@ -196,6 +197,7 @@ class LinkProgram(Program):
             for attribute, functions in self.offered(name).items()
             if (unit.modules if is_before or attribute in attributes.ARM_FEATURES else unit.passes)
         }
+        flips = _FLIPS if unit.passes else _FLIPS_OF_COMPILES  # If the link takes no rules.
         return Job(
             unit,
             baseline.size_model,
@@ -204,7 +206,7 @@ class LinkProgram(Program):
             dropped=self.dropped_for(name),
             llvm_options=self.options_for(name, [*llvm_options.ENDINGS] if unit.passes else []),
             objective=_flashed,
-            moves=(*SWEEPS, Bundle, FirstGuess, Options, Alone, *_FLIPS),
+            moves=(*SWEEPS, Bundle, FirstGuess, Options, Alone, *flips),
             attributes=offered,
             features=plain.features,
             scope_of_compiles=Scope.BEFORE_LINK,
