@@ -4,7 +4,7 @@ import pytest
 
 from tests import helpers
 from tools.benchmark import __main__ as command
-from tools.benchmark import commands, packages, projects
+from tools.benchmark import packages, projects, sections
 
 
 @pytest.mark.parametrize(
@@ -28,15 +28,27 @@ def test_a_build_whose_project_overrides_ours_is_not_measured(tmp_path, line, me
         checkout.configure(tmp_path / "build", launcher=True)
 
 
+def run_benchmark(monkeypatch, work, *words):
+    monkeypatch.setenv("COMPILER_OPT_CACHE", "")  # The command sets it.
+    monkeypatch.setattr(sys, "argv", ["benchmark", f"--work={work}", *words])
+    command.main()
+
+
 def test_all_goes_on_where_it_stopped_unless_its_options_have_changed(
     tmp_path, monkeypatch, capsys
 ):
-    runs = []
-    monkeypatch.setenv("COMPILER_OPT_CACHE", "")  # The command sets it.
-    monkeypatch.setattr(command, "FIGURES", ["commands"])
-    monkeypatch.setattr(commands, "commands", lambda on: runs.append(on) or {"run": len(runs)})
+    monkeypatch.setattr(sections, "ALONE", ["commands"])
+    monkeypatch.setattr(sections, "ON_ONE_CORE", [])
+    ran = []
     for words in (["all"], ["all"], ["all", "--minutes=1"], ["commands", "--minutes=1"]):
-        monkeypatch.setattr(sys, "argv", ["benchmark", f"--work={tmp_path}", *words])
-        command.main()
-    printed = [line.strip() for line in capsys.readouterr().out.splitlines() if "run:" in line]
-    assert printed == ["run: 1", "run: 1", "run: 2", "run: 3"]
+        run_benchmark(monkeypatch, tmp_path, *words, "--only=nothing")
+        ran.append("(done before)" not in capsys.readouterr().out)
+    assert ran == [True, False, True, True]
+
+
+def test_a_section_that_fails_is_named_and_does_not_stop_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(sections, "ALONE", ["pictures"])  # It has nothing to draw from.
+    monkeypatch.setattr(sections, "ON_ONE_CORE", ["gcc", "speed"])
+    with pytest.raises(SystemExit, match=r"failed: pictures\.$"):
+        run_benchmark(monkeypatch, tmp_path, "all", "--only=nothing")
+    assert sorted(path.name for path in tmp_path.glob("*.run")) == ["gcc.run", "speed.run"]

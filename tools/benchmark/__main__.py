@@ -3,52 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import importlib
+import concurrent.futures
 import inspect
 import json
 import os
 import pathlib
+import queue
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
 
 from compiler_opt.base import files, identity
-from tools.benchmark import bench
-
-# Each section's module. Later ones may use what earlier ones found.
-FIGURES = {
-    "shrink": "shrinking",
-    "shared_library": "shrinking",
-    "sqlite": "shrinking",
-    "speed": "speed",
-    "gcc": "gcc_builds",
-    "gcc_link": "embedded_builds",
-    "trusted_firmware": "embedded_builds",
-    "explain": "shrinking",
-    "cluster": "stack",
-    "full_lto": "best_builds",
-    "blind_lto": "best_builds",
-    "other_targets": "other_targets",
-    "no_lto": "best_builds",
-    "launcher": "plans",
-    "plan_cmake": "plans",
-    "collect": "collecting",
-    "blind": "unseen",
-    "starter": "starter",
-    "baselines": "learning",
-    "algorithms": "learning",
-    "passes": "passes",
-    "registers": "registers",
-    "commands": "commands",
-    "pictures": "pictures",
-}
-# These fit the shipped networks again, so `all` leaves them out.
-REFITS = {
-    "builtin": "shipped",
-    "embedded": "shipped",
-    "priority": "registers",
-    "install": "shipped",
-    "lessons": "ranker",
-    "ranker": "ranker",
-}
-SECTIONS = FIGURES | REFITS
+from tools.benchmark import bench, sections
 
 
 def _run_name(*options: object) -> str:
@@ -61,9 +28,47 @@ def _run_name(*options: object) -> str:
     return identity.fingerprint(options, [files.digest(str(path)) for path in sources])
 
 
+class Run:
+    """Runs sections, each in a process of its own. One that fails does not stop the others."""
+
+    def __init__(self, on: bench.Bench, *, resumes: bool) -> None:
+        self._on, self._resumes, self._name = on, resumes, _run_name(on.minutes, on.only)
+        self.failed: list[str] = []
+
+    def section(self, name: str, cores: Sequence[int]) -> None:
+        on, stamp, took = self._on, self._on.work / f"{name}.run", "done before"
+        if not (self._resumes and stamp.exists() and stamp.read_text() == self._name):
+            stamp.unlink(missing_ok=True)
+            pin, started = ["taskset", "-c", ",".join(map(str, cores))], time.monotonic()
+            words = [sections.__name__, name, str(on.work), json.dumps(on.minutes), *on.only]
+            if subprocess.run([*pin, sys.executable, "-m", *words]).returncode:
+                self.failed.append(name)
+                return
+            stamp.write_text(self._name)
+            took = f"{(time.monotonic() - started) / 60:.1f} minutes"
+        lines = [f"== {name} ({took})", str(inspect.getdoc(sections.function(name)))]
+        lines += [f"  {label}: {json.dumps(value)}" for label, value in on.figures(name).items()]
+        print("\n".join(lines), flush=True)
+
+    def side_by_side(self, names: Iterable[str], cores: Sequence[int]) -> None:
+        free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for core in cores:
+            free.put(core)
+
+        def on_a_core(name: str) -> None:
+            core = free.get()
+            try:
+                self.section(name, [core])
+            finally:
+                free.put(core)
+
+        with concurrent.futures.ThreadPoolExecutor(len(cores)) as pool:
+            list(pool.map(on_a_core, names))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m tools.benchmark", description=__doc__)
-    parser.add_argument("sections", nargs="+", choices=["all", *SECTIONS])
+    parser.add_argument("sections", nargs="+", choices=["all", *sections.MODULES])
     parser.add_argument("--work", default=".benchmark", help="for sources, builds and results")
     parser.add_argument("--minutes", type=float, help="to train or to tune for")
     parser.add_argument("--only", nargs="+", default=(), help="projects, for the timed sections")
@@ -71,17 +76,14 @@ def main() -> None:
     work = pathlib.Path(arguments.work).resolve()
     work.mkdir(parents=True, exist_ok=True)
     os.environ["COMPILER_OPT_CACHE"] = str(work / "cache")
-    run, is_whole = _run_name(arguments.minutes, arguments.only), "all" in arguments.sections
-    for name in FIGURES if is_whole else arguments.sections:
-        section = getattr(importlib.import_module(f"tools.benchmark.{SECTIONS[name]}"), name)
-        print(f"== {name}\n{inspect.getdoc(section)}", flush=True)
-        on, stamp = bench.Bench(work, arguments.minutes, arguments.only), work / f"{name}.run"
-        if not (is_whole and stamp.exists() and stamp.read_text() == run):
-            stamp.unlink(missing_ok=True)
-            (work / f"{name}.json").write_text(json.dumps(section(on), indent=1))
-            stamp.write_text(run)
-        for label, value in on.figures(name).items():
-            print(f"  {label}: {json.dumps(value)}", flush=True)
+    is_whole, cores = "all" in arguments.sections, sorted(os.sched_getaffinity(0))
+    run = Run(bench.Bench(work, arguments.minutes, arguments.only), resumes=is_whole)
+    for name in sections.ALONE if is_whole else arguments.sections:
+        run.section(name, cores[:1] if name in sections.ON_ONE_CORE else cores)
+    if is_whole:
+        run.side_by_side(sections.ON_ONE_CORE, cores)
+    if run.failed:
+        sys.exit(f"These sections failed: {', '.join(run.failed)}.")
 
 
 if __name__ == "__main__":

@@ -46,15 +46,15 @@ class Bench:
     def __init__(
         self, work: pathlib.Path, minutes: float | None = None, only: Sequence[str] = ()
     ) -> None:
-        self.work, self.minutes, self._only = work, minutes, only
+        self.work, self.minutes, self.only = work, minutes, only
 
     def chosen(self, found: Sequence[projects.Checkout]) -> list[projects.Checkout]:
         """Those that --only names, or all."""
-        return [checkout for checkout in found if not self._only or checkout.name in self._only]
+        return [checkout for checkout in found if not self.only or checkout.name in self.only]
 
-    def named(self, names: Sequence[str]) -> list[str]:
-        """As `chosen`."""
-        return [name for name in names if not self._only or name in self._only]
+    def named(self, names: Sequence[str], on_request: Sequence[str] = ()) -> list[str]:
+        """As `chosen`. Those `on_request` are measured only where --only names them."""
+        return [n for n in (*names, *on_request) if n in (self.only or names)]
 
     def checkouts(self, chosen: Sequence[packages.Project]) -> list[projects.Checkout]:
         return [projects.Checkout(project, self.work).prepare() for project in chosen]
@@ -70,12 +70,6 @@ class Bench:
         """The five benchmark projects as one corpus."""
         found = {each.name: each.corpus for each in self.checkouts(packages.BENCHMARK)}
         return merge_corpora(found, self.work / "corpus")
-
-    def evaluate(self, data: pathlib.Path, policy: object, *flags: str) -> dict[str, Any]:
-        output = self.work / "scratch" / f"evaluation-{time.time_ns()}.json"
-        paths = [f"--data_path={data}", f"--policy_path={policy}", f"--output_path={output}"]
-        projects.run(projects.tool("evaluate", *paths, *flags))
-        return dict(json.loads(output.read_text()))
 
     def figures(self, section: str) -> dict[str, Any]:
         """What another section found when it last ran."""

@@ -69,18 +69,18 @@ def tuned(chosen: Sequence[projects.Checkout], minutes: float) -> dict[str, Any]
 
 
 def full_lto(on: bench.Bench) -> dict[str, Any]:
-    """`tune` with its defaults for --minutes, 4 unless given, on each project built with -Oz
+    """`tune` with its defaults for --minutes, 2 unless given, on each project built with -Oz
     -flto; then the project's own build through the launcher. Savings are of text and data."""
-    return tuned(_prepared(on, "-flto"), on.minutes or 4)
+    return tuned(_prepared(on, "-flto"), on.minutes or 2)
 
 
 def blind_lto(on: bench.Bench) -> dict[str, Any]:
-    """As `full_lto`, for 2 minutes unless given, on programs that had no part in any choice."""
+    """As `full_lto`, on programs that had no part in any choice."""
     found = on.chosen([projects.Checkout(project, on.work) for project in packages.BLIND])
     rows = tuned([checkout.variant("-flto").prepare() for checkout in found], on.minutes or 2)
     return rows | {"median": statistics.median(rows[each.name]["linked %"] for each in found)}
 
 
 def no_lto(on: bench.Bench) -> dict[str, Any]:
-    """As `full_lto`, against -Oz, for 2 minutes unless given."""
-    return tuned(_prepared(on, ""), on.minutes or 2)
+    """As `full_lto`, against -Oz, for half a minute unless given. `launcher` uses its plans."""
+    return tuned(_prepared(on, ""), on.minutes or 0.5)

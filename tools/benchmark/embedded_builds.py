@@ -63,7 +63,7 @@ def _boot(release: pathlib.Path) -> list[str]:
 
 
 def trusted_firmware(on: bench.Bench) -> dict[str, Any]:
-    """`shrink --allow lto` with no tests, for --minutes, 10 unless given, on Trusted Firmware-A's
+    """`shrink --allow lto` with no tests, for --minutes, 4 unless given, on Trusted Firmware-A's
     three images for QEMU, by its own Makefile. Content is text and data, less the padding that
     fills a page. QEMU then boots the images, before and after."""
     source = projects.fetch("arm-trusted-firmware", on.work)
@@ -79,7 +79,7 @@ def trusted_firmware(on: bench.Bench) -> dict[str, Any]:
     before, printed = contents(), _boot(release)
     shutil.rmtree(plan, ignore_errors=True)
     flags = [f"--build_command={command}", *(f"--binary={path}" for path in paths.values())]
-    flags += ["--allow=lto", f"--output_path={plan}", f"--time_budget={on.minutes or 10}m"]
+    flags += ["--allow=lto", f"--output_path={plan}", f"--time_budget={on.minutes or 4}m"]
     shrinking.logged(projects.tool("shrink", *flags), source.parent / "summary")
     rows: dict[str, Any] = {
         name: [old, new, bench.percent(old, new)]

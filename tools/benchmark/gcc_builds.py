@@ -48,14 +48,14 @@ def _measure(on: bench.Bench, name: str) -> dict[str, Any]:
     (checkout.root / "expected").write_text(checkout.behaviour(build))
     instructions = checkout.instructions(build) if is_counted else None
     test = shlex.join([sys.executable, "-m", __name__, str(on.work), name])
-    row = shrinking.shrunk(on, checkout, test, allows_lto=False)
+    row = shrinking.shrunk(bench.Bench(on.work, on.minutes or 3), checkout, test, allows_lto=False)
     return row | (
         {"instructions": [instructions, checkout.instructions(build)]} if is_counted else {}
     )
 
 
 def gcc(on: bench.Bench) -> dict[str, Any]:
-    """`shrink` with default settings for --minutes, 10 unless given, on builds by gcc at -Os with
+    """`shrink` with default settings for --minutes, 3 unless given, on builds by gcc at -Os with
     section collection: the firmware by arm-none-eabi-gcc with newlib-nano, without and with -flto,
     and Lua and leveldb by the system's. The test is that each behaves as it did, which for the
     firmware includes its own checks. Instructions are as shipped and with the plan."""

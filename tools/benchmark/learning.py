@@ -9,6 +9,7 @@ import shutil
 import statistics
 from typing import Any
 
+from compiler_opt.policies import interface, loading
 from tools.benchmark import bench, projects, starter
 
 SEEDS = (0, 1, 2)
@@ -53,6 +54,7 @@ CREDIT_RUNS = {
     "credit": (),
     "credit, for instructions": ("import tools.benchmark.costs", "Collect.cost=@instruction_count"),
 }
+_ON_REQUEST = ("PPO", "evolution strategies")
 _EPISODES = 2  # Of 162 modules, a few of which have no decisions.
 
 
@@ -95,14 +97,28 @@ def baselines(on: bench.Bench) -> dict[str, Any]:
     return _compared(starter.parts(on)["test"], on.scratch("baselines.json"), "--baselines")
 
 
+def against_embedded(on: bench.Bench, policy: pathlib.Path) -> dict[str, Any]:
+    paths = {"builtin": policy, "distilled": policy / interface.EMBEDDED}
+    flags = (f"--policy_path={path}" for path in paths.values())
+    rows = _compared(starter.parts(on)["test"], on.scratch("exported.json"), *flags)
+    return {name: rows[str(path)] for name, path in paths.items()}
+
+
+def exported(on: bench.Bench) -> dict[str, Any]:
+    """The % of object text that the builtin policy saves on the starter corpus's test projects, and
+    that its distilled copy for `export` does, with a 95% interval. Neither learned from those."""
+    return against_embedded(on, pathlib.Path(loading.find(loading.BUILTIN)))
+
+
 def algorithms(on: bench.Bench) -> dict[str, Any]:
     """Each algorithm trains on the starter corpus with three seeds, on one core each. Credit reads
     a snapshot that explored, and keeps its last round. The others start from one clone of the
     heuristic, and the validation projects pick their best round. `compare` then gives the % of
-    object text, or of instructions, that each saves on the test projects, with a 95% interval."""
+    object text, or of instructions, that each saves on the test projects, with a 95% interval.
+    --only can also name PPO, which has each function's reward, and evolution strategies."""
     parts = starter.parts(on)
     data = f"--data_path={parts['training']}"
-    labels = on.named([*CREDIT_RUNS, *RUNS])
+    labels = on.named([n for n in (*CREDIT_RUNS, *RUNS) if n not in _ON_REQUEST], _ON_REQUEST)
     clone = _clone(on, parts["training"]) if RUNS.keys() & labels else None
 
     def run(job: tuple[str, int]) -> dict[str, Any]:

@@ -27,4 +27,4 @@ def other_targets(on: bench.Bench) -> dict[str, Any]:
         projects.Checkout(_LIBRARY, on.work).variant(f"{flags} {_ANDROID}"),
         firmware.Firmware(on.work, firmware.RV32).variant("-flto"),
     ]
-    return best_builds.tuned([each.prepare() for each in on.chosen(found)], on.minutes or 4)
+    return best_builds.tuned([each.prepare() for each in on.chosen(found)], on.minutes or 2)

@@ -33,7 +33,7 @@ _EMULATORS = {
     THUMB: ("qemu-arm", "-L", "/usr/arm-linux-gnueabihf"),
     AARCH64: ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"),
 }
-WORKERS = os.cpu_count() or 1
+WORKERS = len(os.sched_getaffinity(0))
 _Checkout = TypeVar("_Checkout", bound="Checkout")
 
 

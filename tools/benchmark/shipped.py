@@ -82,7 +82,7 @@ def builtin(on: bench.Bench) -> dict[str, Any]:
 
 def embedded(on: bench.Bench) -> dict[str, Any]:
     """Distils `builtin`'s candidate for `export`, on its own sampled traces of the five projects.
-    Object text saved, in %, is on those same projects."""
+    Its figures are as for `exported`."""
     on.figures("builtin")
     snapshot, model = on.scratch("builtin-traces"), on.scratch("model")
     candidate = on.work / _CANDIDATE
@@ -98,15 +98,7 @@ def embedded(on: bench.Bench) -> dict[str, Any]:
     }
     distilled = storage.load(str(model / interface.EMBEDDED))
     storage.save(dataclasses.replace(distilled, provenance=provenance), str(student))
-    figures: dict[str, Any] = {}
-    for name, policy in (("builtin", candidate), ("distilled", student)):
-        sizes: dict[str, list[int]] = {}
-        for row in on.evaluate(on.corpus, policy)["modules"]:
-            total = sizes.setdefault(row["name"].partition("/")[0], [0, 0])
-            total[0] += row["default_size"]
-            total[1] += row["policy_size"]
-        figures[name] = {project: bench.percent(*total) for project, total in sizes.items()}
-    return figures
+    return learning.against_embedded(on, candidate)
 
 
 def install(on: bench.Bench) -> dict[str, Any]:

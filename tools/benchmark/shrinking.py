@@ -15,7 +15,8 @@ from compiler_opt.binary.image import Image
 from tools.benchmark import bench, best_builds, firmware, packages, projects
 from tools.benchmark.sqlite import Sqlite
 
-_MINUTES = 10
+_MINUTES = 5
+_SHRUNK = ("googletest", "leveldb", "yaml-cpp", "lua5.4", "firmware")
 _RE2 = packages.Project("re2", "-DBUILD_SHARED_LIBS=ON", "re2", ["libre2.so.9.0.0"])
 # Its other six take minutes.
 _RE2_TESTS = """charclass compile filtered_re2 mimics_pcre parse possible_match re2 re2_arg regexp
@@ -23,7 +24,9 @@ _RE2_TESTS = """charclass compile filtered_re2 mimics_pcre parse possible_match 
 
 
 def _plain(on: bench.Bench) -> list[projects.Checkout]:
-    return best_builds.programs(on, has_lto=True) or on.chosen([Sqlite(on.work)])
+    names = on.named(_SHRUNK, on_request=("tinyxml2", "sqlite3"))
+    found = [*best_builds.programs(on, has_lto=True), Sqlite(on.work)]
+    return [checkout for checkout in found if checkout.name in names]
 
 
 def _advised(on: bench.Bench) -> list[projects.Checkout]:
@@ -78,7 +81,7 @@ def start(checkout: projects.Checkout) -> None:
 
 
 def shrink(on: bench.Bench) -> dict[str, Any]:
-    """`shrink` for --minutes, 10 unless given, on each project configured as MinSizeRel, or with
+    """`shrink` for --minutes, 5 unless given, on each project configured as MinSizeRel, or with
     -Os, and the system's linker: once with default settings, and once with --allow lto. Its test
     is that the programs behave as they did. Sizes are as shipped, and then with the free flags, the
     options, the attributes and the rules. By hand is -Oz with section collection and safe folding,
@@ -109,8 +112,8 @@ def shrink(on: bench.Bench) -> dict[str, Any]:
 
 
 def sqlite(on: bench.Bench) -> dict[str, Any]:
-    """As `shrink`, on SQLite's shell at -Os."""
-    return dict(shrink(bench.Bench(on.work, on.minutes, ["sqlite3"]))["sqlite3"])
+    """As `shrink`, for 10 minutes unless given, on SQLite's shell at -Os."""
+    return dict(shrink(bench.Bench(on.work, on.minutes or 10, ["sqlite3"]))["sqlite3"])
 
 
 def explain(on: bench.Bench) -> dict[str, Any]:
@@ -125,8 +128,8 @@ def explain(on: bench.Bench) -> dict[str, Any]:
 
 
 def shared_library(on: bench.Bench) -> dict[str, Any]:
-    """As `shrink`, on re2's shared library. Its quick tests are built once, against the shipped
-    library, and then load each new one."""
+    """As `shrink`, for 3 minutes unless given, on re2's shared library. Its quick tests are built
+    once, against the shipped library, and then load each new one."""
     checkout = projects.Checkout(_RE2, on.work)
     checkout.is_advised = True
     checkout.fetch()
@@ -147,7 +150,7 @@ def shared_library(on: bench.Bench) -> dict[str, Any]:
 
     before, runs = exports(), (shlex.quote(f"{tests}/{name}_test") for name in _RE2_TESTS)
     path = f"export LD_LIBRARY_PATH={shlex.quote(str(library.parent))}"
-    row = shrunk(on, checkout, " && ".join([path, *runs]))
+    row = shrunk(bench.Bench(on.work, on.minutes or 3), checkout, " && ".join([path, *runs]))
     return row | {"strong exports": len(before), "lost": sorted(before - exports())}
 
 

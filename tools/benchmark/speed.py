@@ -105,11 +105,11 @@ def _commands(checkout: projects.Checkout, build: pathlib.Path) -> list[str]:
 
 
 def speed(on: bench.Bench) -> dict[str, Any]:
-    """`shrink --benchmark_command` with the default limit, for --minutes, 10 unless given, on
-    builds with -O2 -flto. Its cost is the given workload's instructions, by Valgrind or QEMU. The
-    plan's build then runs another workload too. For the firmware that
-    is its decryption, and --hot names its functions. CPU time is the median and range of 31 pairs.
-    PGO is clang's, on the given workload."""
+    """`shrink --benchmark_command` with the default limit on builds with -O2 -flto, for --minutes:
+    unless given, 10 for SQLite and 5 for the others. Its cost is the given workload's instructions,
+    by Valgrind or QEMU. The plan's build then runs another workload too. CPU time is the median and
+    range of 31 pairs. PGO is clang's, on the given workload. --only can also name yaml-cpp, and the
+    firmware, whose other workload is its decryption and whose hot functions --hot names."""
 
     def measure(checkout: projects.Checkout) -> dict[str, Any]:
         checkout.fetch()
@@ -120,9 +120,8 @@ def speed(on: bench.Bench) -> dict[str, Any]:
         shutil.rmtree(plan := checkout.root / "plan", ignore_errors=True)
         flags = [f"--build_command={checkout.build_command(build)}", *_commands(checkout, build)]
         flags += [f"--binary={checkout.programs(build)[0]}", f"--output_path={plan}"]
-        command = projects.tool(
-            "shrink", *flags, "--allow=lto", f"--time_budget={on.minutes or 10}m"
-        )
+        minutes = on.minutes or (10 if checkout.name == "sqlite3" else 5)
+        command = projects.tool("shrink", *flags, "--allow=lto", f"--time_budget={minutes}m")
         seconds = bench.timed(lambda: shrinking.logged(command, checkout.root / "summary"))
         if checkout.behaviour(build) != checkout.behaviour(shipped):
             raise SystemExit(f"{checkout.name} does not behave as it did.")
@@ -134,7 +133,5 @@ def speed(on: bench.Bench) -> dict[str, Any]:
         return row
 
     found = [*best_builds.programs(on, has_lto=True), *on.chosen([Sqlite(on.work)])]
-    names = ("lua5.4", "sqlite3", "yaml-cpp", "firmware")
-    rows = {each.name: measure(each.variant(_FAST)) for each in found if each.name in names}
-    others = [row["linked %"] for name, row in rows.items() if name != "lua5.4"]
-    return rows | {"geometric mean without Lua": bench.mean_percent(others or [0])}
+    names = on.named(("lua5.4", "sqlite3"), on_request=("yaml-cpp", "firmware"))
+    return {each.name: measure(each.variant(_FAST)) for each in found if each.name in names}
