@@ -1,8 +1,13 @@
+import os
 import sys
 
 import pytest
 
 from tests import helpers
+
+if not hasattr(os, "sched_getaffinity"):
+    pytest.skip("the benchmark needs Linux", allow_module_level=True)
+
 from tools.benchmark import __main__ as command
 from tools.benchmark import packages, projects, sections
 
